@@ -1,0 +1,97 @@
+"""Train a small GPT on bytes of text, and print a sample.
+
+zerofit launch --num-procs 2 examples/pretrain_gpt.py
+"""
+
+import argparse
+import itertools
+import statistics
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from corpus import read_text, windows
+from gpt import GPT
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+import zerofit
+
+CONTEXT = 64
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Train a small GPT on bytes of text, and print a sample.")
+    parser.add_argument("--text", type=Path, help="a text file (default: the Python standard library's source)")
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--stage", type=int, default=3, help="ZeRO stage, 0 to 3")
+    parser.add_argument("--bf16", action="store_true", help="compute in bf16")
+    parser.add_argument("--prompt", default="def ")
+    options = parser.parse_args()
+    if options.steps < 1 or not options.prompt:
+        parser.error("--steps must be at least 1, and --prompt must not be empty")
+    return options
+
+
+def as_tokens(text: str) -> torch.Tensor:
+    return torch.from_numpy(np.frombuffer(text.encode(), dtype=np.uint8).astype(np.int64))
+
+
+def train(engine: zerofit.Engine, text: str, steps: int) -> list[float]:
+    loader = engine.dataloader(windows(as_tokens(text), CONTEXT))
+    batches = itertools.chain.from_iterable(itertools.repeat(loader))
+    console = Console(quiet=engine.rank > 0)
+    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
+    losses = []
+    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("loss", total=steps)
+        for tokens, targets in itertools.islice(batches, steps):
+            loss = engine(tokens, targets)
+            engine.backward(loss)
+            engine.step()
+
+            losses.append(loss.item())
+            progress.update(bar, advance=1, description=f"loss {statistics.mean(losses[-20:]):.3f}")
+            if not console.is_terminal and len(losses) % 50 == 0:
+                console.print(f"step {len(losses)}/{steps}: loss {statistics.mean(losses[-20:]):.3f}")
+    return losses
+
+
+def main() -> None:
+    options = parse_arguments()
+    text = read_text(options.text)
+    torch.manual_seed(0)
+    model = GPT(vocabulary=256, context=CONTEXT, width=128, layers=8, heads=4)
+    schedule = {"total_num_steps": options.steps, "warmup_num_steps": 30, "warmup_type": "linear", "cos_min_ratio": 0.1}
+    config = {
+        "train_micro_batch_size_per_gpu": 8,
+        "zero_optimization": {"stage": options.stage},
+        "bf16": {"enabled": options.bf16},
+        "optimizer": {"type": "AdamW", "params": {"lr": 2e-3, "betas": [0.9, 0.95], "weight_decay": 0.01}},
+        "scheduler": {"type": "WarmupCosineLR", "params": schedule},
+    }
+    engine = zerofit.initialize(model, config)
+
+    start = time.perf_counter()
+    losses = train(engine, text, options.steps)
+    seconds = time.perf_counter() - start
+
+    # At stage 3 every rank takes part in a forward pass, so every rank generates.
+    sample = engine.generate(as_tokens(options.prompt)[None].to(engine.device), 240)[0]
+    memory = engine.memory_report()
+    held, unsharded = memory.measured / 2**20, memory.unsharded / 2**20
+    if engine.rank == 0:
+        printable = (
+            c if c.isprintable() or c == "\n" else " " for c in bytes(sample.tolist()).decode(errors="replace")
+        )
+        print(f"\n{''.join(printable)}\n\n{memory}\n")
+        print(f"Loss: {losses[0]:.2f} -> {statistics.mean(losses[-20:]):.2f}")
+        print(f"Stage {options.stage} on {engine.world_size} x {engine.device.type}, kernels: {engine.kernels}")
+        print(f"Throughput: {options.steps * engine.train_batch_size() * CONTEXT / seconds:,.0f} tokens/s")
+        print(f"Model state per rank: {held:.1f} MiB, against {unsharded:.1f} MiB unsharded")
+    engine.destroy()
+
+
+if __name__ == "__main__":
+    main()

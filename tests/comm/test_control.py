@@ -1,0 +1,48 @@
+from unittest import mock
+
+import pytest
+
+from tests.support.models import Weights
+from tests.support.parity import Case, every_stage, start_case, train_engine
+from tests.support.ranks import start
+from tests.support.transports import TRANSPORTS
+from zerofit.comm import bootstrap, control
+from zerofit.comm.script import write_script
+
+
+def test_exchange_gives_each_distinct_message_under_its_lowest_sender(three):
+    def run(rank):
+        link = start(Weights(w=1), {})._model().world.link
+        return [control.exchange(link, message, "a test") for message in ("same", rank > 0, "x" * 3000 * rank)]
+
+    assert three.run(run) == [[{0: "same"}, {0: False, 1: True}, {0: "", 1: "x" * 3000, 2: "x" * 6000}]] * 3
+
+
+@every_stage
+def test_steady_step_talks_no_more_for_a_deep_model_than_for_a_shallow_one(two, stage):
+    def exchanges(rank, depth):
+        case = Case(lambda: Case.model(depth=depth))
+        engine = start_case(case, stage, rank, TRANSPORTS[0])
+        train_engine(engine, case)
+        with mock.patch.object(control, "exchange", side_effect=control.exchange) as exchange:
+            train_engine(engine, case, steps=[0])
+        return exchange.call_count - 1  # one is full_state_dict()'s
+
+    assert two.run(lambda rank: [exchanges(rank, depth) for depth in (3, 20)]) == [[5 if stage == 3 else 3] * 2] * 2
+
+
+def test_script_moves_gathers_ahead_and_leaves_reductions():
+    gathers, resident = {1, 2, 3}, ~3
+    script = write_script([resident, 13, 2, 12, 1, 11], lambda number: 1 if number in gathers else None)
+    assert [list(step.issues) for step in script] == [[2], [13], [1], [12], [], [11]]
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"), [("a", "a"), ("a1,b2", "a1"), ("gpu[03-06,09],cpu1", "gpu03"), ("r[1,3]n-[7-8]", "r1n-7")]
+)
+def test_srun_names_the_meeting_point(hosts, first):
+    slurm = {"STEP_NUM_TASKS": "4", "PROCID": "3", "LOCALID": "1", "STEP_NODELIST": hosts, "JOB_ID": "7"}
+    with mock.patch.dict("os.environ", {f"SLURM_{key}": value for key, value in slurm.items()}, clear=True) as env:
+        place = bootstrap.find_place()
+        bootstrap._set_meeting_point(place)
+        assert (place.rank, place.size, place.local_rank, env["MASTER_ADDR"]) == (3, 4, 1, first)

@@ -1,0 +1,76 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import hypothesis
+import pytest
+import torch
+
+from tests.support.ranks import DEVICE, Ranks
+from tests.support.transports import TRANSPORTS
+
+REPOSITORY = Path(__file__).parent.parent
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+def pytest_configure(config):
+    if DEVICE == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_op_cache(tmp_path_factory):
+    os.environ["ZEROFIT_CACHE"] = str(tmp_path_factory.mktemp("ops"))
+
+
+@pytest.fixture(scope="session")
+def ranks_of(private_op_cache):
+    """The pool with this many ranks."""
+    pools = {}
+
+    def get(size):
+        if DEVICE == "cuda" and torch.cuda.device_count() < size:
+            pytest.skip(f"needs {size} GPUs")
+        return pools.setdefault(size, Ranks(size))
+
+    yield get
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture
+def one(ranks_of):
+    return ranks_of(1)
+
+
+@pytest.fixture
+def two(ranks_of):
+    return ranks_of(2)
+
+
+@pytest.fixture
+def three(ranks_of):
+    return ranks_of(3)
+
+
+@pytest.fixture(params=[1, 2, 3], ids="{}ranks".format)
+def ranks(request, ranks_of):
+    return ranks_of(request.param)
+
+
+@pytest.fixture(params=TRANSPORTS)
+def transport(request):
+    return request.param
+
+
+@pytest.fixture
+def zerofit_command():
+    def run(*arguments, **options):
+        command = [sys.executable, "-m", "zerofit", *map(str, arguments)]
+        return subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+
+    return run

@@ -1,0 +1,91 @@
+import os
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch import optim
+
+from tests.support.parity import Case, Turn, assert_matches, every_stage, squares, start_case
+from tests.support.ranks import after_task
+from tests.support.transports import TRANSPORTS
+
+
+class PaperLion(optim.Optimizer):
+    """Algorithm 2 of the paper, written out as the oracle."""
+
+    def __init__(self, parameters, lr, betas, weight_decay):
+        super().__init__(parameters, {})
+        self.settings = lr, *betas, weight_decay
+
+    @torch.no_grad()
+    def step(self):
+        lr, beta1, beta2, decay = self.settings
+        for p in self.param_groups[0]["params"]:
+            m = self.state[p].get("m", 0)
+            p -= lr * ((beta1 * m + (1 - beta1) * p.grad).sign() + decay * p)
+            self.state[p]["m"] = beta2 * m + (1 - beta2) * p.grad
+
+
+COMMON = {"lr": 0.02, "weight_decay": 0.1}
+FROM_CONFIG = {
+    "Adam decouples by default": ("Adam", {"eps": 1e-4}, optim.AdamW, {}),
+    "Adam with L2": ("Adam", {"eps": 1e-4}, optim.Adam, {"adam_w_mode": False}),
+    "AdamW": ("AdamW", {"eps": 1e-4, "betas": (0.8, 0.9)}, optim.AdamW, {}),
+    "AMSGrad": ("AdamW", {"eps": 1e-4, "amsgrad": True}, optim.AdamW, {}),
+    "SGD": ("SGD", {}, optim.SGD, {}),
+    "SGD with dampening": ("SGD", {"momentum": 0.9, "dampening": 0.5}, optim.SGD, {}),
+    "Nesterov": ("SGD", {"momentum": 0.9, "nesterov": True}, optim.SGD, {}),
+    "Lion": ("Lion", {"betas": (0.9, 0.99)}, PaperLion, {}),
+    "Adagrad": ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.2}, optim.Adagrad, {}),
+}
+
+
+@pytest.mark.parametrize("ops", ["1", "0"], ids=["kernels", "fallback"])
+@pytest.mark.parametrize("name", FROM_CONFIG)
+def test_config_optimizer_matches_plain_pytorch(two, name, ops):
+    kind, shared, oracle, config_only = FROM_CONFIG[name]
+
+    def model():
+        after_task(mock.patch.dict(os.environ, ZEROFIT_OPS=ops)) if "LOCAL_RANK" in os.environ else None
+        return Case.model()
+
+    section = {"type": kind, "params": COMMON | shared | config_only}
+    case = Case(model, optimizer=partial(oracle, **COMMON, **shared), clip=0.5, config={"optimizer": section})
+    assert (two.run(lambda rank: start_case(case, 1, rank, TRANSPORTS[0]).kernels)[0] == "pytorch") == (ops == "0")
+    assert_matches(two, case, 3, TRANSPORTS[0])
+
+
+@pytest.mark.parametrize("stage", [0, 3])
+@pytest.mark.parametrize("name", ["Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "Adafactor"])
+def test_users_own_optimizer_matches_plain_pytorch(three, stage, name):
+    options = {"eps": 1e-4} if name in ("Adamax", "NAdam", "RMSprop") else {}
+    assert_matches(three, Case(optimizer=partial(getattr(optim, name), lr=0.01, **options)), stage, TRANSPORTS[0])
+
+
+@every_stage
+def test_groups_keep_their_own_options_and_one_may_be_empty(three, transport, stage):
+    def grouped(parameters):
+        matrices, vectors = ([p for p in parameters if (p.dim() > 1) == wanted] for wanted in (True, False))
+        groups = [{"params": matrices}, {"params": []}, {"params": vectors, "lr": 0.2, "weight_decay": 0}]
+        return optim.SGD(groups, lr=0.05, weight_decay=0.3)
+
+    assert_matches(three, Case(optimizer=grouped), stage, transport)
+
+
+@every_stage
+def test_optimizer_used_directly_is_an_error_that_says_what_to_call(two, stage):
+    def run(rank):
+        engine = start_case(Case(), stage, rank, TRANSPORTS[0])
+        engine.backward(squares(engine, Turn(0, 0, rank)))
+        with pytest.raises(RuntimeError, match=r"Call engine.step\(\)"):
+            engine.optimizer.step()
+        with pytest.raises(RuntimeError, match="only this rank's share"):
+            engine.optimizer.state_dict()
+
+    two.run(run)
+
+
+def test_lbfgs_is_refused(one):
+    (raised,) = one.attempt(lambda rank: start_case(Case(optimizer=optim.LBFGS), 1, rank, TRANSPORTS[0]))
+    assert "LBFGS couples all parameters" in raised.message

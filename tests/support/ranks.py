@@ -1,0 +1,121 @@
+"""A long-lived pool of rank processes that runs the same function on each."""
+
+import contextlib
+import gc
+import logging
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import cloudpickle
+import torch
+import torch.distributed as dist
+
+import zerofit
+
+DEVICE = os.environ.get("ZEROFIT_TEST_DEVICE", "cpu")
+DEADLINE_SECONDS = 120
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "torch._dynamo", "zerofit.api", "pytest"])
+_cleanups = contextlib.ExitStack()
+
+
+@dataclass
+class Raised:
+    """What a rank's function raised."""
+
+    type: str
+    message: str
+    traceback: str = ""
+
+
+def after_task(context):
+    """On a rank: enter the context until the running function ends."""
+    return _cleanups.enter_context(context)
+
+
+def start(model, config, **options):
+    """On a rank: an engine with a short deadline, which is destroyed when the running function ends."""
+    communication = {"timeout_seconds": 60, **config.get("communication", {})}
+    engine = zerofit.initialize(model, {**config, "communication": communication}, **options)
+    _cleanups.callback(engine.destroy)
+    return engine
+
+
+def _serve(rank, size, folder, pipe):
+    os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
+    torch.set_num_threads(1)
+    logging.getLogger("zerofit").setLevel(logging.ERROR)
+    store = dist.FileStore(f"{folder}/store", size)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
+    if DEVICE == "cuda":
+        torch.cuda.set_device(rank)
+        torch.set_default_device(f"cuda:{rank}")
+    gc.freeze()  # tests that look for leaks then scan only what they made
+    with contextlib.suppress(EOFError):
+        while True:
+            function = cloudpickle.loads(pipe.recv_bytes())
+            try:
+                with _cleanups:
+                    result = function(rank)
+            except BaseException as error:
+                result = Raised(type(error).__name__, str(error), traceback.format_exc())
+            pipe.send_bytes(cloudpickle.dumps(result))
+
+
+class Ranks:
+    def __init__(self, size):
+        self.size = size
+        self._processes = []
+
+    def _start(self):
+        self._folder = tempfile.TemporaryDirectory()
+        self._pipes = []
+        for rank in range(self.size):
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(rank, self.size, self._folder.name, theirs))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def attempt(self, function):
+        """Each rank's result of `function(rank)`, or its Raised. The pool is rebuilt after any failure."""
+        if not self._processes:
+            self._start()
+        for pipe in self._pipes:
+            pipe.send_bytes(cloudpickle.dumps(function))
+        results = [Raised("Hang", f"no answer in {DEADLINE_SECONDS} s")] * self.size
+        waiting, deadline = list(self._pipes), time.monotonic() + DEADLINE_SECONDS
+        while waiting and (ready := wait(waiting, deadline - time.monotonic())):
+            for pipe in ready:
+                waiting.remove(pipe)
+                try:
+                    results[self._pipes.index(pipe)] = cloudpickle.loads(pipe.recv_bytes())
+                except EOFError:
+                    results[self._pipes.index(pipe)] = Raised("Died", "the process ended")
+        if any(isinstance(result, Raised) for result in results):
+            self.close()
+        return results
+
+    def run(self, function):
+        """Each rank's result of `function(rank)`."""
+        results = self.attempt(function)
+        failures = [f"rank {r}: {x.traceback or x}" for r, x in enumerate(results) if isinstance(x, Raised)]
+        assert not failures, "\n".join(sorted(failures, key=lambda text: "RankError" in text))
+        return results
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+        if self._processes:
+            self._folder.cleanup()
+        self._processes = []

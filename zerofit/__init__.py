@@ -1,0 +1,31 @@
+"""Train PyTorch models too large for plain data parallelism.
+
+Names load on first use, so that the command line starts without importing torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from zerofit.api import initialize
+    from zerofit.config import Config
+    from zerofit.engine import Engine
+    from zerofit.errors import ConfigError, RankError, ZerofitError
+
+__version__ = "0.1.0"
+__all__ = ["Config", "ConfigError", "Engine", "RankError", "ZerofitError", "initialize"]
+
+_HOMES = {
+    "Config": "config",
+    "ConfigError": "errors",
+    "Engine": "engine",
+    "RankError": "errors",
+    "ZerofitError": "errors",
+    "initialize": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'zerofit' has no attribute {name!r}")
+    return getattr(import_module(f"zerofit.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from zerofit.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,24 @@
+"""`zerofit.initialize`: builds the engine, and attaches what the config asks for."""
+
+from torch import nn
+
+from zerofit.config import ConfigSource, load_config
+from zerofit.engine import Engine, OptimizerSource, SchedulerSource, build_engine
+from zerofit.training.console import print_progress
+
+
+def initialize(
+    model: nn.Module, config: ConfigSource, *, optimizer: OptimizerSource = None, lr_scheduler: SchedulerSource = None
+) -> Engine:
+    """Shard `model` across the ranks of this job, starting from rank 0's weights. Call it on every rank.
+
+    Args:
+        model: Its parameters move to this rank's device, and keep their identity and names.
+        config: A dict, a Config, or the path of a JSON or Hjson file.
+        optimizer: An optimizer over the model's parameters, or a function from the trainable ones to one.
+        lr_scheduler: A scheduler, or a function from the optimizer to one. The engine steps it.
+    """
+    engine = build_engine(model, load_config(config), optimizer, lr_scheduler)
+    if engine.config.steps_per_print:
+        engine.add_step_observer(print_progress)
+    return engine

@@ -1,0 +1,25 @@
+"""The entry point."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from zerofit import __version__
+from zerofit.cli import config, doctor, launch
+from zerofit.errors import ZerofitError
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="zerofit", description="Train PyTorch models with ZeRO sharding.")
+    parser.add_argument("--version", action="version", version=f"zerofit {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for command in (launch, config, doctor):
+        command.add_to(commands)
+    options = parser.parse_args(arguments)
+    try:
+        return int(options.run(options))
+    except ZerofitError as error:
+        print(error, file=sys.stderr)
+        return 1
+    except BrokenPipeError:  # as after `| head`
+        return 141

@@ -1,0 +1,1 @@
+"""All traffic between ranks: tensors through a transport, and small messages through the control channel."""

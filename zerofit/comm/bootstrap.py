@@ -1,0 +1,140 @@
+"""Finding this process's place in the job, its device and its network interface."""
+
+import atexit
+import ipaddress
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from zerofit.errors import ZerofitError
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    local_size: int | None = 1
+
+
+def find_place() -> Place:
+    env = os.environ
+    if "RANK" in env and "WORLD_SIZE" in env:
+        local_size = int(env["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in env else None
+        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), local_size)
+    # Only srun sets this; a batch script's own process has SLURM_NTASKS too, but is alone.
+    if "SLURM_STEP_NUM_TASKS" in env:
+        size = int(env["SLURM_STEP_NUM_TASKS"])
+        local_size = size if env.get("SLURM_STEP_NUM_NODES") == "1" else None
+        return Place(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size)
+    return Place()
+
+
+def _first_slurm_host(hosts: str) -> str:
+    """The first name in a list such as `gpu[03-06,09],cpu1`."""
+    name, inside, skipping = "", False, False
+    for character in hosts:
+        if character in "[]":
+            inside, skipping = character == "[", False
+        elif inside and character in ",-":
+            skipping = True
+        elif character == ",":
+            break
+        elif not skipping:
+            name += character
+    return name
+
+
+def _set_meeting_point(place: Place) -> None:
+    env = os.environ
+    if "SLURM_STEP_NODELIST" in env:
+        env.setdefault("MASTER_ADDR", _first_slurm_host(env["SLURM_STEP_NODELIST"]))
+        job_step = int(env.get("SLURM_JOB_ID", 0)) * 16 + int(env.get("SLURM_STEP_ID", 0))
+        env.setdefault("MASTER_PORT", str(15000 + job_step % 15000))
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in env]:
+        raise ZerofitError(
+            f"This is rank {place.rank} of {place.size}, but {' and '.join(missing)} is not set. "
+            "Start the job with `zerofit launch`, torchrun or srun."
+        )
+
+
+def select_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    place, count = find_place(), torch.cuda.device_count()
+    if place == Place() and "LOCAL_RANK" not in os.environ:  # the script placed itself, or is alone
+        return torch.device("cuda", torch.cuda.current_device())
+    index = int(os.environ.get("LOCAL_RANK", place.local_rank))
+    if count == 1 and "SLURM_LOCALID" in os.environ:  # SLURM can show each task just its own GPU
+        index = 0
+    if index >= count:
+        raise ZerofitError(
+            f"This is process {index + 1} on a host with {count} GPUs. Start one process for each GPU, "
+            "or set CUDA_VISIBLE_DEVICES= to train on the CPU."
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _interface_toward(host: str, one_host: bool) -> str | None:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)  # only looks up the route; nothing is sent
+            local = probe.getsockname()[0]
+    except OSError:
+        return None
+    interfaces = [
+        (name, entry.address.split("%")[0])
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if entry.family == family
+    ]
+    # Debian's /etc/hosts maps a host's own name to loopback, where the other hosts cannot reach it.
+    if ipaddress.ip_address(local).is_loopback and not one_host:
+        return next((name for name, ip in interfaces if not ipaddress.ip_address(ip).is_loopback), None)
+    return next((name for name, ip in interfaces if ip == local), None)
+
+
+@contextmanager
+def reachable_gloo() -> Iterator[None]:
+    """Groups made inside use the interface that routes to the first rank. gloo's own choice is often loopback."""
+    place = find_place()
+    alone = place.size == 1 and not (dist.is_initialized() and dist.get_world_size() > 1)
+    master = "127.0.0.1" if alone else os.environ.get("MASTER_ADDR")
+    interface = None
+    if master and "GLOO_SOCKET_IFNAME" not in os.environ:
+        one_host = place.local_size == place.size or master in ("127.0.0.1", "localhost", "::1")
+        interface = _interface_toward(master, one_host)
+    if interface:
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
+    try:
+        yield
+    finally:
+        if interface:
+            del os.environ["GLOO_SOCKET_IFNAME"]
+
+
+def ensure_process_group(device: torch.device, timeout: timedelta) -> None:
+    if dist.is_initialized():
+        return
+    place = find_place()
+    if place.size > 1:
+        _set_meeting_point(place)
+    backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+    store = dist.HashStore() if place.size == 1 else None
+    with reachable_gloo():
+        dist.init_process_group(backend, timeout=timeout, rank=place.rank, world_size=place.size, store=store)
+    atexit.register(_end_process_group)
+
+
+def _end_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

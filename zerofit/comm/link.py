@@ -1,0 +1,121 @@
+"""The gloo connections between ranks, and the finding of who is to blame when one breaks."""
+
+import contextlib
+import json
+import os
+import time
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zerofit.comm.bootstrap import reachable_gloo
+from zerofit.errors import RankError, summarize
+
+Transfers = Sequence[tuple[int, Tensor]]
+"""Tensors, each with the peer that it goes to or comes from."""
+Pending = list[tuple[int | None, Any]]
+
+_ROLL_CALL_SECONDS = 2.0
+_NEVER_SENT = 1 << 20
+
+
+class Link:
+    """Every wait has a deadline. After one fails the link is dead, and each later use raises the same error."""
+
+    def __init__(self, timeout: timedelta) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.timeout = timeout
+        with reachable_gloo():
+            self.group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        self._store: Any = dist.PrefixStore(f"zerofit/{attempt}", self.group.get_group_store())
+        self.failure: RankError | None = None
+
+    def peers(self) -> list[int]:
+        """The other ranks, starting with the next, so that not all ranks address the same one first."""
+        return [(self.rank + step) % self.size for step in range(1, self.size)]
+
+    def post(self, sends: Transfers, receives: Transfers, tag: int, activity: str) -> Pending:
+        """Start the transfers. Between two ranks, those with one tag arrive in the order of posting."""
+        pending: Pending = []
+        for transfers, start in ((receives, self.group.recv), (sends, self.group.send)):
+            for peer, tensor in transfers:
+                with self.blaming(peer, activity):
+                    pending.append((peer, start([tensor], peer, tag)))
+        return pending
+
+    def wait(self, pending: Pending, activity: str) -> None:
+        while pending:
+            peer, work = pending.pop(0)
+            with self.blaming(peer, activity):
+                work.wait(self.timeout)
+
+    @contextlib.contextmanager
+    def blaming(self, peer: int | None, activity: str) -> Iterator[None]:
+        """Turn the backend's error, which names a socket at best, into one that names a rank and a cause."""
+        if self.failure:
+            raise self.failure
+        try:
+            yield
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:
+            self._fail(peer, activity, error)
+
+    def leave_word(self, error: BaseException) -> None:
+        """Note this rank's error where the others will look if they lose touch with it."""
+        if self.size > 1 and not isinstance(error, RankError):
+            with contextlib.suppress(RuntimeError):
+                self._append({"rank": self.rank, "error": summarize(error)})
+
+    def hang_up(self) -> None:
+        """Close all connections, so that no peer goes on waiting for this rank."""
+        # gloo's abort() does nothing, but a receive that times out closes every socket of its group.
+        for peer in self.peers():
+            with contextlib.suppress(RuntimeError):
+                self.group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+
+    def _fail(self, peer: int | None, activity: str, error: RuntimeError) -> NoReturn:
+        timed_out = "timed out" in str(error).lower()
+        try:
+            self._append({"rank": self.rank, "lost": None if timed_out else peer, "timed_out": timed_out})
+            self.hang_up()  # each rank that waits for this one now joins the roll call
+            verdict = self._roll_call() or f"The connection failed: {error}"
+        except RuntimeError:
+            self.hang_up()
+            verdict = "The job's store no longer answers: rank 0, or the launcher on its host, is gone."
+        self.failure = RankError(f"Rank {self.rank} could not finish {activity}. {verdict}")
+        raise self.failure from error
+
+    def _append(self, entry: dict[str, Any]) -> None:
+        self._store.append("log", json.dumps(entry) + "\n")
+
+    def _roll_call(self) -> str | None:
+        """Ranks that only suffer from the failure report in. Those that do not are its cause."""
+        deadline = time.monotonic() + _ROLL_CALL_SECONDS
+        while True:
+            time.sleep(0.1)
+            log = [json.loads(line) for line in self._store.get("log").splitlines()]
+            reports = [entry for entry in log if "lost" in entry]
+            absent = set(range(self.size)) - {entry["rank"] for entry in reports}
+            if len(absent) <= 1 or time.monotonic() > deadline:
+                break
+        if not absent:
+            return None
+        gone = absent & {entry["lost"] for entry in reports}
+        errors = {entry["rank"]: entry["error"] for entry in log if "error" in entry}
+        culprits = sorted(gone or absent)
+        who = f"Rank {', '.join(map(str, culprits[:8]))}" + (" and more" if len(culprits) > 8 else "")
+        if raised := [rank for rank in culprits if rank in errors]:
+            return f"Rank {raised[0]} stopped after this error: {errors[raised[0]]}"
+        if any(entry["timed_out"] for entry in reports) and not gone:
+            return (
+                f"{who} did not take part within {self.timeout.total_seconds():g} s. All ranks must call the "
+                "engine, and a collective of your own must not be in a branch that only some ranks take. "
+                "If that rank is only slow, raise communication.timeout_seconds."
+            )
+        return f"{who} is gone: it was killed (often for lack of memory), it exited, or it destroyed its engine."

@@ -1,0 +1,108 @@
+"""Moving flat tensors between ranks. A `whole` tensor is one equal shard for each rank, side by side.
+
+All ranks must start the same operations in the same order. Until the returned function has been called, the
+operation owns the tensors that it was given. On a GPU that call orders streams and does not block the host.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from zerofit import torch_internals
+from zerofit.comm.link import Link, Pending
+
+Wait = Callable[[], None]
+WaitForAddends = Callable[[], Sequence[Tensor]]
+
+_TAG = 1
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    # Every backend can move bytes; none can move every dtype.
+    return tensor.view(torch.uint8)
+
+
+class Transport:
+    """torch.distributed's own collectives: what NCCL runs. Gathers and reductions each have a group, and so a
+    stream, to themselves, so that a gather that compute waits for never queues behind a reduction."""
+
+    needs_inbox = False
+
+    def __init__(self, link: Link, gathers: Any, reductions: Any) -> None:
+        self.link, self._gathers, self._reductions = link, gathers, reductions
+
+    def all_gather(self, whole: Tensor, shard: Tensor, activity: str) -> Wait:
+        """Fill `whole` with each rank's shard. `shard` may be this rank's own part of `whole`."""
+        with self.link.blaming(None, activity):
+            work = torch_internals.all_gather_flat(_as_bytes(whole), _as_bytes(shard), self._gathers, True)
+        return lambda: self._wait(work, activity)
+
+    def reduce_scatter(self, whole: Tensor, inbox: Tensor | None, activity: str) -> WaitForAddends:
+        """The result is tensors that add up to this rank's shard of the sum. The first is its part of `whole`.
+
+        `inbox` has room for a shard from each peer, if `needs_inbox`.
+        """
+        mine = whole.chunk(self.link.size)[self.link.rank]
+        total, addend = (torch.view_as_real(part).flatten() if part.is_complex() else part for part in (mine, whole))
+        with self.link.blaming(None, activity):
+            work = torch_internals.reduce_scatter_flat(total, addend, group=self._reductions, async_op=True)
+
+        def addends() -> list[Tensor]:
+            self._wait(work, activity)
+            return [mine]
+
+        return addends
+
+    def all_reduce(self, tensor: Tensor, activity: str) -> None:
+        with self.link.blaming(None, activity):
+            dist.all_reduce(tensor, group=self._reductions)
+
+    def broadcast(self, tensor: Tensor, source: int, activity: str) -> None:
+        with self.link.blaming(None, activity):
+            dist.broadcast(_as_bytes(tensor.view(-1)), source, group=self._gathers)
+
+    def all_to_all(self, outgoing: Sequence[Tensor], sizes: Sequence[int], activity: str) -> Sequence[Tensor]:
+        """Send one flat tensor to each rank, and receive one of the given length from each."""
+        sent = torch.cat(list(outgoing))
+        received, width = sent.new_empty(sum(sizes)), sent.element_size()
+        splits = [size * width for size in sizes], [part.numel() * width for part in outgoing]
+        with self.link.blaming(None, activity):
+            dist.all_to_all_single(_as_bytes(received), _as_bytes(sent), *splits, group=self._gathers)
+        return received.split(list(sizes))
+
+    def _wait(self, work: Any, activity: str) -> None:
+        with self.link.blaming(None, activity):
+            work.wait()
+
+
+class PairwiseTransport(Transport):
+    """For gloo, whose own reduce-scatter all-reduces a full-size copy: each pair of ranks swaps shards directly."""
+
+    needs_inbox = True
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link, link.group, link.group)
+
+    def all_gather(self, whole: Tensor, shard: Tensor, activity: str) -> Wait:
+        link, parts = self.link, whole.chunk(self.link.size)
+        sends, receives = ([(peer, shard) for peer in link.peers()], [(peer, parts[peer]) for peer in link.peers()])
+        pending = link.post(sends, receives, _TAG, activity)
+        if parts[link.rank].data_ptr() != shard.data_ptr():
+            parts[link.rank].copy_(shard)
+        return lambda: link.wait(pending, activity)
+
+    def reduce_scatter(self, whole: Tensor, inbox: Tensor | None, activity: str) -> WaitForAddends:
+        link, parts = self.link, whole.chunk(self.link.size)
+        peers = link.peers()
+        received = inbox.chunk(len(peers)) if peers and inbox is not None else ()
+        sends = [(peer, parts[peer]) for peer in peers]
+        pending: Pending = link.post(sends, list(zip(peers, received, strict=True)), _TAG, activity)
+
+        def addends() -> list[Tensor]:
+            link.wait(pending, activity)
+            return [parts[link.rank], *received]
+
+        return addends

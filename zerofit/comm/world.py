@@ -1,0 +1,84 @@
+"""This process's connections to the other ranks, which all its engines share."""
+
+import atexit
+import sys
+import weakref
+from datetime import timedelta
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from zerofit.comm.bootstrap import ensure_process_group, select_device
+from zerofit.comm.link import Link
+from zerofit.comm.sequencer import Sequencer
+from zerofit.comm.transport import PairwiseTransport, Transport
+
+
+class World:
+    """One engine's loss can flow through another, so all collectives of a process need one order."""
+
+    _of_process_group: ClassVar["weakref.WeakKeyDictionary[Any, World]"] = weakref.WeakKeyDictionary()
+
+    def __init__(self, device: torch.device, timeout: timedelta) -> None:
+        self.device = device
+        self.link = Link(timeout)
+        self.rank, self.size = self.link.rank, self.link.size
+        self.sequencer = Sequencer(self.link)
+        self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        """The sharded models of this process, by the number that `join` gave out."""
+        self._joined = self._users = 0
+        self._device_groups: list[Any] = []
+        self.transport = self._open_transport()
+        atexit.register(self._note_fatal_error)
+
+    def _open_transport(self) -> Transport:
+        if self.device.type == "cpu" or self.size == 1:
+            return PairwiseTransport(self.link)
+        self._device_groups = [dist.new_group(backend="nccl", timeout=self.link.timeout) for _ in range(2)]
+        return Transport(self.link, *self._device_groups)
+
+    @classmethod
+    def join(cls, timeout_seconds: float, exchange_intents: bool) -> tuple["World", int]:
+        """The shared world, and a number for the new engine that is the same on all ranks."""
+        timeout, device = timedelta(seconds=timeout_seconds), select_device()
+        ensure_process_group(device, timeout)
+        world = cls._of_process_group.get(dist.group.WORLD)
+        if world is None or world.link.failure or not world._users:
+            world = cls._of_process_group[dist.group.WORLD] = cls(device, timeout)
+        world.link.timeout = timeout
+        world.sequencer.exchanges_intents |= exchange_intents
+        world._joined += 1
+        world._users += 1
+        return world, world._joined
+
+    def leave(self, number: int) -> None:
+        """Waits for no other rank, so it is safe in a `finally`."""
+        self.models.pop(number, None)
+        self.sequencer.forget_scripts()
+        if error := sys.exc_info()[1]:
+            self.link.leave_word(error)
+        self._users -= 1
+        if self._users:
+            return
+        atexit.unregister(self._note_fatal_error)
+        self.link.hang_up()
+        if self._of_process_group.get(dist.group.WORLD or self) is self:
+            del self._of_process_group[dist.group.WORLD]
+        for group in self._device_groups:
+            if error or self.link.failure:
+                group.abort()  # an orderly shutdown would wait for collectives that cannot finish
+        for group in [*self._device_groups, self.link.group]:
+            _destroy(group)
+        self.link.group = self._device_groups = self.transport = None  # type: ignore[assignment]
+
+    def _note_fatal_error(self) -> None:
+        if error := getattr(sys, "last_value", None):
+            self.link.leave_word(error)
+
+
+def _destroy(group: Any) -> None:
+    try:
+        dist.destroy_process_group(group)
+    except (ValueError, AssertionError):
+        return  # the script has already destroyed the default group, and this one with it

@@ -1,0 +1,82 @@
+"""From a file or a dict to a checked Config."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import hjson
+from pydantic import ValidationError
+
+from zerofit.config.messages import explain, nearest_key
+from zerofit.config.schema import Config
+from zerofit.config.section import is_comment
+from zerofit.config.text import read_text
+from zerofit.errors import ConfigError
+
+ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
+
+MAX_DEPTH = 32
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep. Check that this is the right file."
+
+
+class _Pairs(list[tuple[str, Any]]):
+    """An object as the file has it, duplicate keys included."""
+
+
+def load_config(source: ConfigSource) -> Config:
+    if isinstance(source, Config):
+        return source
+    if isinstance(source, Mapping):
+        return _validate(source, "config")
+    if isinstance(source, str | os.PathLike):
+        return _validate(_parse(Path(source)), str(source))
+    raise ConfigError(f"The config is a {type(source).__name__}. Pass a dict, a Config or the path of a file.")
+
+
+def _parse(path: Path) -> Any:
+    text = read_text(path)
+    try:
+        parsed = hjson.loads(text, object_pairs_hook=_Pairs)
+    except RecursionError:
+        raise ConfigError(f"{path}: {_TOO_DEEP}") from None
+    except hjson.HjsonDecodeError as error:
+        raise ConfigError(
+            f"{path}, line {error.lineno}, column {error.colno}: {error.msg}. Fix the JSON or Hjson there."
+        ) from None
+    except (IndexError, OverflowError, ValueError) as error:  # hjson's answer to an open comment, or to 1e999
+        raise ConfigError(f"{path}: is not JSON or Hjson ({error}). Check its comments and numbers.") from None
+    if not parsed or not isinstance(parsed, _Pairs):
+        raise ConfigError(f'{path}: holds no settings. A config looks like {{"train_batch_size": 8}}.')
+    return parsed
+
+
+def _plain(value: Any, name: str, path: tuple[str, ...] = ()) -> Any:
+    """Nested dicts and lists, checked for duplicate keys and for depth."""
+    if not isinstance(value, Mapping | list | tuple):
+        return value
+    if len(path) >= MAX_DEPTH:
+        raise ConfigError(f"{name}: {_TOO_DEEP}")
+    if not isinstance(value, Mapping | _Pairs):
+        return [_plain(item, name, (*path, str(index))) for index, item in enumerate(value)]
+    section: dict[str, Any] = {}
+    for key, item in value.items() if isinstance(value, Mapping) else value:
+        here = (*path, str(key))
+        item = _plain(item, name, here)
+        if key in section and not is_comment(key):
+            raise ConfigError(f"{name}: {'.'.join(here)} appears twice, as {section[key]!r} and as {item!r}. Keep one.")
+        section[key] = item
+    return section
+
+
+def _validate(raw: Any, name: str) -> Config:
+    data = _plain(raw, name)
+    valid = Config.spellings()
+    # Real files carry top-level leftovers from other tools. One that is near a valid key is more likely a slip.
+    leftovers = [key for key in data if key not in valid and not is_comment(key) and not nearest_key(key, valid)]
+    try:
+        config = Config.model_validate({key: value for key, value in data.items() if key not in leftovers})
+    except ValidationError as error:
+        raise ConfigError("\n".join(f"{name}: {line}" for line in explain(error))) from None
+    config._source, config._leftovers = name, tuple(map(str, leftovers))
+    return config

@@ -1,0 +1,163 @@
+"""The `optimizer` and `scheduler` sections: a type, and the parameters of that type."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+
+from zerofit.config.section import BadKey, Count, Fraction, Positive, Real, Section, Whole, any_case, hint, refused
+
+
+class OptimizerParams(Section):
+    lr: Real = Field(1e-3, description="Learning rate.")
+    weight_decay: Real = Field(0.0, description="Weight decay.")
+    max_grad_norm: Any = refused("Set the top-level gradient_clipping.")
+
+
+class AdamParams(OptimizerParams):
+    betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="Decay rates of the two moments.")
+    eps: Real = Field(1e-8, description="Added to the denominator.")
+    amsgrad: bool = Field(False, description="Divide by the largest second moment so far.")
+    adam_w_mode: bool = Field(
+        True, description='Decay the weights in the decoupled way. Only "Adam" can turn this off.'
+    )
+    bias_correction: Literal[True] = Field(True, description="Always on.")
+    torch_adam: Any = hint("The kernel and torch compute the same update.")
+    fused: Any = hint("The update is always fused.")
+
+
+class SGDParams(OptimizerParams):
+    momentum: Real = Field(0.0, description="Momentum factor.")
+    dampening: Real = Field(0.0, description="Dampening of the momentum.")
+    nesterov: bool = Field(False, description="Use Nesterov momentum.")
+
+    @model_validator(mode="after")
+    def _nesterov_has_momentum(self) -> "SGDParams":
+        if self.nesterov and (self.dampening or not (self.momentum or "momentum" in self.unfilled)):
+            raise BadKey("nesterov", True, "It needs a momentum above 0 and no dampening.")
+        return self
+
+
+class LionParams(OptimizerParams):
+    betas: tuple[Fraction, Fraction] = Field(
+        (0.9, 0.999), description="Weight of the momentum in the update, and its decay rate."
+    )
+
+
+class AdagradParams(OptimizerParams):
+    lr: Real = Field(1e-2, description="Learning rate.")
+    eps: Real = Field(1e-10, description="Added to the denominator.")
+    lr_decay: Real = Field(0.0, description="Decay of the learning rate with the step count.")
+    initial_accumulator_value: Real = Field(0.0, description="First value of the sum of squares.")
+
+
+PerGroup = Real | tuple[Real, ...]
+
+
+class WarmupParams(Section):
+    warmup_num_steps: Whole = Field(1000, description="Length of the warm-up; below 2 counts as 2.")
+    warmup_type: Annotated[Literal["log", "linear"], any_case("log", "linear")] = Field(
+        "log", description="Shape of the warm-up."
+    )
+    last_batch_iteration: Any = refused("The schedule always starts at its beginning.", harmless=-1)
+
+
+class WarmupLRParams(WarmupParams):
+    warmup_min_lr: PerGroup = Field(0.0, description="First rate: one number, or one for each group.")
+    warmup_max_lr: PerGroup | None = Field(None, description="Final rate; by default the optimizer's.")
+
+
+class WarmupDecayLRParams(WarmupLRParams):
+    warmup_max_lr: PerGroup | None = Field(1e-3, description="Rate at the end of the warm-up.")
+    total_num_steps: Count | None = Field(None, description="Required: the step at which the decay ends.")
+
+    @model_validator(mode="after")
+    def _has_length(self) -> "WarmupDecayLRParams":
+        self.require("total_num_steps")
+        return self
+
+
+class WarmupCosineLRParams(WarmupParams):
+    warmup_min_ratio: Real = Field(0.0, description="Start of the warm-up, as a share of the optimizer's rate.")
+    cos_min_ratio: Real = Field(1e-4, description="End of the decay, as a share of the optimizer's rate.")
+    total_num_steps: Count | None = Field(None, description="Required: the step at which the decay ends.")
+
+    @model_validator(mode="after")
+    def _has_length(self) -> "WarmupCosineLRParams":
+        self.require("total_num_steps")
+        return self
+
+
+class OneCycleParams(Section):
+    cycle_min_lr: PerGroup | None = Field(None, description="Required: the rate at both ends of the cycle.")
+    cycle_max_lr: PerGroup | None = Field(None, description="Required: the rate at its peak.")
+    cycle_first_step_size: Count = Field(2000, description="Steps up to the peak.")
+    cycle_second_step_size: Whole | None = Field(None, description="Steps down; by default as many as up.")
+    cycle_first_stair_count: Whole = Field(0, description="Stairs on the way up; 0 is a smooth ramp.")
+    cycle_second_stair_count: Whole | None = Field(None, description="Stairs down; by default as many as up.")
+    decay_step_size: Whole = Field(0, description="Steps for one unit of decay after the cycle; 0 is none.")
+    decay_lr_rate: Real = Field(0.0, description="Each unit of decay adds this to the rate's divisor.")
+    cycle_momentum: bool = Field(True, description="Cycle the first beta against the rate; the second is 0.99.")
+    cycle_min_mom: PerGroup = Field(0.8, description="First beta at the peak.")
+    cycle_max_mom: PerGroup = Field(0.9, description="First beta at both ends of the cycle.")
+    decay_mom_rate: Real = Field(0.0, description="Each unit of decay adds this to the first beta's factor.")
+
+    @model_validator(mode="after")
+    def _has_rates(self) -> "OneCycleParams":
+        self.require("cycle_min_lr", "cycle_max_lr")
+        return self
+
+
+class LRRangeTestParams(Section):
+    lr_range_test_min_lr: PerGroup = Field(1e-3, description="First rate.")
+    lr_range_test_step_size: Count = Field(2000, description="Steps in one interval.")
+    lr_range_test_step_rate: Positive = Field(1.0, description="Growth in one interval, in first rates.")
+    lr_range_test_staircase: bool = Field(False, description="Grow only at the end of each interval.")
+
+
+class TypedSection(Section):
+    """A section whose `type` says which keys its `params` may have."""
+
+    TYPES: ClassVar[dict[str, type[Section]]]
+
+    type: str
+    params: SerializeAsAny[Section] = Field(default_factory=dict, validate_default=True)
+
+    @field_validator("type", mode="before")
+    @classmethod
+    def _known_type(cls, value: Any) -> str:
+        for name in cls.TYPES:
+            if str(value).strip().lower() == name.lower():
+                return name
+        raise ValueError(f"Use one of {', '.join(cls.TYPES)}, or pass your own to zerofit.initialize.")
+
+    @field_validator("params", mode="before")
+    @classmethod
+    def _params_of_the_type(cls, value: Any, info: ValidationInfo) -> Section:
+        if "type" not in info.data:  # the type's own error says it all
+            return Section()
+        if not isinstance(value, Mapping | Section):
+            raise ValueError("Use a section: { ... }.")
+        return cls.TYPES[info.data["type"]].model_validate(value)
+
+
+class OptimizerConfig(TypedSection):
+    TYPES: ClassVar[dict[str, type[Section]]] = {
+        "Adam": AdamParams,
+        "AdamW": AdamParams,
+        "SGD": SGDParams,
+        "Lion": LionParams,
+        "Adagrad": AdagradParams,
+    }
+
+    legacy_fusion: Any = hint("There is one fused update.")
+
+
+class SchedulerConfig(TypedSection):
+    TYPES: ClassVar[dict[str, type[Section]]] = {
+        "WarmupLR": WarmupLRParams,
+        "WarmupDecayLR": WarmupDecayLRParams,
+        "WarmupCosineLR": WarmupCosineLRParams,
+        "OneCycle": OneCycleParams,
+        "LRRangeTest": LRRangeTestParams,
+    }

@@ -1,0 +1,47 @@
+"""The sections that choose number formats."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from zerofit.config.section import Count, Positive, Real, Section, Whole, any_case, hint, refused
+
+_DTYPE_NAMES = any_case(
+    "fp32", "bf16", "fp16", float32="fp32", float="fp32", bfloat16="bf16", bfp16="bf16", float16="fp16", half="fp16"
+)
+Dtype = Annotated[Literal["fp32", "bf16", "fp16"], _DTYPE_NAMES]
+
+
+class Fp16Config(Section):
+    enabled: bool = Field(False, description="Compute with fp16 weights, and scale the loss.")
+    auto_cast: bool = Field(False, description="Cast floating-point inputs of `engine(...)` to fp16.")
+    loss_scale: Real = Field(0, description="A fixed loss scale; 0 makes it dynamic.")
+    initial_scale_power: Whole = Field(16, le=127, description="A dynamic scale starts at 2 to this power.")
+    loss_scale_window: Count = Field(1000, description="Steps without overflow before the scale doubles.")
+    hysteresis: Count = Field(2, description="The overflow, counting from 1, at which the scale first halves.")
+    consecutive_hysteresis: bool = Field(False, description="Restart that count at every good step.")
+    min_loss_scale: Positive = Field(1, description="The scale never falls below this.")
+    fp16_master_weights_and_grads: Any = refused("Master weights are fp32. Remove the key.")
+
+
+class Bf16Config(Section):
+    enabled: bool = Field(False, description="Compute with bf16 weights.")
+    auto_cast: bool = Field(False, description="Cast floating-point inputs of `engine(...)` to bf16.")
+    immediate_grad_update: Any = hint("Gradients always go straight to the accumulator.")
+    check_grad_overflow: Any = hint("Every step is checked for non-finite gradients.")
+    bf16_master_weights_and_grads: Any = refused("Master weights are fp32. Remove the key.")
+    bf16_optimizer_states: Any = refused("Optimizer state is fp32. Remove the key.")
+
+
+class AutocastConfig(Section):
+    enabled: bool = Field(False, description="Run `engine(...)` under `torch.autocast`.")
+    dtype: Annotated[Literal["bf16", "fp16"], _DTYPE_NAMES] = Field(
+        "bf16", description="The autocast type. fp16 scales the loss as the `fp16` section says."
+    )
+    lower_precision_safe_modules: Any = hint("communication_data_type sets the type in which gradients travel.")
+
+
+class DataTypesConfig(Section):
+    grad_accum_dtype: Dtype = Field(
+        "fp32", description="The least precision in which gradients accumulate. zerofit always uses fp32."
+    )

@@ -1,0 +1,169 @@
+"""What all sections of the config share: the three kinds of key, "auto", and forgiving spellings.
+
+A key is a *setting* (it takes effect), a *hint* (DeepSpeed tuning that cannot change results here), or
+*refused* (accepted only while it is off). `hint()` and `refused()` declare the last two beside the field.
+"""
+
+from collections.abc import Iterator, Mapping
+from enum import Enum
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic.fields import FieldInfo
+from pydantic.json_schema import SkipJsonSchema
+
+
+class Kind(str, Enum):
+    SETTING = "setting"
+    HINT = "hint"
+    REFUSED = "refused"
+
+
+def hint(why_unused: str, *spellings: str) -> Any:
+    aliases = AliasChoices(*spellings) if spellings else None
+    return Field(None, description=why_unused, validation_alias=aliases, json_schema_extra={"kind": "hint"})
+
+
+def refused(instead: str, *, harmless: Any = None) -> Any:
+    """`harmless` is a value, beyond false, 0 and a disabled section, that asks for nothing."""
+    return Field(None, description=instead, json_schema_extra={"kind": "refused", "harmless": harmless})
+
+
+def _declared(field: FieldInfo) -> dict[str, Any]:
+    return field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
+
+
+def kind_of(field: FieldInfo) -> Kind:
+    return Kind(_declared(field).get("kind", "setting"))
+
+
+def spellings_of(name: str, field: FieldInfo) -> list[str]:
+    alias = field.validation_alias
+    return [str(choice) for choice in alias.choices] if isinstance(alias, AliasChoices) else [name]
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("Use a number.")
+    if isinstance(value, str):
+        try:
+            return float(value)  # pydantic reads 5e8 as a whole number, but not "5e8"
+        except ValueError:
+            pass
+    return value
+
+
+def _lower(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def any_case(*names: str, **synonyms: str) -> BeforeValidator:
+    """Read a name in any letter case, or a synonym of it, as the name itself."""
+    known = {name.lower(): name for name in names} | synonyms
+
+    def canonical(value: Any) -> Any:
+        text = str(value).strip().lower().removeprefix("torch.")
+        return known.get(text, value)
+
+    return BeforeValidator(canonical)
+
+
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_number)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
+Real = Annotated[float, Field(ge=0), BeforeValidator(_number)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
+Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+
+
+class BadKey(ValueError):
+    """A fault that a section's own validator finds in one of its keys."""
+
+    def __init__(self, key: str, value: Any, fix: str) -> None:
+        super().__init__(fix)
+        self.key, self.value = key, value
+
+
+class UnknownKeys(ValueError):
+    def __init__(self, keys: list[str], valid: list[str]) -> None:
+        super().__init__(f"unknown keys {keys}")
+        self.keys, self.valid = keys, valid
+
+
+def is_comment(key: Any) -> bool:
+    return isinstance(key, str) and (key.startswith(("_", "#", "//", "$")) or key in ("comment", "comments"))
+
+
+def _is_off(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        if "enabled" in value:
+            return _is_off(value["enabled"])
+        if "device" in value:
+            return _is_off(value["device"])
+        return all(_is_off(inner) for key, inner in value.items() if not is_comment(key))
+    return not value or _lower(value) in ("false", "none", "0")
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    unfilled: SkipJsonSchema[tuple[str, ...]] = Field((), exclude=True, repr=False)
+    """The keys whose value was "auto". They hold their defaults until someone fills them in."""
+
+    @classmethod
+    def keys(cls) -> dict[str, FieldInfo]:
+        return {name: field for name, field in cls.model_fields.items() if name != "unfilled"}
+
+    @classmethod
+    def spellings(cls) -> dict[str, str]:
+        """Every accepted spelling of a key, with the name of its field."""
+        return {key: name for name, field in cls.keys().items() for key in spellings_of(name, field)}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping):
+            return data
+        spellings = cls.spellings()
+        given = {key: value for key, value in data.items() if not is_comment(key)}
+        if unknown := [str(key) for key in given if key not in spellings]:
+            raise UnknownKeys(unknown, list(spellings))
+
+        kept: dict[str, Any] = {"unfilled": []}
+        spelled: dict[str, str] = {}
+        for key, value in given.items():
+            name = spellings[key]
+            field = cls.model_fields[name]
+            if spelled.setdefault(name, key) != key:
+                raise BadKey(key, value, f"It is another name for {spelled[name]}. Keep one of the two.")
+            if kind_of(field) is Kind.REFUSED:
+                if not _is_off(value) and _lower(value) != _declared(field)["harmless"]:
+                    raise BadKey(key, value, f"zerofit does not offer this. {field.description}")
+            elif _lower(value) == "auto" and kind_of(field) is Kind.SETTING:
+                kept["unfilled"].append(name)
+            elif value is not None:
+                kept[key] = value
+        return kept
+
+    def require(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) is None and name not in self.unfilled:
+                raise BadKey(name, None, "Add it: it has no default.")
+
+    def walk(self, prefix: str = "") -> Iterator[tuple[str, "Section", str]]:
+        """The path, section and name of every key here and in the sections below."""
+        for name in self.keys():
+            value = getattr(self, name)
+            if isinstance(value, Section):
+                yield from value.walk(f"{prefix}{name}.")
+            else:
+                yield prefix + name, self, name
+
+    def unfilled_keys(self) -> list[str]:
+        return [path for path, section, name in self.walk() if name in section.unfilled]
+
+    def unused_hints(self) -> list[str]:
+        return [
+            path
+            for path, section, name in self.walk()
+            if name in section.model_fields_set and kind_of(section.keys()[name]) is Kind.HINT
+        ]

@@ -1,0 +1,58 @@
+"""The sections that say what is sharded and how ranks talk."""
+
+from typing import Any
+
+from pydantic import Field
+
+from zerofit.config.section import Positive, Section, Whole, hint, refused
+
+_BY_UNIT = "Weights and gradients travel one block at a time."
+_BY_PREFETCH = "prefetch_units bounds how many weights are whole at once."
+_NO_OFFLOAD = "Remove it, and use a higher stage or more ranks."
+
+
+def _stage3_hint(name: str, why_unused: str) -> Any:
+    return hint(why_unused, f"stage3_{name}", name)
+
+
+class ZeroConfig(Section):
+    stage: Whole = Field(
+        0, le=3, description="0 shards nothing; 1 the optimizer state; 2 gradients too; 3 weights too."
+    )
+    prefetch_units: Whole = Field(1, le=16, description="At stage 3, blocks gathered ahead of the running one.")
+
+    overlap_comm: Any = hint("Communication always overlaps with computation.")
+    contiguous_gradients: Any = hint("Gradients always lie in flat buffers.")
+    reduce_scatter: Any = hint("Gradients are always reduced to their owners.")
+    allgather_partitions: Any = hint("Weights are always all-gathered.")
+    round_robin_gradients: Any = hint("Every block is split evenly over all ranks.")
+    reduce_bucket_size: Any = hint(_BY_UNIT)
+    allgather_bucket_size: Any = hint(_BY_UNIT)
+    sub_group_size: Any = hint("The update works in place.")
+    ignore_unused_parameters: Any = hint("Unused parameters are always skipped, as in plain PyTorch.")
+    memory_efficient_linear: Any = hint("No layer keeps its weights for backward.")
+    prefetch_bucket_size: Any = _stage3_hint("prefetch_bucket_size", _BY_PREFETCH)
+    max_live_parameters: Any = _stage3_hint("max_live_parameters", _BY_PREFETCH)
+    max_reuse_distance: Any = _stage3_hint("max_reuse_distance", _BY_PREFETCH)
+    param_persistence_threshold: Any = _stage3_hint(
+        "param_persistence_threshold", "Small parameters travel with their block at no extra cost."
+    )
+    gather_16bit_weights_on_model_save: Any = _stage3_hint(
+        "gather_16bit_weights_on_model_save", "engine.full_state_dict() always gathers."
+    )
+
+    offload_optimizer: Any = refused(_NO_OFFLOAD)
+    offload_param: Any = refused(_NO_OFFLOAD)
+    cpu_offload: Any = refused(_NO_OFFLOAD)
+    zero_hpz_partition_size: Any = refused("Weights are sharded over all ranks. Remove it.", harmless=1)
+    zero_quantized_weights: Any = refused("Use bf16 to halve the traffic.")
+    zero_quantized_gradients: Any = refused('Use "communication_data_type": "bf16" to halve the traffic.')
+
+
+class CommunicationConfig(Section):
+    timeout_seconds: Positive = Field(1800, description="How long a rank waits for the others before it raises.")
+    exchange_intents: bool = Field(
+        True,
+        description="Let ranks take different paths through the model. Turn it off only if all ranks always "
+        "run the same blocks in the same order: otherwise the job hangs or mixes up weights.",
+    )

@@ -1,0 +1,42 @@
+"""Cutting a batch of any nesting into micro-batches, and moving them to the device."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zerofit.errors import ZerofitError
+
+
+def _map(function: Callable[[Any], Any], batch: Any) -> Any:
+    """Apply to each tensor, and to each list of strings, which is how torch collates text."""
+    if isinstance(batch, Mapping):
+        return type(batch)({key: _map(function, value) for key, value in batch.items()})  # type: ignore[call-arg]
+    if isinstance(batch, list | tuple) and not (batch and all(isinstance(item, str) for item in batch)):
+        items = [_map(function, item) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    return function(batch)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    return _map(lambda value: value.to(device, non_blocking=True) if isinstance(value, Tensor) else value, batch)
+
+
+def _is_per_sample(value: Any) -> bool:
+    return value.dim() > 0 if isinstance(value, Tensor) else isinstance(value, list | tuple)
+
+
+def count_samples(batch: Any) -> int:
+    sizes: set[int] = set()
+    _map(lambda value: sizes.add(len(value)) if _is_per_sample(value) else None, batch)
+    if len(sizes) != 1:
+        raise ZerofitError(
+            f"engine.train_batch() splits a batch along the first dimension of its tensors, but found the lengths "
+            f"{sorted(sizes)}. Give all tensors one length, or call engine.backward() and engine.step() yourself."
+        )
+    return sizes.pop()
+
+
+def take_samples(batch: Any, samples: slice) -> Any:
+    return _map(lambda value: value[samples] if _is_per_sample(value) else value, batch)

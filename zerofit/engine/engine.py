@@ -1,0 +1,222 @@
+"""What the training loop talks to."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerofit.config import BatchSizes, Config
+from zerofit.engine import batches, precision
+from zerofit.engine.data import ShardedLoader, Share
+from zerofit.engine.step import OptimizerStep, StepResult, Weighting
+from zerofit.errors import ConfigError, ZerofitError
+from zerofit.zero import access
+from zerofit.zero.memory import MemoryReport, memory_report
+from zerofit.zero.model import ShardedModel
+
+LossFunction = Callable[["Engine", Any], Tensor | tuple[Tensor, Tensor | float]]
+
+
+class Engine(nn.Module):
+    """Made by `zerofit.initialize`. An attribute that it lacks is looked up on `module`."""
+
+    def __init__(self, model: ShardedModel, config: Config, batch_sizes: BatchSizes, lr_scheduler: Any) -> None:
+        super().__init__()
+        self.module = model.module
+        self.training = model.module.training
+        self.config = config
+        self.device = model.world.device
+        self.rank = self.data_parallel_rank = model.world.rank
+        self.world_size = self.data_parallel_size = model.world.size
+        self.optimizer = model.updater.stepper.optimizer if model.updater else None
+        self.lr_scheduler = lr_scheduler
+        kernels = model.updater and model.updater.stepper.kernels
+        self.kernels = kernels.name if kernels else "pytorch"
+        self.global_steps = 0
+        self.skipped_steps = 0
+
+        self._live_model: ShardedModel | None = model
+        self._batch_sizes = batch_sizes
+        self._scaler = precision.LossScaler(config)
+        self._step = model.updater and OptimizerStep(model, model.updater, self._scaler, config.gradient_clipping)
+        self._micro_steps = 0
+        self._boundary: bool | None = None
+        self._syncs = True
+        self._grad_norm: float | None = None
+        self._observers: list[Callable[[Engine], None]] = []
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = precision.cast_inputs(self.config, (args, kwargs))
+        with self._model().reporting_errors(), precision.autocast(self.config, self.device):
+            return self.module(*args, **kwargs)
+
+    def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        """Add the gradient of `loss`, divided by the accumulation steps unless `scale_wrt_gas` is false."""
+        weight = 1 / self._batch_sizes.accumulation if scale_wrt_gas else 1.0
+        self._backward(loss, weight, self.is_gradient_accumulation_boundary(), retain_graph)
+        return loss
+
+    def step(self) -> None:
+        """Call it after every micro-batch. It updates the weights at each accumulation boundary."""
+        self._optimizer_step()
+        if self.is_gradient_accumulation_boundary():
+            self._update()
+        else:
+            self._micro_steps += 1
+
+    def train_batch(self, batch: Any, loss_fn: LossFunction) -> float:
+        """One optimizer step on this rank's share of the global batch. Gives the mean loss over all ranks.
+
+        `loss_fn(engine, micro_batch)` returns a mean loss, or `(loss, count)` to weight it by a count of tokens.
+        """
+        self._optimizer_step()
+        if self._micro_steps:
+            raise ZerofitError("engine.train_batch() is a whole step. Finish the accumulation that is under way first.")
+        samples = batches.count_samples(batch)
+        size = self._batch_sizes.micro or math.ceil(samples / self._batch_sizes.accumulation) or 1
+        weights, losses = torch.zeros(2, dtype=torch.float64, device=self.device)
+        for start in range(0, samples, size):
+            micro_batch = batches.to_device(batches.take_samples(batch, slice(start, start + size)), self.device)
+            result = loss_fn(self, micro_batch)
+            loss, count = result if isinstance(result, tuple) else (result, min(size, samples - start))
+            weight = torch.as_tensor(count, device=self.device).detach().float() / self._unit_of_weight(count, start)
+            self._backward(loss, weight, before_step=start + size >= samples)
+            weights, losses = (weights + weight, losses + torch.where(weight > 0, loss.detach().sum() * weight, 0))
+        if not samples:
+            self._unit_of_weight(0, 0)
+        mean_loss = self._update(Weighting(weights, losses)).mean_loss
+        assert mean_loss is not None
+        return mean_loss
+
+    def _unit_of_weight(self, count: Tensor | float, start: int) -> float:
+        """fp16 gradients overflow if weighted by thousands of tokens, so ranks agree on a unit for the counts."""
+        if not self._scaler.enabled:
+            return 1.0
+        if not start:
+            largest = max(1.0, *self._model().meet("engine.train_batch()", float(count)).values())
+            self._weight_unit = 2.0 ** math.ceil(math.log2(largest * self._batch_sizes.accumulation))
+        return self._weight_unit
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drop the gradients so far. `step` does this itself."""
+        self._model().gradients.clear()
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        """A hint that more backward passes come before the step. It never changes the result."""
+        before, self._syncs = self._syncs, False
+        try:
+            yield
+        finally:
+            self._syncs = before
+
+    def is_gradient_accumulation_boundary(self) -> bool:
+        """Whether the next `step` updates the weights."""
+        counted = self._micro_steps + 1 >= self._batch_sizes.accumulation
+        return counted if self._boundary is None else self._boundary
+
+    def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
+        """Decide it yourself from now on; None goes back to counting micro-batches."""
+        self._boundary = is_boundary
+
+    def get_global_grad_norm(self) -> float | None:
+        """The norm of the last step's gradient, before clipping."""
+        return self._grad_norm
+
+    @property
+    def loss_scale(self) -> float:
+        return self._scaler.scale
+
+    def gradient_accumulation_steps(self) -> int:
+        return self._batch_sizes.accumulation
+
+    def train_micro_batch_size_per_gpu(self) -> int:
+        if self._batch_sizes.micro is None:
+            raise ConfigError(f"{self.config.source}: has no batch size. Add train_micro_batch_size_per_gpu.")
+        return self._batch_sizes.micro
+
+    def train_batch_size(self) -> int:
+        return self.train_micro_batch_size_per_gpu() * self._batch_sizes.accumulation * self.data_parallel_size
+
+    def dataloader(
+        self,
+        dataset: Any,
+        *,
+        batch_size: int | None = None,
+        shuffle: bool | None = None,
+        seed: int = 0,
+        drop_last: bool = True,
+        **options: Any,
+    ) -> ShardedLoader:
+        """This rank's micro-batches, on its device. Other options go to torch's DataLoader."""
+        size = batch_size or self.train_micro_batch_size_per_gpu()
+        share = Share(self.data_parallel_rank, self.data_parallel_size, size, drop_last)
+        return ShardedLoader(dataset, share, self.device, shuffle=shuffle, seed=seed, **options)
+
+    def gathered(self, *modules_or_parameters: nn.Module | Tensor | Iterable[Any]) -> AbstractContextManager[None]:
+        """Whole weights, all by default, for all ranks at once. Writes reach the shards and the master copy."""
+        return access.gathered(self._model(), modules_or_parameters)
+
+    def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, Any]:
+        """Call it on every rank. Whole CPU tensors under the model's own names, from the master weights."""
+        return access.full_state_dict(self._model(), rank0_only=rank0_only)
+
+    def memory_report(self) -> MemoryReport:
+        return memory_report(self._model())
+
+    def add_step_observer(self, observer: Callable[["Engine"], None]) -> None:
+        """`observer(engine)` runs after each optimizer step, skipped ones included."""
+        self._observers.append(observer)
+
+    def destroy(self) -> None:
+        """Free the engine's memory, hooks and connections. At stage 3 the weights go with it."""
+        model, self._live_model, self._step = self._live_model, None, None
+        if model:
+            model.close()
+            model.world.leave(model.number)
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_") or name == "module":
+                raise
+        return getattr(self.module, name)
+
+    def _model(self) -> ShardedModel:
+        if self._live_model is None:
+            raise ZerofitError("This engine has been destroyed. Make a new one with zerofit.initialize.")
+        return self._live_model
+
+    def _optimizer_step(self) -> OptimizerStep:
+        self._model()
+        if not self._step:
+            raise ZerofitError('This engine has no optimizer. Add "optimizer" to the config, or pass `optimizer=`.')
+        return self._step
+
+    def _backward(self, loss: Tensor, weight: Tensor | float, before_step: bool, retain_graph: bool = False) -> None:
+        self._optimizer_step()
+        with self._model().backward(before_step=before_step and self._syncs):
+            if not isinstance(loss, Tensor) or loss.numel() != 1:
+                found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+                raise ZerofitError(f"The loss must be a tensor with one value, but got {found}.")
+            wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
+            (wide * (weight * self._scaler.scale)).backward(retain_graph=retain_graph)
+
+    def _update(self, weighting: Weighting | None = None) -> StepResult:
+        with self._model().reporting_errors():
+            result = self._optimizer_step().run(weighting)
+        self._micro_steps = 0
+        self._grad_norm = result.norm
+        self.global_steps += 1
+        self.skipped_steps += result.skipped
+        # A plateau scheduler needs a metric, so it is the user who steps it.
+        on_plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
+        if self.lr_scheduler is not None and not result.skipped and not on_plateau:
+            self.lr_scheduler.step()
+        for observer in self._observers:
+            observer(self)
+        return result

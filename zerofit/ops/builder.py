@@ -1,0 +1,87 @@
+"""Builds an op with ninja, once for each combination of source, compiler, flags and CPU."""
+
+import fcntl
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import ninja
+
+from zerofit.ops.toolchain import Compiler, OpUnavailable, Recipe
+
+SOURCES = Path(__file__).parent / "csrc"
+PREBUILT = Path(__file__).parent / "prebuilt"
+_BUILD_SECONDS = 600
+
+
+def cache_directory() -> Path:
+    if chosen := os.environ.get("ZEROFIT_CACHE"):
+        return Path(chosen).absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "zerofit"
+
+
+def library_name(recipe: Recipe, compiler: Compiler | None = None) -> str:
+    """A prebuilt library is named without its compiler, which the user's machine need not have."""
+    digest = hashlib.sha256(repr((recipe, compiler, platform.system(), platform.machine())).encode())
+    for source in sorted(SOURCES.iterdir()):
+        digest.update(source.read_bytes())
+    return f"{recipe.name}-{digest.hexdigest()[:16]}.so"
+
+
+def find_or_build(recipe: Recipe, find_compiler: Callable[[], Compiler]) -> Path:
+    if (prebuilt := PREBUILT / library_name(recipe)).exists():
+        return prebuilt
+    compiler = find_compiler()
+    library = cache_directory() / library_name(recipe, compiler)
+    if library.exists():
+        return library
+    try:
+        library.parent.mkdir(parents=True, exist_ok=True)
+        # The kernel drops this lock when its owner dies, so a killed build blocks nobody.
+        with library.with_suffix(".lock").open("a") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not library.exists():
+                build(recipe, compiler, library)
+    except OSError as error:
+        raise OpUnavailable(
+            f"The cache {library.parent} cannot be written ({error.strerror}). Set ZEROFIT_CACHE to a writable folder."
+        ) from error
+    return library
+
+
+def build(recipe: Recipe, compiler: Compiler, library: Path) -> None:
+    """Compile in a private folder and rename the result, so that `library` is whole or absent."""
+    prefix = f"{library.stem}.build-"
+    for abandoned in library.parent.glob(f"{prefix}*"):
+        shutil.rmtree(abandoned, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as name:
+        folder = Path(name)
+        for source in SOURCES.iterdir():
+            shutil.copyfile(source, folder / source.name)
+        command = shlex.join([*compiler.command, *recipe.flags]).replace("$", "$$")
+        rules = f"rule compile\n  command = {command} $in -o $out\nbuild op.so: compile {recipe.source}\n"
+        (folder / "build.ninja").write_text(rules)
+        _run_ninja(folder, compiler)
+        with (folder / "op.so").open("rb") as built:
+            os.fsync(built.fileno())
+        (folder / "op.so").replace(library)
+
+
+def _run_ninja(folder: Path, compiler: Compiler) -> None:
+    # The package's own binary first: an environment that is not activated has it off the PATH.
+    program = shutil.which("ninja", path=ninja.BIN_DIR) or shutil.which("ninja")
+    if program is None:
+        raise OpUnavailable("ninja is missing. Run `pip install ninja`.")
+    try:
+        ran = subprocess.run([program], cwd=folder, capture_output=True, errors="replace", timeout=_BUILD_SECONDS)
+    except subprocess.TimeoutExpired:
+        raise OpUnavailable(f"{compiler.command[0]} did not finish in {_BUILD_SECONDS} s.") from None
+    if ran.returncode:
+        output = (ran.stdout + ran.stderr).strip()[-1500:]
+        raise OpUnavailable(f"{compiler.command[0]} failed. A newer compiler may help. It said:\n{output}")

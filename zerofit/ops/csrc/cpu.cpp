@@ -1,0 +1,79 @@
+// The CPU kernels. The compiler vectorises the loops for the instruction set that the builder names.
+#include "chunks.h"
+#include "rules.h"
+
+namespace {
+
+// In doubles, the squares of finite floats cannot overflow: the sum is finite exactly if all values are.
+double sum_chunk(const float* values, int64_t size) {
+  constexpr int LANES = 32;
+  double lanes[LANES] = {};
+  int64_t at = 0;
+  for (; at + LANES <= size; at += LANES) {
+    for (int lane = 0; lane < LANES; ++lane) lanes[lane] += double(values[at + lane]) * values[at + lane];
+  }
+  double sum = 0;
+  for (; at < size; ++at) sum += double(values[at]) * values[at];
+  for (double lane : lanes) sum += lane;
+  return sum;
+}
+
+template <class Rule, class Copy>
+void update_range(Rule rule, float scale, int64_t start, int64_t stop, float* __restrict master,
+                  const float* __restrict gradient, float* __restrict firsts, float* __restrict seconds,
+                  uint16_t* __restrict copies) {
+  for (int64_t at = start; at < stop; ++at) {
+    float weight = master[at], first = 0, second = 0;
+    uint16_t copy = 0;
+    if constexpr (Rule::STATES > 0) first = firsts[at];
+    if constexpr (Rule::STATES > 1) second = seconds[at];
+    if constexpr (HAS_COPY<Copy>) copy = copies[at];
+    update_element<Copy>(rule, scale, gradient[at], weight, first, second, copy);
+    master[at] = weight;
+    if constexpr (Rule::STATES > 0) firsts[at] = first;
+    if constexpr (Rule::STATES > 1) seconds[at] = second;
+    if constexpr (HAS_COPY<Copy>) copies[at] = copy;
+  }
+}
+
+struct UpdateJob {
+  const Segment* segments;
+  float scale;
+};
+
+template <class Rule, class Copy>
+void update_chunk(void* context, const Chunk& chunk, size_t) {
+  const UpdateJob& job = *static_cast<UpdateJob*>(context);
+  const Segment& segment = job.segments[chunk.entry];
+  update_range<Rule, Copy>(rule_of<Rule>(segment), job.scale, chunk.start, chunk.stop, segment.master,
+                           segment.gradient, segment.state[0], segment.state[1], segment.copy);
+}
+
+struct SumJob {
+  const Span* spans;
+  std::vector<double> sums;
+};
+
+}  // namespace
+
+ZF_EXPORT double zf_sum_squares(const Span* spans, int64_t count, int32_t threads) {
+  std::vector<Chunk> chunks = chunks_of(spans, count);
+  SumJob job{spans, std::vector<double>(chunks.size())};
+  ChunkTask task = [](void* context, const Chunk& chunk, size_t index) {
+    SumJob& job = *static_cast<SumJob*>(context);
+    job.sums[index] = sum_chunk(job.spans[chunk.entry].data + chunk.start, chunk.stop - chunk.start);
+  };
+  run_chunks(chunks, threads, task, &job);
+  double total = 0;
+  for (double sum : job.sums) total += sum;
+  return total;
+}
+
+// All segments of one call have the same rule, the same number of states and the same format.
+ZF_EXPORT void zf_update(int32_t rule, int32_t format, const Segment* segments, int64_t count, float scale,
+                         int32_t threads) {
+  UpdateJob job{segments, scale};
+  with_types(rule, segments[0].state[0] != nullptr, format, [&](auto rule, auto copy) {
+    run_chunks(chunks_of(segments, count), threads, update_chunk<decltype(rule), decltype(copy)>, &job);
+  });
+}

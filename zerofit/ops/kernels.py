@@ -1,0 +1,129 @@
+"""Calls into the compiled kernels, through a plain C interface that does not depend on torch's version."""
+
+import ctypes
+import os
+import struct
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from zerofit.ops.builder import find_or_build
+from zerofit.ops.toolchain import OpUnavailable, cpu_recipe, find_cxx
+
+# The enums and structs of csrc/common.h.
+_FORMATS = {None: 0, torch.bfloat16: 1, torch.float16: 2}
+_SPAN = struct.Struct("Pq")
+_SEGMENT = struct.Struct("5Pq10f")
+
+
+class Rule(IntEnum):
+    ADAM = 0
+    SGD = 1
+    LION = 2
+    ADAGRAD = 3
+
+
+@dataclass(frozen=True, slots=True)
+class Segment:
+    """Equally long fp32 tensors to update together, and the 16-bit copy of `master` if there is one."""
+
+    master: Tensor
+    gradient: Tensor
+    state: tuple[Tensor, ...]
+    copy: Tensor | None
+    coefficients: tuple[float, ...]
+
+
+class Kernels(Protocol):
+    name: str
+
+    def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        """A float64 scalar, which is finite exactly if every element is."""
+
+    def update(self, rule: Rule, segments: Sequence[Segment], scale: float) -> None:
+        """One pass that multiplies the gradient by `scale`, applies the rule and writes the 16-bit copy."""
+
+
+def _address(tensor: Tensor, size: int, device: torch.device, dtype: torch.dtype = torch.float32) -> int:
+    # The kernels trust these pointers, so a mismatch must stop here and not corrupt memory.
+    if (tensor.dtype, tensor.numel(), tensor.device) != (dtype, size, device) or not tensor.is_contiguous():
+        raise ValueError(
+            f"The kernel needs {size} contiguous {dtype} values on {device}, "
+            f"but got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."
+        )
+    return tensor.data_ptr()
+
+
+def span_table(tensors: Sequence[Tensor], device: torch.device) -> bytes:
+    return b"".join(_SPAN.pack(_address(tensor, tensor.numel(), device), tensor.numel()) for tensor in tensors)
+
+
+def segment_tables(segments: Sequence[Segment], device: torch.device) -> Iterator[tuple[int, bytes, int]]:
+    """The format, table and length for each batch of segments that one call can take."""
+    batches: dict[tuple[int, int], list[bytes]] = defaultdict(list)
+    for segment in segments:
+        size, copy = segment.master.numel(), segment.copy
+        if not size:
+            continue
+        floats = [_address(tensor, size, device) for tensor in (segment.master, segment.gradient, *segment.state)]
+        row = _SEGMENT.pack(
+            *(*floats, 0, 0)[:4],
+            0 if copy is None else _address(copy, size, device, copy.dtype),
+            size,
+            *(*segment.coefficients, *[0.0] * 10)[:10],
+        )
+        batches[_FORMATS[None if copy is None else copy.dtype], len(segment.state)].append(row)
+    for (copy_format, _), rows in batches.items():
+        yield copy_format, b"".join(rows), len(rows)
+
+
+def open_library(path: Path) -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise OpUnavailable(f"{path} does not load ({error}). Delete it to have it built again.") from error
+
+
+class CpuKernels:
+    """They use as many threads as torch does, which the launcher sets to the rank's share of the cores."""
+
+    _device = torch.device("cpu")
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        # torch has already asked the CPU and the OS what they support; py-cpuinfo takes a second to.
+        recipe = cpu_recipe(instruction_set or torch.backends.cpu.get_cpu_capability().lower())
+        self.name = recipe.name
+        self.path = find_or_build(recipe, find_cxx)
+        self._library = open_library(self.path)
+        self._library.zf_sum_squares.restype = ctypes.c_double
+        self._library.zf_update.restype = None
+
+    def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        table, count = span_table(tensors, self._device), ctypes.c_int64(len(tensors))
+        total = self._library.zf_sum_squares(table, count, torch.get_num_threads())
+        return torch.tensor(total, dtype=torch.float64, device=self._device)
+
+    def update(self, rule: Rule, segments: Sequence[Segment], scale: float) -> None:
+        for copy_format, table, count in segment_tables(segments, self._device):
+            self._library.zf_update(
+                int(rule), copy_format, table, ctypes.c_int64(count), ctypes.c_float(scale), torch.get_num_threads()
+            )
+
+
+def ops_are_off() -> bool:
+    return os.environ.get("ZEROFIT_OPS") == "0"
+
+
+def load_kernels(device: torch.device) -> Kernels:
+    """Raises OpUnavailable, with the reason, where the PyTorch fallback has to serve."""
+    if ops_are_off():
+        raise OpUnavailable("ZEROFIT_OPS is 0.")
+    if device.type == "cpu":
+        return CpuKernels()
+    raise OpUnavailable(f"There are no kernels for {device.type} devices.")

@@ -1,0 +1,131 @@
+"""Runs the user's optimizer on this rank's pieces of the parameters.
+
+The optimizer keeps the model's own parameters in its groups and as the keys of its state, so group options,
+schedulers and `zero_grad` work as ever. Only during a step does each parameter stand for its piece.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from zerofit import torch_internals
+from zerofit.errors import ZerofitError
+from zerofit.ops import fallback
+from zerofit.ops.kernels import Kernels, Rule, Segment
+from zerofit.optim.rules import Prepare, rule_for
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """A slice of a parameter, or all of it. `copy` is its 16-bit compute weights, if the master is not them."""
+
+    master: Tensor
+    gradient: Tensor
+    copy: Tensor | None = None
+
+
+Pieces = Mapping[Tensor, Piece]
+
+
+class Stepper:
+    def __init__(self, optimizer: Optimizer, kernels: Kernels | None) -> None:
+        self.optimizer = optimizer
+        self.kernels = kernels
+        self._stepping = False
+        self._handles = [
+            optimizer.register_step_pre_hook(self._refuse_direct_step),
+            optimizer.register_state_dict_pre_hook(_refuse_state_dict),
+            optimizer.register_load_state_dict_pre_hook(_refuse_state_dict),
+        ]
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    @torch.no_grad()
+    def step(self, pieces: Pieces, scale: float) -> None:
+        """Update the pieces with their gradients times `scale`. The gradients may be overwritten."""
+        rule = rule_for(self.optimizer)
+        # A user's step hook expects to find the gradients on the parameters.
+        watched = torch_internals.step_hook_count(self.optimizer) > 1
+        all_fp32 = all(piece.master.dtype is torch.float32 for piece in pieces.values())
+        if self.kernels and rule and all_fp32 and not watched:
+            self._kernel_step(self.kernels, *rule, pieces, scale)
+            pieces = {}  # an empty step still tells torch's schedulers that there was one
+        self._torch_step(pieces, scale)
+
+    def _kernel_step(self, kernels: Kernels, rule: Rule, prepare: Prepare, pieces: Pieces, scale: float) -> None:
+        segments = []
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if piece := pieces.get(parameter):
+                    state, coefficients = prepare(group, self.optimizer.state[parameter], piece.master)
+                    segments.append(Segment(piece.master, piece.gradient, state, piece.copy, coefficients))
+        kernels.update(rule, segments, scale)
+
+    def _torch_step(self, pieces: Pieces, scale: float) -> None:
+        copies = [(piece.master, piece.copy) for piece in pieces.values() if piece.copy is not None]
+        for master, copy in copies:
+            fallback.adopt_written_weights(master, copy)
+        if pieces and scale != 1:
+            torch_internals.scale_all([piece.gradient for piece in pieces.values()], scale)
+        with self._standing_for(pieces):
+            self.optimizer.step()
+        for master, copy in copies:
+            copy.copy_(master)
+
+    @contextmanager
+    def _standing_for(self, pieces: Pieces) -> Iterator[None]:
+        groups = self.optimizer.param_groups
+        members = [group["params"] for group in groups]
+        weights = {parameter: parameter.data for parameter in pieces}
+        wants_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
+        self._stepping = True
+        try:
+            for group in groups:
+                group["params"] = [parameter for parameter in group["params"] if parameter in pieces]
+                if group.get("fused"):
+                    self._move_step_counts(group["params"], pieces)
+            for parameter, piece in pieces.items():
+                parameter.data = piece.master
+                parameter.grad = piece.gradient.to_sparse(1) if wants_sparse else piece.gradient
+            yield
+            for parameter, piece in pieces.items():
+                if parameter.data_ptr() != piece.master.data_ptr():  # the optimizer assigned to `.data`
+                    piece.master.copy_(parameter)
+        finally:
+            self._stepping = False
+            for group, parameters in zip(groups, members, strict=True):
+                group["params"] = parameters
+            for parameter, original in weights.items():
+                parameter.grad = None
+                parameter.data = original
+
+    def _move_step_counts(self, parameters: list[Tensor], pieces: Pieces) -> None:
+        # The kernels count steps on the host; torch's fused optimizers want the count beside the weights.
+        for parameter in parameters:
+            state = self.optimizer.state.get(parameter, {})
+            if "step" in state:
+                state["step"] = state["step"].to(pieces[parameter].master.device)
+
+    def _refuse_direct_step(self, *_: Any) -> None:
+        if not self._stepping:
+            raise ZerofitError(
+                "optimizer.step() was called directly, but the gradients are in the engine. Call engine.step()."
+            )
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self.optimizer.state.clear()
+
+
+def _refuse_state_dict(*_: Any) -> NoReturn:
+    raise ZerofitError(
+        "The optimizer holds only this rank's share of its state, so its state_dict cannot be saved or loaded. "
+        "Load it before zerofit.initialize, which shards it."
+    )

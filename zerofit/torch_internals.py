@@ -1,0 +1,93 @@
+"""Every use of private or version-dependent torch API, so that a torch upgrade touches one file."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.utils import _pytree
+
+SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
+
+tree_map = _pytree.tree_map
+tree_leaves = _pytree.tree_leaves
+
+# torch 2.13 renamed these two.
+all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+
+def unguarded() -> AbstractContextManager[None]:
+    """Inside, tensor subclasses do not see what is done to them."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def storage_id(tensor: torch.Tensor) -> int | None:
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+
+
+def storage_users(tensor: torch.Tensor) -> int:
+    """A count that goes up by one for each further tensor that shares this one's storage."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """How often the tensor was changed in place, as far as autograd knows."""
+    return tensor._version
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's meaning is its strided memory and nothing else."""
+    dispatches = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return tensor.layout is torch.strided and not (dispatches or tensor.is_quantized or tensor.is_nested)
+
+
+def tensor_without_memory(cls: type[Any], like: torch.Tensor) -> Any:
+    return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+
+no_torch_function = torch._C._disabled_torch_function_impl
+
+
+def innermost_saved_tensor_hooks() -> SavedTensorHooks | None:
+    return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def saved_tensor_hooks_allowed() -> bool:
+    return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def inside_autograd() -> bool:
+    """Whether autograd is running a backward pass, and the caller is one of its nodes or hooks."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_autograd(callback: Callable[[], None]) -> None:
+    """Run the callback when the innermost running backward pass ends without an error."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node_number() -> int:
+    """Autograd numbers its nodes in the order in which a thread creates them."""
+    return torch.autograd._get_sequence_nr()
+
+
+def node_number(node: torch.autograd.graph.Node) -> int:
+    return node._sequence_nr()
+
+
+def step_hook_count(optimizer: torch.optim.Optimizer) -> int:
+    return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+
+
+def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    return list(torch._foreach_norm(tensors))
+
+
+def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)

@@ -1,0 +1,99 @@
+"""Whole weights for the user: to read, to write, and to save."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerofit import torch_internals
+from zerofit.errors import ZerofitError
+from zerofit.zero.flat import Flat
+from zerofit.zero.model import ShardedModel
+
+
+def _parameters_of(model: ShardedModel, things: Sequence[Any]) -> list[Tensor]:
+    found: dict[Tensor, None] = {}
+    for thing in things:
+        if isinstance(thing, nn.Module):
+            found |= dict.fromkeys(thing.parameters())
+        elif isinstance(thing, Tensor):
+            found[thing] = None
+        else:
+            found |= dict.fromkeys(_parameters_of(model, list(thing)))
+    if strangers := [tensor for tensor in found if tensor not in model.places and tensor not in model.unmanaged]:
+        raise ZerofitError(
+            f"engine.gathered() got a tensor of shape {tuple(strangers[0].shape)} that is no parameter of this "
+            "engine's model. Pass the model's own modules or parameters."
+        )
+    return [parameter for parameter in model.places if parameter in found]
+
+
+def _versions(parameters: list[Tensor]) -> list[int]:
+    with torch_internals.unguarded():
+        return [torch_internals.version_of(parameter) for parameter in parameters]
+
+
+@contextmanager
+def gathered(model: ShardedModel, things: Sequence[Any]) -> Iterator[None]:
+    parameters = _parameters_of(model, things or [model.module])
+    units = sorted({model.places[parameter][0] for parameter in parameters}, key=lambda unit: unit.index)
+    model.keep_writes()
+    asked = model.meet("engine.gathered()", [model.name_of(parameter) for parameter in parameters])
+    if len(asked) > 1:
+        raise ZerofitError(f"Ranks {list(asked)} passed different parameters to engine.gathered(). Pass the same.")
+    with ExitStack() as exits:
+        if weights := model.weights:
+            exits.callback(weights.residency.release_all)
+            weights.residency.fetch_together(units)
+            for unit in units:
+                weights.residency.hold(unit, may_write=True)
+                exits.callback(weights.residency.let_go, unit)
+            exits.enter_context(weights.saved.watching())
+        before = _versions(parameters)
+        try:
+            yield
+        except Exception as error:
+            model.world.sequencer.announce(error)
+            raise
+        written = [at for at, version in enumerate(_versions(parameters)) if version != before[at]]
+        _agree_on_values(model, parameters, model.meet("the end of engine.gathered()", written))
+
+
+def _agree_on_values(model: ShardedModel, parameters: list[Tensor], written: dict[int, list[int]]) -> None:
+    """Each parameter gets the values of the first rank that wrote it; of rank 0 if no write was seen."""
+    sources = {at: rank for rank, positions in reversed(written.items()) for at in positions}
+    for flat in dict.fromkeys(model.places[parameter][1] for parameter in parameters):
+        flat.keep_writes()
+    for at, parameter in enumerate(parameters):
+        if model.world.size > 1 and parameter.numel():
+            model.world.transport.broadcast(parameter.data, sources.get(at, 0), f"sharing {model.name_of(parameter)}")
+
+
+def whole_of(model: ShardedModel, flat: Flat, owned: Tensor) -> Tensor:
+    """From a tensor that covers the flat's owned span on every rank, one that covers all of it."""
+    if owned.numel() == flat.layout.size:
+        return owned
+    whole = owned.new_empty(flat.layout.size)
+    model.world.transport.all_gather(whole, owned, f"gathering {flat.names[0]}")()
+    return whole
+
+
+def full_state_dict(model: ShardedModel, *, rank0_only: bool) -> dict[str, Any]:
+    model.keep_writes()
+    model.meet("engine.full_state_dict()")
+    keeps = model.world.rank == 0 or not rank0_only
+    values: dict[Tensor, Tensor] = {}
+    for flat in model.flats:
+        flat.sync_master()
+        whole = whole_of(model, flat, flat.master)
+        for position, parameter in enumerate(flat.parameters if keeps else ()):
+            values[parameter] = flat.view(whole, position).to("cpu", copy=True)
+    if not keeps:
+        return {}
+    state = model.module.state_dict(keep_vars=True)
+    for name, value in state.items():
+        if isinstance(value, torch.Tensor):
+            state[name] = values[value] if value in values else value.detach().to("cpu", copy=True)
+    return state

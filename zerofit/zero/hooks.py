@@ -1,0 +1,61 @@
+"""What zerofit attaches to the user's modules. A copy or a pickle of the model gets none of it."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+def _do_nothing(*_: Any) -> None:
+    return None
+
+
+class ModuleHook:
+    """Calls `action(module, *rest)`. torch.compile steps out of its graph for a boundary, and skips the others."""
+
+    def __init__(self, action: Callable[..., None], *, boundary: bool) -> None:
+        self._action = action
+        self._when_compiling = torch.compiler.disable(action) if boundary else _do_nothing
+
+    def __call__(self, module: nn.Module, *rest: Any) -> None:
+        (self._when_compiling if torch.compiler.is_compiling() else self._action)(module, *rest)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (_do_nothing,)
+
+
+class WrappedMethod:
+    """Stands in for a module's method, and runs it inside a context."""
+
+    def __init__(self, module: nn.Module, name: str, context: Callable[[], Any]) -> None:
+        self._module, self._name, self._context = module, name, context
+        self._own = vars(module).get(name)
+        self._method = getattr(module, name)
+        functools.update_wrapper(self, self._method, updated=())
+        setattr(module, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with self._context():
+            return self._method(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial, (getattr(type(self._module), self._name), self._module)
+
+    def remove(self) -> None:
+        if self._own is None:
+            vars(self._module).pop(self._name, None)
+        else:
+            setattr(self._module, self._name, self._own)
+
+
+def tensors_in(value: Any, depth: int = 3) -> Iterator[Tensor]:
+    """The tensors near the top of whatever a block returned. Missing one costs only a prefetch."""
+    if isinstance(value, Tensor):
+        yield value
+    elif depth and not isinstance(value, nn.Module):
+        if not isinstance(value, dict | list | tuple):
+            value = getattr(value, "__dict__", {})
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from tensors_in(item, depth - 1)

@@ -1,0 +1,73 @@
+"""Where parameters lie in a flat buffer, and which rank owns which elements. Pure arithmetic."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+# 64 bytes even in a 16-bit type: a cache line, and enough for the widest loads of CPUs and GPUs.
+ALIGNMENT = 32
+
+
+class Fragment(NamedTuple):
+    """The elements of one parameter that lie in some span of the buffer."""
+
+    position: int  # of the parameter in the layout
+    in_parameter: slice
+    in_span: slice
+
+
+def _round_up(value: int, multiple: int) -> int:
+    return -(-value // multiple) * multiple
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Parameters of 5, 2 and 4 elements on two ranks, with an alignment of 2:
+
+    a a a a a . b b c c c c
+    |- rank 0 -|- rank 1 -|
+    """
+
+    sizes: tuple[int, ...]
+    offsets: tuple[int, ...]
+    ranks: int
+    shard_size: int
+
+    @classmethod
+    def pack(cls, sizes: Sequence[int], ranks: int, alignment: int = ALIGNMENT) -> "Layout":
+        offsets, end = [], 0
+        for size in sizes:
+            offsets.append(end)
+            end += _round_up(size, alignment)
+        return cls(tuple(sizes), tuple(offsets), ranks, _round_up(max(end, 1), ranks * alignment) // ranks)
+
+    @property
+    def size(self) -> int:
+        return self.ranks * self.shard_size
+
+    def shard(self, rank: int) -> slice:
+        return slice(rank * self.shard_size, (rank + 1) * self.shard_size)
+
+    def span(self, position: int) -> slice:
+        return slice(self.offsets[position], self.offsets[position] + self.sizes[position])
+
+    def position_at(self, offset: int) -> int:
+        return bisect_right(self.offsets, offset) - 1
+
+    def fragment(self, position: int, span: slice) -> Fragment | None:
+        own = self.span(position)
+        start, stop = max(own.start, span.start), min(own.stop, span.stop)
+        if start >= stop:
+            return None
+        return Fragment(
+            position, slice(start - own.start, stop - own.start), slice(start - span.start, stop - span.start)
+        )
+
+    def fragments(self, span: slice) -> list[Fragment]:
+        return [found for position in range(len(self.sizes)) if (found := self.fragment(position, span))]
+
+    def padding(self) -> Iterator[slice]:
+        for position, following in enumerate((*self.offsets[1:], self.size)):
+            if (end := self.span(position).stop) < following:
+                yield slice(end, following)

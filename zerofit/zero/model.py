@@ -1,0 +1,214 @@
+"""A model with its state sharded by a policy. It ties the parts of this package together for the engine."""
+
+import functools
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerofit import torch_internals
+from zerofit.comm.sequencer import CallKey
+from zerofit.comm.world import World
+from zerofit.errors import ZerofitError
+from zerofit.ops.kernels import Kernels
+from zerofit.zero.flat import Flat, Unit
+from zerofit.zero.gradients import Gradients
+from zerofit.zero.hooks import ModuleHook
+from zerofit.zero.plan import Plan
+from zerofit.zero.pool import Pools
+from zerofit.zero.saved import Place
+from zerofit.zero.units import ROOT
+from zerofit.zero.update import Selection, Updater
+from zerofit.zero.weights import ShardedWeights
+
+
+class ShardedModel:
+    def __init__(self, plan: Plan, world: World, number: int) -> None:
+        self.plan, self.policy, self.world, self.number = plan, plan.policy, world, number
+        self.module = plan.units[ROOT].module
+        self.units = [
+            Unit(
+                index,
+                unit.name,
+                unit.module,
+                [Flat(flat, plan.policy, world.transport, world.device) for flat in unit.flats],
+            )
+            for index, unit in enumerate(plan.units)
+        ]
+        self.flats = [flat for unit in self.units for flat in unit.flats]
+        self.places: dict[Tensor, Place] = {
+            parameter: (unit, flat, position)
+            for unit in self.units
+            for flat in unit.flats
+            for position, parameter in enumerate(flat.parameters)
+        }
+        self.unmanaged = {p: name for name, p in self.module.named_parameters() if p not in self.places}
+        self._replicate_the_rest()
+
+        self.pools = Pools(plan.pools(), world.device)
+        self.gradients = Gradients(
+            self.units, self.pools, world.transport, world.sequencer, sharded=self.policy.shard_gradients
+        )
+        self.updater: Updater | None = None
+        self.weights: ShardedWeights | None = None
+        if self.policy.shard_weights:
+            self.weights = ShardedWeights(
+                f"engine {number}",
+                self.units,
+                self.places,
+                self.pools,
+                world.sequencer,
+                self.policy.prefetch,
+                lambda unit: self.gradients.turn_to(unit.index),
+            )
+        self._handles = [
+            unit.module.register_forward_pre_hook(ModuleHook(functools.partial(self._note_path, unit), boundary=False))
+            for unit in (self.units if world.size > 1 else ())
+        ]
+        self._stale_units: list[Unit] = []
+        world.models[number] = self
+
+    def _replicate_the_rest(self) -> None:
+        device, transport = self.world.device, self.world.transport
+        for parameter in self.unmanaged:
+            if parameter.device != device:
+                parameter.data = parameter.to(device).data
+        moved: dict[Tensor, Tensor] = {}
+        for path, module in self.module.named_modules():
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+                if buffer not in moved:
+                    moved[buffer] = here = buffer.to(device)
+                    if self.world.size > 1 and torch_internals.is_plain(here) and here.numel():
+                        values = here.detach().contiguous()
+                        transport.broadcast(values, 0, f"receiving {path}.{name}")
+                        if not here.is_contiguous() and not torch.equal(values, here):
+                            moved[buffer] = values
+                setattr(module, name, moved[buffer])
+
+    def _note_path(self, unit: Unit, module: nn.Module, _args: Any) -> None:
+        if module.training or torch.is_grad_enabled():
+            self.world.sequencer.note_path(f"{self.number} {unit.index}")
+
+    def name_of(self, parameter: Tensor) -> str:
+        _, flat, position = self.places[parameter]
+        return flat.names[position]
+
+    def attach_optimizer(self, optimizer: torch.optim.Optimizer, kernels: Kernels | None) -> None:
+        self.updater = Updater(optimizer, self.gradients.accumulators, self.policy, self.world.transport, kernels)
+
+    def _all_models(self) -> list["ShardedModel"]:
+        """A loss may flow through the other engines of this process too."""
+        models = [model for _, model in sorted(self.world.models.items())]
+        for model in models:
+            if model.weights:
+                model.weights.end_stray_backward()
+        return models
+
+    def meet(self, name: str, payload: Any = None) -> dict[int, Any]:
+        self._all_models()
+        return self.world.sequencer.meet(name if self.number == 1 else f"{name} of engine {self.number}", payload)
+
+    @contextmanager
+    def reporting_errors(self) -> Iterator[None]:
+        """If this rank raises and then exits, the others can say why."""
+        try:
+            with self.weights.unwinding() if self.weights else nullcontext():
+                yield
+        except Exception as error:
+            if not self.world.sequencer.in_call:
+                self.world.link.leave_word(error)
+            raise
+
+    @contextmanager
+    def backward(self, *, before_step: bool) -> Iterator[None]:
+        """Around a backward pass. Whole gradients are reduced, overlapped with it, only in the last before a step."""
+        models, sequencer = self._all_models(), self.world.sequencer
+        send_early = before_step and self.world.size > 1
+        with ExitStack() as exits:
+            exits.enter_context(self.reporting_errors())
+            exits.callback(setattr, sequencer, "path", 0)
+            if send_early or any(model.policy.shard_gradients for model in models):
+                resident = [model.weights.residency.resident() for model in models if model.weights]
+                key = CallKey(f"engine {self.number} backward", f"{sequencer.path} {resident} {send_early}")
+                exits.enter_context(sequencer.call(key))
+            for model in models:
+                receiving = model.gradients.receiving(
+                    self.gradients.loss_scale, send_early=send_early and model is self
+                )
+                exits.enter_context(receiving)
+            yield
+
+    def keep_writes(self) -> list[int]:
+        """Bring the shards up to date with the parameters. Gives the sharded units that must stay resident."""
+        if self.weights:
+            return self.weights.residency.release_all()
+        for flat in self.flats:
+            flat.keep_writes()
+        return []
+
+    def finish_gradients(self, updater: Updater) -> Selection:
+        """Complete the reduction, and agree on which parameters this step updates."""
+        accumulators = self.gradients.accumulators
+        try:
+            self._all_models()
+            optimized = self._check_optimized(updater.stepper.parameters())
+            self.gradients.take_edits()
+            self.gradients.flush()
+            staying = self.keep_writes()
+        except Exception as error:
+            self.world.sequencer.announce(error)
+            raise
+        used = [sum(1 << position for position in accumulator.used) for accumulator in accumulators.values()]
+        replies = self.meet("engine.step()", [[hex(mask) for mask in used], staying]).values()
+        self._stale_units = [self.units[index] for index in sorted({i for _, theirs in replies for i in theirs})]
+        selection: Selection = {}
+        for at, flat in enumerate(accumulators):
+            mask = functools.reduce(int.__or__, (int(masks[at], 16) for masks, _ in replies))
+            positions = [i for i, parameter in enumerate(flat.parameters) if mask >> i & 1 and parameter in optimized]
+            if positions:
+                selection[flat] = positions
+        return selection
+
+    def _check_optimized(self, parameters: Sequence[Tensor]) -> set[Tensor]:
+        with torch_internals.unguarded():
+            for flat in (flat for flat in self.flats if not flat.plan.trainable):
+                for name, parameter in zip(flat.names, flat.parameters, strict=True):
+                    if parameter.requires_grad:
+                        raise ZerofitError(
+                            f"{name} was frozen at zerofit.initialize and is trainable now. Leave it trainable for "
+                            "that call and freeze it afterwards; requires_grad_() then works both ways."
+                        )
+        check_in_model(parameters, self.places.keys() | self.unmanaged.keys())
+        return set(parameters)
+
+    def first_non_finite(self, updater: Updater, selection: Selection) -> str:
+        gradients = updater.shard_gradients(selection)
+        name = next((name for name, gradient in gradients if not gradient.isfinite().all()), None)
+        return next((found for found in self.meet("engine.step()", name).values() if found), "the whole model")
+
+    def update(self, updater: Updater, selection: Selection, scale: float) -> None:
+        guards: AbstractContextManager[None] = self.weights.residency.unguarded() if self.weights else nullcontext()
+        with guards:
+            updater.update(selection, scale)
+        if self.weights and self._stale_units:  # whoever still looks at these must see the new weights
+            self.weights.residency.fetch_together(self._stale_units)
+            self.weights.residency.release_all()
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+        self.gradients.close()
+        if self.updater:
+            self.updater.stepper.close()
+        if self.weights:
+            self.weights.close()
+
+
+def check_in_model(optimized: Sequence[Tensor], parameters: Any) -> None:
+    if stranger := [tensor for tensor in optimized if tensor not in parameters]:
+        raise ZerofitError(
+            f"The optimizer holds a tensor of shape {tuple(stranger[0].shape)} that is not a parameter of the model. "
+            "Register it in the model, and build the optimizer from the same model that zerofit.initialize gets."
+        )

@@ -1,0 +1,54 @@
+"""The buffers that units borrow while they are gathered or reduced."""
+
+import torch
+from torch import Tensor
+
+from zerofit.zero.plan import FlatPlan, PoolKey, PoolPlan, Purpose
+
+
+class Pool:
+    """A fixed number of slots, each as large as the largest borrower.
+
+    On the CPU, freeing and allocating large buffers costs page faults and fragments the heap, so slots are kept.
+    A GPU's caching allocator is a pool already, and lets activations use the memory in between.
+    """
+
+    def __init__(self, plan: PoolPlan, device: torch.device) -> None:
+        self._dtype, self._device = plan.dtype, device
+        self._free = [self._allocate(plan.size) for _ in range(plan.slots if device.type == "cpu" else 0)]
+        self._lent: dict[int, tuple[Tensor, bool]] = {}
+
+    def _allocate(self, size: int) -> Tensor:
+        with torch.inference_mode(False):  # it outlives an evaluation
+            return torch.empty(size, dtype=self._dtype, device=self._device)
+
+    def take(self, size: int, *, briefly: bool = True) -> Tensor:
+        """Never fails for lack of a slot: an unusual model costs memory, not correctness."""
+        is_slot = briefly and bool(self._free)
+        buffer = self._free.pop() if is_slot else self._allocate(size)
+        self._lent[buffer.data_ptr()] = buffer, is_slot
+        with torch.inference_mode(False):
+            return buffer[:size]
+
+    def give(self, borrowed: Tensor) -> None:
+        buffer, is_slot = self._lent.pop(borrowed.data_ptr())
+        if is_slot:
+            self._free.append(buffer)
+
+    def buffers(self) -> list[Tensor]:
+        return [*self._free, *(buffer for buffer, _ in self._lent.values())]
+
+
+class Pools:
+    def __init__(self, plans: dict[PoolKey, PoolPlan], device: torch.device) -> None:
+        self._pools = {key: Pool(plan, device) for key, plan in plans.items()}
+
+    def find(self, flat: FlatPlan, purpose: Purpose) -> Pool | None:
+        """None if the plan has no such flat borrow for this purpose."""
+        return self._pools.get(flat.pool_key(purpose))
+
+    def of(self, flat: FlatPlan, purpose: Purpose) -> Pool:
+        return self._pools[flat.pool_key(purpose)]
+
+    def buffers(self) -> list[Tensor]:
+        return [buffer for pool in self._pools.values() for buffer in pool.buffers()]

@@ -1,0 +1,92 @@
+"""The guard that a parameter wears while its weights are not there.
+
+Its class is swapped for a subclass that answers questions about shape and type, and hands every other use to a
+`reader`, which gathers the weights or raises.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zerofit import torch_internals
+
+Reader = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
+_NO_VALUES = set(
+    """size dim ndimension numel nelement element_size __len__ __hash__ __dir__ get_device is_floating_point
+    is_complex is_signed is_inference is_conj is_neg is_pinned is_shared is_same_size requires_grad_ retain_grad
+    register_hook register_post_accumulate_grad_hook backward grad _has_compatible_shallow_copy_type _is_view
+    new new_empty new_zeros new_ones new_full new_tensor empty_like zeros_like ones_like full_like rand_like
+    randn_like""".split()
+)
+_ABOUT_STRIDES = {"stride", "is_contiguous"}
+_CONVERSIONS = {"to", "cpu", "cuda", "float", "half", "bfloat16", "double", "type_as"}
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """A property's getter and setter go by the name of the property."""
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__", "__delete__"):
+        descriptor = function.__self__  # type: ignore[attr-defined]
+        property_name = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
+        return f"{property_name}.{name}"
+    return name
+
+
+def _needs_no_values(name: str, args: tuple[Any, ...]) -> bool:
+    if "." in name:
+        assigns_itself = name == "data.__set__" and args[0] is args[1]  # as a needless model.to(device) does
+        return name.partition(".")[0] not in _PROPERTIES_WITH_VALUES or assigns_itself
+    return name in _NO_VALUES
+
+
+class Released:
+    """The mark of a parameter that wears the guard of some engine."""
+
+    __slots__ = ()
+
+
+class Guard:
+    def __init__(self, reader: Reader) -> None:
+        self._reader = reader
+        self._guarded: dict[type, type] = {}
+        self._plain: dict[type, type] = {}
+
+    def put_on(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            if (cls := type(parameter)) not in self._plain:
+                parameter.__class__ = self._guarded.get(cls) or self._subclass(cls)
+
+    def take_off(self, parameters: Iterable[Tensor]) -> None:
+        for parameter in parameters:
+            parameter.__class__ = self._plain.get(type(parameter), type(parameter))
+
+    def is_on(self, value: Any) -> bool:
+        return type(value) in self._plain
+
+    def redirect(self, reader: Reader) -> None:
+        self._reader = reader
+
+    def _subclass(self, cls: type) -> type:
+        def intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return self._intercept(function, tuple(args), kwargs or {})
+
+        guarded = type(f"Released{cls.__name__}", (cls, Released), {"__torch_function__": classmethod(intercept)})
+        self._guarded[cls], self._plain[guarded] = guarded, cls
+        return guarded
+
+    def _intercept(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = name_of(function)
+        with torch_internals.unguarded():
+            if _needs_no_values(name, args):
+                return function(*args, **kwargs)
+            if name in _ABOUT_STRIDES:
+                return function(torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs)
+            if name in _CONVERSIONS and args and isinstance(args[0], Tensor):
+                converted = function(*args, **kwargs)
+                if converted is args[0] or not isinstance(args[0], Released):
+                    return converted
+        return self._reader(function, args, kwargs)
