@@ -67,25 +67,22 @@ class WarmupLRParams(WarmupParams):
     warmup_max_lr: PerGroup | None = Field(None, description="Final rate; by default the optimizer's.")
 
 
-class WarmupDecayLRParams(WarmupLRParams):
-    warmup_max_lr: PerGroup | None = Field(1e-3, description="Rate at the end of the warm-up.")
+class DecayParams(Section):
     total_num_steps: Count | None = Field(None, description="Required: the step at which the decay ends.")
 
     @model_validator(mode="after")
-    def _has_length(self) -> "WarmupDecayLRParams":
+    def _has_length(self) -> "DecayParams":
         self.require("total_num_steps")
         return self
 
 
-class WarmupCosineLRParams(WarmupParams):
+class WarmupDecayLRParams(DecayParams, WarmupLRParams):
+    warmup_max_lr: PerGroup | None = Field(1e-3, description="Rate at the end of the warm-up.")
+
+
+class WarmupCosineLRParams(DecayParams, WarmupParams):
     warmup_min_ratio: Real = Field(0.0, description="Start of the warm-up, as a share of the optimizer's rate.")
     cos_min_ratio: Real = Field(1e-4, description="End of the decay, as a share of the optimizer's rate.")
-    total_num_steps: Count | None = Field(None, description="Required: the step at which the decay ends.")
-
-    @model_validator(mode="after")
-    def _has_length(self) -> "WarmupCosineLRParams":
-        self.require("total_num_steps")
-        return self
 
 
 class OneCycleParams(Section):

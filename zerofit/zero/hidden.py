@@ -25,7 +25,7 @@ class HiddenGradient(Tensor):
         hidden.owner, hidden.zeroed = owner, False
         return hidden
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"<the gradient of {self.owner}, held by the engine>"
 
     @classmethod
