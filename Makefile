@@ -2,13 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint docs
+.PHONY: demo test test-gpu lint bench docs
 
 demo: .venv/core
 	$(BIN)/zerofit launch --num-procs 2 examples/pretrain_gpt.py
 
 test: lint
 	$(BIN)/pytest -q
+
+test-gpu: .venv/dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
+	ZEROFIT_TEST_DEVICE=cuda $(BIN)/pytest -q tests/comm tests/engine tests/ops/test_kernels.py tests/optim tests/zero
+
+# RACE holds flags for the race, as in: make bench RACE="--device cuda --ranks 8"
+bench: .venv/bench
+	$(BIN)/python benchmarks/race.py $(RACE)
+	$(BIN)/python benchmarks/race.py $(RACE) --tokens 512 --no-memory --only floor ddp zerofit3 zerofit3-gloo
+	$(BIN)/python benchmarks/optimizer_step.py
+	CUDA_VISIBLE_DEVICES= $(BIN)/zerofit launch --num-procs 2 benchmarks/scaling.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -26,4 +37,8 @@ docs: .venv/core
 
 .venv/dev: .venv/core
 	$(INSTALL) --editable '.[dev]'
+	touch $@
+
+.venv/bench: .venv/core
+	$(INSTALL) --editable '.[bench]'
 	touch $@

@@ -1,15 +1,17 @@
 import itertools
 import math
 import mmap
+import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 
 from tests.support.ranks import DEVICE
-from zerofit.ops import fallback
-from zerofit.ops.kernels import CpuKernels, Rule, Segment, load_kernels
-from zerofit.ops.toolchain import instruction_sets
+from zerofit.ops import builder, fallback
+from zerofit.ops.kernels import CpuKernels, CudaKernels, Rule, Segment, load_kernels, open_library, span_table
+from zerofit.ops.toolchain import OpUnavailable, Recipe, cpu_recipe, cuda_recipe, find_cxx, find_nvcc, instruction_sets
 
 ADAM = (0.0, 0.999, 0.1, 0.99, 0.01, 0.05, 3.0, 1e-8)
 KEEP = (0, 0, 0, 0, 0, 0)
@@ -18,9 +20,28 @@ HALVES = [torch.bfloat16, torch.float16]
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="about the C++ kernels")
 
 
+def cuda_on_cpu(folder, device_index=0):
+    """The CUDA source, compiled for the CPU against a stand-in for the runtime. A misaligned access traps."""
+    flags = (*cpu_recipe("").flags, "-O1", "-fno-strict-aliasing", f"-I{Path(__file__).parent / 'cuda_on_cpu'}")
+    checks = ("-fsanitize=alignment,signed-integer-overflow,bounds", "-fsanitize-undefined-trap-on-error")
+    if not (library := folder / "cuda-on-cpu.so").exists():
+        builder.build(Recipe("cuda-on-cpu", "cuda.cu", (*flags, *checks, "-xc++")), find_cxx(), library)
+    return CudaKernels("cuda-on-cpu", library, torch.device("cpu"), lambda: (device_index, 0))
+
+
 @pytest.fixture(scope="module")
-def kernels():
-    return load_kernels(torch.empty(0, device=DEVICE).device)
+def own_kernels():
+    return load_kernels(torch.device(DEVICE))
+
+
+@pytest.fixture(scope="module")
+def emulated(tmp_path_factory):
+    return cuda_on_cpu(tmp_path_factory.getbasetemp())
+
+
+@pytest.fixture(params=["own_kernels", "emulated"] if DEVICE == "cpu" else ["own_kernels"])
+def kernels(request):
+    return request.getfixturevalue(request.param)
 
 
 def adam_step(kernels, size, half, cuts=(), shift=0):
@@ -55,8 +76,8 @@ def test_thread_count_does_not_change_a_bit(kernels, monkeypatch):
 
 
 @on_cpu
-def test_every_instruction_set_of_this_cpu_gives_the_same_bits(kernels):
-    names = list(instruction_sets())
+def test_every_instruction_set_of_this_cpu_gives_the_same_bits(own_kernels):
+    kernels, names = own_kernels, list(instruction_sets())
     expected = adam_step(kernels, 1001, torch.float16)
     for name in names[names.index(kernels.name.removeprefix("cpu-")) :]:
         other = CpuKernels(name)
@@ -125,3 +146,49 @@ def test_tensor_that_does_not_fit_is_refused_before_the_kernel_runs(kernels):
     for gradient in (four[:3], four.double(), four.repeat(2)[::2]):
         with pytest.raises(ValueError, match="4 contiguous"):
             kernels.update(Rule.SGD, [Segment(four, gradient, (), None, SUBTRACT)], 1.0)
+
+
+@pytest.mark.parametrize("rule", Rule)
+@pytest.mark.parametrize("half", [None, *HALVES])
+def test_cuda_and_cpp_kernels_give_the_same_bits(own_kernels, emulated, rule, half):
+    def run(kernels, device):
+        master, gradient, *state = torch.rand(4, 70_008, generator=torch.Generator().manual_seed(0)).to(device)
+        copy = half and master.to(half)
+        kernels.update(rule, [Segment(master, gradient, state[: 1 + (rule == Rule.ADAM)], copy, (0.3,) * 8)], 0.5)
+        return master, state, copy
+
+    cuda, cpp = run(emulated, "cpu") if DEVICE == "cpu" else run(own_kernels, DEVICE), run(CpuKernels(), "cpu")
+    torch.testing.assert_close(cuda, cpp, rtol=0, atol=0, check_device=False)
+
+
+def test_cuda_error_at_the_first_launch_means_the_fallback(tmp_path_factory):
+    with pytest.raises(OpUnavailable, match=r"do not run.*invalid device ordinal.*Set CUDA_HOME"):
+        cuda_on_cpu(tmp_path_factory.getbasetemp(), device_index=1)
+
+
+@pytest.fixture
+def nvcc():
+    try:
+        return find_nvcc()
+    except OpUnavailable as error:
+        pytest.skip(str(error))
+
+
+@pytest.mark.parametrize("architecture", [(8, 0), (9, 0)])
+def test_cuda_kernels_compile_link_and_load(nvcc, architecture):
+    library = open_library(builder.find_or_build(cuda_recipe(*architecture), lambda: nvcc))
+    assert library.zf_count_sums(span_table([torch.empty(32769), torch.empty(1)], torch.device("cpu")), 2) == 3
+
+
+def test_cuda_kernels_use_16_byte_accesses_and_no_local_memory(nvcc):
+    command = [*nvcc.command, "-std=c++17", "-O3", "-arch=sm_80", "--ptx", "-o", "-", builder.SOURCES / "cuda.cu"]
+    _, *entries = subprocess.check_output(command, text=True).split(".entry")
+    assert len(entries) == 1 + 5 * 3
+    for entry in entries:
+        assert "ld.global.v4" in entry and ".local" not in entry
+        assert "st.global.v4" in entry or "sum_squares" in entry
+
+
+def test_toolkit_that_does_not_know_the_gpu_is_reported(nvcc):
+    with pytest.raises(OpUnavailable, match="compute_999"):
+        builder.find_or_build(cuda_recipe(99, 9), lambda: nvcc)

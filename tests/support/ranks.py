@@ -43,7 +43,7 @@ def after_task(context):
 
 def start(model, config, **options):
     """On a rank: an engine with a short deadline, which is destroyed when the running function ends."""
-    communication = {"timeout_seconds": 60, **config.get("communication", {})}
+    communication = {"timeout_seconds": 60, "shared_memory": False, **config.get("communication", {})}
     engine = zerofit.initialize(model, {**config, "communication": communication}, **options)
     _cleanups.callback(engine.destroy)
     return engine

@@ -8,7 +8,7 @@ from tests.support.ranks import DEVICE, after_task
 from zerofit.comm.transport import Transport
 from zerofit.comm.world import World
 
-TRANSPORTS = ["pairwise", "late"] if DEVICE == "cpu" else ["nccl"]
+TRANSPORTS = ["pairwise", "late", "shared"] if DEVICE == "cpu" else ["nccl"]
 
 
 def _same_bits(a, b):
@@ -39,21 +39,34 @@ class LateTransport(Transport):
 
         return finish
 
-    def reduce_scatter(self, whole, inbox, activity):
-        addends = super().reduce_scatter(whole.clone(), inbox, activity)
+    def reduce_scatter(self, whole, inbox, deliver, activity):
+        def arrive(addends):
+            assert _same_bits(whole, poisoned), f"written while {activity}"
+            deliver([mine.copy_(*addends)])
+
+        wait = super().reduce_scatter(whole.clone(), inbox, arrive, activity)
         mine = whole.chunk(self.link.size)[self.link.rank].fill_(torch.nan)
         poisoned = whole.clone()
+        return wait
 
-        def finish():
-            (total,) = addends()
-            assert _same_bits(whole, poisoned), f"written while {activity}"
-            return [mine.copy_(total)]
 
-        return finish
+class ImmediateTransport(Transport):
+    """The same calls with no overlap: each operation is over when it returns."""
+
+    def __init__(self, link):
+        super().__init__(link, link.group, link.group)
+
+    def all_gather(self, *arguments):
+        super().all_gather(*arguments)()
+        return lambda: None
+
+    def reduce_scatter(self, *arguments):
+        super().reduce_scatter(*arguments)()
+        return lambda: None
 
 
 def use_transport(name):
-    """On a rank, before the first engine starts."""
-    if name == "late":
-        after_task(mock.patch.object(World, "_open_transport", lambda world: LateTransport(world.link)))
-    return {}
+    """On a rank, before the first engine starts. Gives the config's `communication` section."""
+    if double := {"late": LateTransport, "immediate": ImmediateTransport}.get(name):
+        after_task(mock.patch.object(World, "_open_transport", lambda world: double(world.link)))
+    return {"shared_memory": name == "shared"}

@@ -48,13 +48,15 @@ def _devices() -> Iterator[Row]:
 
 
 def _compilers() -> Iterator[Row]:
-    from zerofit.ops.toolchain import OpUnavailable, find_cxx
+    from zerofit.ops.toolchain import OpUnavailable, find_cxx, find_nvcc
 
-    try:
-        compiler = find_cxx()
-        yield "c++", f"{compiler.command[0]}: {compiler.version.partition(chr(10))[0]}"
-    except OpUnavailable as error:
-        yield "c++", str(error)
+    for name, find in (("c++", find_cxx), ("nvcc", find_nvcc)):
+        try:
+            compiler = find()
+            lines = compiler.version.splitlines() or [""]
+            yield name, f"{compiler.command[0]}: {next((line for line in lines if 'release' in line), lines[0])}"
+        except OpUnavailable as error:
+            yield name, str(error)
 
 
 def _ops() -> Iterator[Row]:

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.comm.link import Link, Pending
+from zerofit.device import allocate
 
 Wait = Callable[[], None]
-WaitForAddends = Callable[[], Sequence[Tensor]]
+Deliver = Callable[[Sequence[Tensor]], None]
+"""Takes tensors that add up to this rank's shard of a sum. The first is its own part of the input."""
 
 _TAG = 1
 
@@ -34,27 +36,28 @@ class Transport:
     def __init__(self, link: Link, gathers: Any, reductions: Any) -> None:
         self.link, self._gathers, self._reductions = link, gathers, reductions
 
+    def allocate(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A long-lived buffer that will be sent from."""
+        return allocate(size, dtype, device)
+
     def all_gather(self, whole: Tensor, shard: Tensor, activity: str) -> Wait:
         """Fill `whole` with each rank's shard. `shard` may be this rank's own part of `whole`."""
         with self.link.blaming(None, activity):
             work = torch_internals.all_gather_flat(_as_bytes(whole), _as_bytes(shard), self._gathers, True)
         return lambda: self._wait(work, activity)
 
-    def reduce_scatter(self, whole: Tensor, inbox: Tensor | None, activity: str) -> WaitForAddends:
-        """The result is tensors that add up to this rank's shard of the sum. The first is its part of `whole`.
-
-        `inbox` has room for a shard from each peer, if `needs_inbox`.
-        """
+    def reduce_scatter(self, whole: Tensor, inbox: Tensor | None, deliver: Deliver, activity: str) -> Wait:
+        """`deliver` runs by the end of the wait. `inbox` has room for a shard from each peer, if `needs_inbox`."""
         mine = whole.chunk(self.link.size)[self.link.rank]
         total, addend = (torch.view_as_real(part).flatten() if part.is_complex() else part for part in (mine, whole))
         with self.link.blaming(None, activity):
             work = torch_internals.reduce_scatter_flat(total, addend, group=self._reductions, async_op=True)
 
-        def addends() -> list[Tensor]:
+        def finish() -> None:
             self._wait(work, activity)
-            return [mine]
+            deliver([mine])
 
-        return addends
+        return finish
 
     def all_reduce(self, tensor: Tensor, activity: str) -> None:
         with self.link.blaming(None, activity):
@@ -94,15 +97,15 @@ class PairwiseTransport(Transport):
             parts[link.rank].copy_(shard)
         return lambda: link.wait(pending, activity)
 
-    def reduce_scatter(self, whole: Tensor, inbox: Tensor | None, activity: str) -> WaitForAddends:
+    def reduce_scatter(self, whole: Tensor, inbox: Tensor | None, deliver: Deliver, activity: str) -> Wait:
         link, parts = self.link, whole.chunk(self.link.size)
         peers = link.peers()
         received = inbox.chunk(len(peers)) if peers and inbox is not None else ()
         sends = [(peer, parts[peer]) for peer in peers]
         pending: Pending = link.post(sends, list(zip(peers, received, strict=True)), _TAG, activity)
 
-        def addends() -> list[Tensor]:
+        def finish() -> None:
             link.wait(pending, activity)
-            return [parts[link.rank], *received]
+            deliver([parts[link.rank], *received])
 
-        return addends
+        return finish

@@ -35,7 +35,13 @@ class World:
     def _open_transport(self) -> Transport:
         if self.device.type == "cpu" or self.size == 1:
             return PairwiseTransport(self.link)
-        self._device_groups = [dist.new_group(backend="nccl", timeout=self.link.timeout) for _ in range(2)]
+        # High priority lets a collective's kernel start ahead of compute kernels that are already queued.
+        options = [dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) for _ in range(2)]
+        self._device_groups = [dist.new_group(None, self.link.timeout, "nccl", each) for each in options]
+        for group in self._device_groups:
+            # NCCL connects on first use. Doing that while the other group has kernels in flight can deadlock.
+            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
+            torch.cuda.synchronize(self.device)
         return Transport(self.link, *self._device_groups)
 
     @classmethod

@@ -2,9 +2,10 @@
 
 from typing import Any
 
-from pydantic import AliasChoices, Field, PrivateAttr, model_validator
+from pydantic import AliasChoices, Field, PrivateAttr, field_validator, model_validator
 
 from zerofit.config.batch import BatchSizes, resolve_batch
+from zerofit.config.compiling import CompileConfig
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp16Config
 from zerofit.config.section import BadKey, Count, Real, Section, hint, refused
@@ -39,6 +40,7 @@ class Config(Section):
     bf16: Bf16Config = Field(Bf16Config(), validation_alias=AliasChoices("bf16", "bfloat16"))
     fp16: Fp16Config = Fp16Config()
     torch_autocast: AutocastConfig = AutocastConfig()
+    compile: CompileConfig | None = Field(None, description="`true`, or a section: see below.")
     data_types: DataTypesConfig = DataTypesConfig()
     communication: CommunicationConfig = CommunicationConfig()
 
@@ -55,7 +57,6 @@ class Config(Section):
     activation_checkpointing: Any = refused("Wrap blocks in torch.utils.checkpoint.checkpoint.")
     amp: Any = refused("Use bf16, fp16 or torch_autocast.")
     autotuning: Any = refused("Remove the section or disable it.")
-    compile: Any = refused("Remove the section.")
     compression_training: Any = refused("Remove the section or disable it.")
     elasticity: Any = refused("Remove the section or disable it.")
     pipeline: Any = refused("Use stage 3 for a model that does not fit one device.")
@@ -67,6 +68,11 @@ class Config(Section):
 
     _source: str = PrivateAttr("config")
     _leftovers: tuple[str, ...] = PrivateAttr(())
+
+    @field_validator("compile", mode="before")
+    @classmethod
+    def _switch_is_a_section(cls, value: Any) -> Any:
+        return {"enabled": value} if isinstance(value, bool | str) else value
 
     @model_validator(mode="after")
     def _one_precision(self) -> "Config":

@@ -51,6 +51,9 @@ class ZeroConfig(Section):
 
 class CommunicationConfig(Section):
     timeout_seconds: Positive = Field(1800, description="How long a rank waits for the others before it raises.")
+    shared_memory: bool = Field(
+        True, description="Let CPU ranks on one Linux host read each other's weights and gradients in place."
+    )
     exchange_intents: bool = Field(
         True,
         description="Let ranks take different paths through the model. Turn it off only if all ranks always "

@@ -40,3 +40,9 @@ def count_samples(batch: Any) -> int:
 
 def take_samples(batch: Any, samples: slice) -> Any:
     return _map(lambda value: value[samples] if _is_per_sample(value) else value, batch)
+
+
+def as_scalar(count: Tensor | float, device: torch.device) -> Tensor:
+    if isinstance(count, Tensor) and count.device == device:
+        return count.detach().float().reshape(())
+    return torch.full((), float(count), device=device)  # copying it over would wait for the device

@@ -82,7 +82,7 @@ class Engine(nn.Module):
             micro_batch = batches.to_device(batches.take_samples(batch, slice(start, start + size)), self.device)
             result = loss_fn(self, micro_batch)
             loss, count = result if isinstance(result, tuple) else (result, min(size, samples - start))
-            weight = torch.as_tensor(count, device=self.device).detach().float() / self._unit_of_weight(count, start)
+            weight = batches.as_scalar(count, self.device) / self._unit_of_weight(count, start)
             self._backward(loss, weight, before_step=start + size >= samples)
             weights, losses = (weights + weight, losses + torch.where(weight > 0, loss.detach().sum() * weight, 0))
         if not samples:

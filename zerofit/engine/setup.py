@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from zerofit.comm.world import World
 from zerofit.config import Config
 from zerofit.engine.agreement import check_model, check_ranks_agree
+from zerofit.engine.compiling import check_backend, compile_blocks
 from zerofit.engine.engine import Engine
 from zerofit.engine.precision import DTYPES, compute_dtype
 from zerofit.errors import ConfigError, ZerofitError
@@ -34,7 +35,7 @@ def _say_once(notice: str) -> None:
     _log.warning("zerofit: %s", notice)
 
 
-def policy_for(config: Config, optimizer: Optimizer | None) -> Policy:
+def policy_for(config: Config, optimizer: Optimizer | None, world: World) -> Policy:
     """The only place that knows what a stage number means."""
     zero = config.zero_optimization
     has_owners = optimizer is not None and not is_elementwise(optimizer)  # one rank holds each tensor's state
@@ -42,6 +43,7 @@ def policy_for(config: Config, optimizer: Optimizer | None) -> Policy:
         shard_optimizer=zero.stage >= 1 or has_owners,
         shard_gradients=zero.stage >= 2,
         shard_weights=zero.stage >= 3,
+        shared_memory=config.communication.shared_memory and world.device.type == "cpu" and world.size > 1,
         compute_dtype=compute_dtype(config),
         wire_dtype=DTYPES[config.communication_data_type] if config.communication_data_type else None,
         prefetch=zero.prefetch_units,
@@ -119,10 +121,13 @@ def build_engine(model: nn.Module, config: Config, optimizer: OptimizerSource, l
         # All that can be refused is, before the model is touched.
         batch_sizes = config.batch_sizes(world.size)
         notices = _notices(config, optimizer, lr_scheduler)
+        compiles = config.compile if config.compile and config.compile.is_on else None
+        if compiles:
+            check_backend(compiles, config.source)
         check_model(model, world)
         optimizer = _make_optimizer(optimizer, model, config)
         scheduler = _make_scheduler(lr_scheduler, optimizer, config)
-        policy = policy_for(config, optimizer)
+        policy = policy_for(config, optimizer, world)
         plan = make_plan(model, policy, world.size, trains=bool(optimizer), needs_inbox=world.transport.needs_inbox)
         check_ranks_agree(world, model, config, optimizer)
         kernels = _agree_on_kernels(world, notices) if optimizer else None
@@ -130,6 +135,8 @@ def build_engine(model: nn.Module, config: Config, optimizer: OptimizerSource, l
         sharded = ShardedModel(plan, world, number)
         if optimizer:
             sharded.attach_optimizer(optimizer, kernels)
+        if compiles:
+            compile_blocks(sharded, compiles)
     except BaseException:
         world.leave(number)
         raise

@@ -43,7 +43,7 @@ class OptimizerStep:
         try:
             sums = torch.stack([self._updater.local_sum_squares(selection, model.world.device), *(weighting or ())])
             if model.world.size > 1:
-                model.world.transport.all_reduce(sums, "adding up the gradient norm")
+                model.transport.all_reduce(sums, "adding up the gradient norm")
             squares, *weighted = sums.tolist()  # the only time in a step that the host waits for the device
             divisor = (weighted[0] or 1) if weighted else model.world.size
             unscale = 1 / (self.scaler.scale * divisor)

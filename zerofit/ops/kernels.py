@@ -4,7 +4,7 @@ import ctypes
 import os
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from zerofit.ops.builder import find_or_build
-from zerofit.ops.toolchain import OpUnavailable, cpu_recipe, find_cxx
+from zerofit.ops.toolchain import OpUnavailable, cpu_recipe, cuda_recipe, find_cxx, find_nvcc
 
 # The enums and structs of csrc/common.h.
 _FORMATS = {None: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -116,6 +116,54 @@ class CpuKernels:
             )
 
 
+class CudaKernels:
+    """They are launched on the stream that is current at the call, and never wait for the device."""
+
+    def __init__(self, name: str, path: Path, device: torch.device, stream: Callable[[], tuple[int, int]]) -> None:
+        """`stream` gives the device's index and the current stream's handle."""
+        self.name, self._device, self._stream = name, device, stream
+        self._library = open_library(path)
+        self._library.zf_count_sums.restype = ctypes.c_int64
+        self._library.zf_sum_squares.restype = self._library.zf_update.restype = ctypes.c_char_p
+        self._try_out()
+
+    @classmethod
+    def for_device(cls, device: torch.device) -> "CudaKernels":
+        device = torch.empty(0, device=device).device  # with its index
+        recipe = cuda_recipe(*torch.cuda.get_device_capability(device))
+        path = find_or_build(recipe, find_nvcc)
+        return cls(recipe.name, path, device, lambda: (device.index, torch.cuda.current_stream(device).cuda_stream))
+
+    def _try_out(self) -> None:
+        """A toolkit that is too new for the driver builds and loads, and fails only at the first launch."""
+        values = torch.full((3,), 2.0, dtype=torch.float32, device=self._device)
+        try:
+            self.update(Rule.SGD, [Segment(values, torch.ones_like(values), (), None, (1, 0, 0, 0, 1, 0))], 4.0)
+            problem = None if self.sum_squares([values]).item() == 12 else "They gave a wrong result."
+        except RuntimeError as error:
+            problem = str(error)
+        if problem:
+            raise OpUnavailable(
+                f"The CUDA kernels do not run. {problem} Set CUDA_HOME to a toolkit that the driver supports."
+            )
+
+    def _launch(self, function: Callable[..., bytes | None], *arguments: object) -> None:
+        index, stream = self._stream()
+        if error := function(*arguments, index, ctypes.c_void_p(stream)):
+            raise RuntimeError(f"CUDA error in a zerofit kernel: {error.decode()}.")
+
+    def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
+        table, count = span_table(tensors, self._device), ctypes.c_int64(len(tensors))
+        sums = torch.empty(self._library.zf_count_sums(table, count), dtype=torch.float64, device=self._device)
+        self._launch(self._library.zf_sum_squares, table, count, ctypes.c_void_p(sums.data_ptr()))
+        return sums.sum()
+
+    def update(self, rule: Rule, segments: Sequence[Segment], scale: float) -> None:
+        for copy_format, table, count in segment_tables(segments, self._device):
+            arguments = int(rule), copy_format, table, ctypes.c_int64(count), ctypes.c_float(scale)
+            self._launch(self._library.zf_update, *arguments)
+
+
 def ops_are_off() -> bool:
     return os.environ.get("ZEROFIT_OPS") == "0"
 
@@ -126,4 +174,6 @@ def load_kernels(device: torch.device) -> Kernels:
         raise OpUnavailable("ZEROFIT_OPS is 0.")
     if device.type == "cpu":
         return CpuKernels()
-    raise OpUnavailable(f"There are no kernels for {device.type} devices.")
+    if torch.version.hip:
+        raise OpUnavailable("There are no kernels for AMD GPUs.")
+    return CudaKernels.for_device(device)

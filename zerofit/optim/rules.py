@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from zerofit.device import allocate
 from zerofit.ops.kernels import Rule
 from zerofit.optim.lion import Lion
 
@@ -29,7 +30,7 @@ def _advance(state: dict[str, Any]) -> float:
 
 def _buffer(state: dict[str, Any], key: str, like: Tensor, fill: float = 0.0) -> Tensor:
     if state.get(key) is None:
-        state[key] = torch.full_like(like, fill)
+        state[key] = allocate(like.numel(), like.dtype, like.device).fill_(fill)
     return state[key]
 
 

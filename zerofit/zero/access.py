@@ -39,7 +39,7 @@ def _versions(parameters: list[Tensor]) -> list[int]:
 def gathered(model: ShardedModel, things: Sequence[Any]) -> Iterator[None]:
     parameters = _parameters_of(model, things or [model.module])
     units = sorted({model.places[parameter][0] for parameter in parameters}, key=lambda unit: unit.index)
-    model.keep_writes()
+    model.release_all()
     asked = model.meet("engine.gathered()", [model.name_of(parameter) for parameter in parameters])
     if len(asked) > 1:
         raise ZerofitError(f"Ranks {list(asked)} passed different parameters to engine.gathered(). Pass the same.")
@@ -64,11 +64,13 @@ def gathered(model: ShardedModel, things: Sequence[Any]) -> Iterator[None]:
 def _agree_on_values(model: ShardedModel, parameters: list[Tensor], written: dict[int, list[int]]) -> None:
     """Each parameter gets the values of the first rank that wrote it; of rank 0 if no write was seen."""
     sources = {at: rank for rank, positions in reversed(written.items()) for at in positions}
-    for flat in dict.fromkeys(model.places[parameter][1] for parameter in parameters):
-        flat.keep_writes()
-    for at, parameter in enumerate(parameters):
-        if model.world.size > 1 and parameter.numel():
-            model.world.transport.broadcast(parameter.data, sources.get(at, 0), f"sharing {model.name_of(parameter)}")
+    for at, parameter in enumerate(parameters if model.world.size > 1 else ()):
+        values = parameter.data.contiguous()
+        model.transport.broadcast(values, sources.get(at, 0), f"sharing {model.name_of(parameter)}")
+        parameter.data = values
+    model.fence()
+    model.keep_writes()
+    model.fence()
 
 
 def whole_of(model: ShardedModel, flat: Flat, owned: Tensor) -> Tensor:
@@ -76,13 +78,13 @@ def whole_of(model: ShardedModel, flat: Flat, owned: Tensor) -> Tensor:
     if owned.numel() == flat.layout.size:
         return owned
     whole = owned.new_empty(flat.layout.size)
-    model.world.transport.all_gather(whole, owned, f"gathering {flat.names[0]}")()
+    model.transport.all_gather(whole, owned, f"gathering {flat.names[0]}")()
     return whole
 
 
 def full_state_dict(model: ShardedModel, *, rank0_only: bool) -> dict[str, Any]:
-    model.keep_writes()
     model.meet("engine.full_state_dict()")
+    model.keep_writes()
     keeps = model.world.rank == 0 or not rank0_only
     values: dict[Tensor, Tensor] = {}
     for flat in model.flats:

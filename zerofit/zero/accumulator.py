@@ -4,6 +4,7 @@ At any time, what the ranks hold in `local` and `total` adds up to the gradient.
 the first to the second, so it can be repeated when a late gradient arrives.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 from zerofit.comm.transport import Transport
+from zerofit.device import allocate
 from zerofit.zero.flat import Flat
 from zerofit.zero.pool import Pools
 
@@ -84,17 +86,18 @@ class Accumulator(ABC):
         for span in (*missing, *self._padding):
             local[span].zero_()
 
-    def _reduce(self, outgoing: Tensor, activity: str, *, overwrite: bool, staged: bool) -> Finish:
+    def _reduce(self, outgoing: Tensor, activity: str, *, overwrite: bool) -> Finish:
         layout = self.flat.layout
         inbox = self._inboxes.take(layout.size - layout.shard_size) if self._inboxes else None
-        addends = self._transport.reduce_scatter(outgoing, inbox, activity)
+        deliver = functools.partial(_add_up, self.total, overwrite=overwrite)
+        wait = self._transport.reduce_scatter(outgoing, inbox, deliver, activity)
         self.has_total = True
 
         def finish() -> None:
-            _add_up(self.total, addends(), overwrite=overwrite)
+            wait()
             if self._inboxes and inbox is not None:
                 self._inboxes.give(inbox)
-            if self._staging and staged:
+            if self._staging:
                 self._staging.give(outgoing)
 
         return finish
@@ -106,7 +109,7 @@ class ShardedAccumulator(Accumulator):
     def __init__(self, flat: Flat, pools: Pools, transport: Transport) -> None:
         super().__init__(flat, pools, transport)
         self._pool = pools.of(flat.plan, "staging")
-        self.total = flat.master.new_empty(flat.layout.shard_size)
+        self.total = allocate(flat.layout.shard_size, flat.master.dtype, flat.master.device)
         self._borrowed: Tensor | None = None
 
     def _local(self) -> Tensor:
@@ -121,7 +124,7 @@ class ShardedAccumulator(Accumulator):
             self._filled.clear()
         else:
             outgoing = self._pool.take(self.flat.layout.size).zero_()
-        return self._reduce(outgoing, activity, overwrite=not self.has_total, staged=True)
+        return self._reduce(outgoing, activity, overwrite=not self.has_total)
 
     def clear(self) -> None:
         super().clear()
@@ -135,7 +138,7 @@ class WholeAccumulator(Accumulator):
 
     def __init__(self, flat: Flat, pools: Pools, transport: Transport) -> None:
         super().__init__(flat, pools, transport)
-        self.whole = flat.master.new_empty(flat.layout.size)
+        self.whole = transport.allocate(flat.layout.size, flat.master.dtype, flat.master.device)
         self.total = self.whole[flat.shard]
 
     def _local(self) -> Tensor:
@@ -152,4 +155,4 @@ class WholeAccumulator(Accumulator):
         self._filled.clear()
         if self._staging:
             outgoing = self._staging.take(self.flat.layout.size).copy_(outgoing)
-        return self._reduce(outgoing, activity, overwrite=True, staged=True)
+        return self._reduce(outgoing, activity, overwrite=True)

@@ -6,7 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from zerofit import torch_internals
+from zerofit.comm.shared_transport import SharedTransport
 from zerofit.comm.transport import Transport, Wait
+from zerofit.device import allocate, lasting_copy
 from zerofit.errors import ZerofitError
 from zerofit.ops import fallback
 from zerofit.zero.plan import FlatPlan
@@ -32,20 +34,22 @@ class Flat:
         self._storage_users = 0
 
         exact = self._first_ranks_values(policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype, device)
-        if policy.shard_weights:
-            self.weights = exact[self.owned].to(plan.dtype, copy=True)
-            # Code that gets past the guard of a released parameter reads NaN, not freed memory.
-            nan = torch.full((), torch.nan, dtype=plan.dtype, device=device)
-            self._placeholders = [nan.expand(shape) for shape in self.shapes]
-            self.unbind()
-        else:
-            whole = exact.to(plan.dtype)
-            self.weights = whole[self.owned]
+        self.weights = self._place(exact, policy)
+        self.master = self.weights if exact.dtype == plan.dtype else lasting_copy(exact[self.owned], exact.dtype)
+
+    def _place(self, exact: Tensor, policy: Policy) -> Tensor:
+        if not policy.releases_weights:
+            whole = exact if exact.dtype == self.plan.dtype else lasting_copy(exact, self.plan.dtype)
             self.bind(whole)
-        self.master = self.weights if exact.dtype == plan.dtype else exact[self.owned].clone()
+            return whole[self.owned]
+        # Code that gets past the guard of a released parameter reads NaN, not freed memory.
+        nan = torch.full((), torch.nan, dtype=self.plan.dtype, device=exact.device)
+        self._placeholders = [nan.expand(shape) for shape in self.shapes]
+        self.unbind()
+        return lasting_copy(exact[self.owned], self.plan.dtype)
 
     def _first_ranks_values(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        values = torch.zeros(self.layout.size, dtype=dtype, device=device)
+        values = allocate(self.layout.size, dtype, device).zero_()
         for position, parameter in enumerate(self.parameters):
             self.view(values, position).copy_(parameter.detach())
             parameter.grad = None
@@ -86,8 +90,11 @@ class Flat:
         for position, parameter in enumerate(self.parameters):
             if parameter.data_ptr() != self._addresses[position]:
                 self._take_back(self.whole, position, parameter)
-        if self.weights.data_ptr() != self.whole[self.owned].data_ptr():
-            self.weights.copy_(self.whole[self.owned])
+        self._write_back(self.whole)
+
+    def _write_back(self, whole: Tensor) -> None:
+        if self.weights.data_ptr() != whole[self.owned].data_ptr():
+            self.weights.copy_(whole[self.owned])
 
     def _take_back(self, whole: Tensor, position: int, parameter: Tensor) -> None:
         view = self.view(whole, position)
@@ -105,6 +112,26 @@ class Flat:
 
     def gather_into(self, whole: Tensor, activity: str) -> Wait:
         return self._transport.all_gather(whole, self.weights, activity)
+
+
+class MappedFlat(Flat):
+    """A flat in shared memory. `weights` is this rank's shard of it, and `whole` a private view of all of it.
+
+    So an update reaches every rank with no copy, while a user's write stays on its rank, as on any other
+    transport: `p.mul_(2)` on each of two ranks must not make it four times as large.
+    """
+
+    _transport: SharedTransport
+
+    def _place(self, exact: Tensor, policy: Policy) -> Tensor:
+        shared, private = self._transport.allocate_weights(self.layout.size, self.plan.dtype)
+        self.bind(private)
+        return shared[self.owned].copy_(exact[self.owned])
+
+    def _write_back(self, whole: Tensor) -> None:
+        if self._transport.weights.was_written(whole):
+            self.weights.copy_(whole[self.owned])
+            self._transport.weights.discard_writes(whole)
 
 
 @dataclass(eq=False)

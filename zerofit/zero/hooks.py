@@ -27,18 +27,18 @@ class ModuleHook:
 
 
 class WrappedMethod:
-    """Stands in for a module's method, and runs it inside a context."""
+    """Stands in for a method of one module, as `decorator(method)`."""
 
-    def __init__(self, module: nn.Module, name: str, context: Callable[[], Any]) -> None:
-        self._module, self._name, self._context = module, name, context
+    def __init__(self, module: nn.Module, name: str, decorator: Callable[[Any], Callable[..., Any]]) -> None:
+        self._module, self._name = module, name
         self._own = vars(module).get(name)
-        self._method = getattr(module, name)
-        functools.update_wrapper(self, self._method, updated=())
+        method = getattr(module, name)
+        self._decorated = decorator(method)
+        functools.update_wrapper(self, method, updated=())
         setattr(module, name, self)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        with self._context():
-            return self._method(*args, **kwargs)
+        return self._decorated(*args, **kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (getattr(type(self._module), self._name), self._module)

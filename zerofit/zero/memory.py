@@ -57,7 +57,8 @@ def memory_report(model: ShardedModel) -> MemoryReport:
     optimizer = model.updater.stepper.optimizer if model.updater else None
     state = [value for entry in optimizer.state.values() for value in entry.values()] if optimizer else []
     measured = {
-        "weights": _bytes(flat.weights for flat in model.flats),
+        "weights": _bytes(flat.weights for flat in model.flats)
+        // (model.world.size if model.policy.maps_weights else 1),
         "gradients": _bytes(accumulator.total for accumulator in model.gradients.accumulators.values()),
         "master": _bytes(flat.master for flat in model.flats if flat.has_copy),
         "optimizer": _bytes(value for value in state if isinstance(value, Tensor) and value.dim()),

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.comm.sequencer import CallKey
+from zerofit.comm.shared_transport import SharedTransport
 from zerofit.comm.world import World
 from zerofit.errors import ZerofitError
 from zerofit.ops.kernels import Kernels
-from zerofit.zero.flat import Flat, Unit
+from zerofit.zero.flat import Flat, MappedFlat, Unit
 from zerofit.zero.gradients import Gradients
 from zerofit.zero.hooks import ModuleHook
 from zerofit.zero.plan import Plan
@@ -26,14 +28,15 @@ from zerofit.zero.weights import ShardedWeights
 
 class ShardedModel:
     def __init__(self, plan: Plan, world: World, number: int) -> None:
+        shared = SharedTransport.open(world, *plan.shared_bytes()) if plan.policy.shared_memory else None
+        plan = replace(plan, policy=replace(plan.policy, shared_memory=shared is not None))
         self.plan, self.policy, self.world, self.number = plan, plan.policy, world, number
+        self.transport = transport = shared or world.transport
         self.module = plan.units[ROOT].module
+        kind = MappedFlat if self.policy.maps_weights else Flat
         self.units = [
             Unit(
-                index,
-                unit.name,
-                unit.module,
-                [Flat(flat, plan.policy, world.transport, world.device) for flat in unit.flats],
+                index, unit.name, unit.module, [kind(flat, self.policy, transport, world.device) for flat in unit.flats]
             )
             for index, unit in enumerate(plan.units)
         ]
@@ -47,13 +50,13 @@ class ShardedModel:
         self.unmanaged = {p: name for name, p in self.module.named_parameters() if p not in self.places}
         self._replicate_the_rest()
 
-        self.pools = Pools(plan.pools(), world.device)
+        self.pools = Pools(plan.pools(), transport, world.device)
         self.gradients = Gradients(
-            self.units, self.pools, world.transport, world.sequencer, sharded=self.policy.shard_gradients
+            self.units, self.pools, transport, world.sequencer, sharded=self.policy.shard_gradients
         )
         self.updater: Updater | None = None
         self.weights: ShardedWeights | None = None
-        if self.policy.shard_weights:
+        if self.policy.releases_weights:
             self.weights = ShardedWeights(
                 f"engine {number}",
                 self.units,
@@ -63,15 +66,16 @@ class ShardedModel:
                 self.policy.prefetch,
                 lambda unit: self.gradients.turn_to(unit.index),
             )
-        self._handles = [
+        self.handles: list[Any] = [
             unit.module.register_forward_pre_hook(ModuleHook(functools.partial(self._note_path, unit), boundary=False))
             for unit in (self.units if world.size > 1 else ())
         ]
         self._stale_units: list[Unit] = []
+        self.fence()
         world.models[number] = self
 
     def _replicate_the_rest(self) -> None:
-        device, transport = self.world.device, self.world.transport
+        device, transport = self.world.device, self.transport
         for parameter in self.unmanaged:
             if parameter.device != device:
                 parameter.data = parameter.to(device).data
@@ -96,7 +100,7 @@ class ShardedModel:
         return flat.names[position]
 
     def attach_optimizer(self, optimizer: torch.optim.Optimizer, kernels: Kernels | None) -> None:
-        self.updater = Updater(optimizer, self.gradients.accumulators, self.policy, self.world.transport, kernels)
+        self.updater = Updater(optimizer, self.gradients.accumulators, self.policy, self.transport, kernels)
 
     def _all_models(self) -> list["ShardedModel"]:
         """A loss may flow through the other engines of this process too."""
@@ -140,13 +144,20 @@ class ShardedModel:
                 exits.enter_context(receiving)
             yield
 
-    def keep_writes(self) -> list[int]:
-        """Bring the shards up to date with the parameters. Gives the sharded units that must stay resident."""
-        if self.weights:
-            return self.weights.residency.release_all()
-        for flat in self.flats:
+    def release_all(self) -> list[int]:
+        """Gives the units that must stay resident, because something still looks at their weights."""
+        return self.weights.residency.release_all() if self.weights else []
+
+    def keep_writes(self) -> None:
+        """Bring the shards up to date with the parameters. Only between a meeting and a fence or a collective."""
+        for flat in () if self.weights else self.flats:
             flat.keep_writes()
-        return []
+        self.release_all()
+
+    def fence(self) -> None:
+        """After writing to shared weights, and before any rank reads them again."""
+        if isinstance(self.transport, SharedTransport):
+            self.transport.fence("publishing the weights")
 
     def finish_gradients(self, updater: Updater) -> Selection:
         """Complete the reduction, and agree on which parameters this step updates."""
@@ -156,12 +167,13 @@ class ShardedModel:
             optimized = self._check_optimized(updater.stepper.parameters())
             self.gradients.take_edits()
             self.gradients.flush()
-            staying = self.keep_writes()
+            staying = self.release_all()
         except Exception as error:
             self.world.sequencer.announce(error)
             raise
         used = [sum(1 << position for position in accumulator.used) for accumulator in accumulators.values()]
         replies = self.meet("engine.step()", [[hex(mask) for mask in used], staying]).values()
+        self.keep_writes()
         self._stale_units = [self.units[index] for index in sorted({i for _, theirs in replies for i in theirs})]
         selection: Selection = {}
         for at, flat in enumerate(accumulators):
@@ -192,12 +204,13 @@ class ShardedModel:
         guards: AbstractContextManager[None] = self.weights.residency.unguarded() if self.weights else nullcontext()
         with guards:
             updater.update(selection, scale)
+        self.fence()
         if self.weights and self._stale_units:  # whoever still looks at these must see the new weights
             self.weights.residency.fetch_together(self._stale_units)
             self.weights.residency.release_all()
 
     def close(self) -> None:
-        for handle in self._handles:
+        for handle in self.handles:
             handle.remove()
         self.gradients.close()
         if self.updater:

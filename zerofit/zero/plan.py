@@ -62,7 +62,7 @@ class Plan:
     def _borrowings(self, flat: FlatPlan) -> Iterator[tuple[Purpose, PoolPlan]]:
         policy, layout = self.policy, flat.layout
         wire = policy.wire_dtype_for(flat.dtype)
-        if policy.shard_weights:
+        if policy.releases_weights:
             yield "gather", PoolPlan(1 if flat.in_root else 1 + policy.prefetch, layout.size, flat.dtype)
         if not flat.trainable:
             return
@@ -70,7 +70,7 @@ class Plan:
             yield "staging", PoolPlan(1 if flat.in_root else 2, layout.size, wire)
         elif self.ranks > 1 and wire != policy.master_dtype(flat.dtype):
             yield "staging", PoolPlan(1, layout.size, wire)
-        if self.ranks > 1 and self.needs_inbox:
+        if self.ranks > 1 and self.needs_inbox and not policy.shared_memory:
             yield "inbox", PoolPlan(1, layout.size - layout.shard_size, wire)
 
     def pools(self) -> dict[PoolKey, PoolPlan]:
@@ -80,13 +80,23 @@ class Plan:
                 borrowers[flat.pool_key(purpose)].append(need)
         return {key: max(needs, key=lambda need: need.size) for key, needs in borrowers.items()}
 
+    def shared_bytes(self) -> tuple[list[int], list[int]]:
+        """For shared memory, the size of each flat of weights, and of each buffer that a rank sends from."""
+        policy, flats = self.policy, list(self.flats())
+        weights = [flat.layout.size * flat.dtype.itemsize for flat in flats if policy.maps_weights]
+        whole = [flat for flat in flats if flat.trainable and not policy.shard_gradients]
+        buffers = [flat.layout.size * policy.master_dtype(flat.dtype).itemsize for flat in whole]
+        return weights, buffers + [
+            size * dtype.itemsize for slots, size, dtype in self.pools().values() for _ in range(slots)
+        ]
+
     def bytes_by_kind(self, optimizer_states: int) -> dict[str, int]:
         """For one rank, with an optimizer that keeps that many values for each weight."""
         policy, total = self.policy, dict.fromkeys(("weights", "gradients", "master", "optimizer"), 0)
         for flat in self.flats():
             kept = {True: flat.layout.shard_size, False: flat.layout.size}
             master = policy.master_dtype(flat.dtype)
-            total["weights"] += kept[policy.shard_weights] * flat.dtype.itemsize
+            total["weights"] += kept[policy.shard_weights or policy.maps_weights] * flat.dtype.itemsize
             if flat.trainable:
                 total["gradients"] += kept[policy.shard_gradients] * master.itemsize
                 total["master"] += kept[policy.shard_optimizer] * master.itemsize * (master != flat.dtype)

@@ -10,11 +10,22 @@ class Policy:
     shard_optimizer: bool = False
     shard_gradients: bool = False
     shard_weights: bool = False
+    shared_memory: bool = False
+    """The ranks are CPU processes on one host, and read each other's buffers in place."""
     compute_dtype: torch.dtype | None = None
     """None leaves each parameter its own."""
     wire_dtype: torch.dtype | None = None
     """The type in which gradients travel. None is that of the compute weights."""
     prefetch: int = 1
+
+    @property
+    def maps_weights(self) -> bool:
+        """The shards lie side by side in memory that all ranks map, so the weights are whole at no cost."""
+        return self.shared_memory and self.shard_optimizer
+
+    @property
+    def releases_weights(self) -> bool:
+        return self.shard_weights and not self.maps_weights
 
     def master_dtype(self, compute: torch.dtype) -> torch.dtype:
         """Gradients accumulate in this type too."""

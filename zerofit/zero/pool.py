@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from zerofit.comm.transport import Transport
 from zerofit.zero.plan import FlatPlan, PoolKey, PoolPlan, Purpose
 
 
@@ -13,9 +14,10 @@ class Pool:
     A GPU's caching allocator is a pool already, and lets activations use the memory in between.
     """
 
-    def __init__(self, plan: PoolPlan, device: torch.device) -> None:
+    def __init__(self, plan: PoolPlan, transport: Transport, device: torch.device) -> None:
         self._dtype, self._device = plan.dtype, device
-        self._free = [self._allocate(plan.size) for _ in range(plan.slots if device.type == "cpu" else 0)]
+        slots = plan.slots if device.type == "cpu" else 0
+        self._free = [transport.allocate(plan.size, plan.dtype, device) for _ in range(slots)]
         self._lent: dict[int, tuple[Tensor, bool]] = {}
 
     def _allocate(self, size: int) -> Tensor:
@@ -40,8 +42,8 @@ class Pool:
 
 
 class Pools:
-    def __init__(self, plans: dict[PoolKey, PoolPlan], device: torch.device) -> None:
-        self._pools = {key: Pool(plan, device) for key, plan in plans.items()}
+    def __init__(self, plans: dict[PoolKey, PoolPlan], transport: Transport, device: torch.device) -> None:
+        self._pools = {key: Pool(plan, transport, device) for key, plan in plans.items()}
 
     def find(self, flat: FlatPlan, purpose: Purpose) -> Pool | None:
         """None if the plan has no such flat borrow for this purpose."""

@@ -98,7 +98,7 @@ class Updater:
                 if (piece := self._slices[flat].pieces.get(position))
             }
             self.stepper.step(pieces, scale)
-        if self._policy.shard_optimizer and not self._policy.shard_weights:
+        if self._policy.shard_optimizer and not (self._policy.shard_weights or self._policy.maps_weights):
             self._share([(flat, flat.whole) for flat in selection if flat.whole is not None], "new weights")
         # Autograd can then tell that a graph from before this step is stale.
         torch.autograd.graph.increment_version(

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from zerofit import torch_internals
 from zerofit.comm.sequencer import CallKey, Sequencer
@@ -75,13 +76,22 @@ class ShardedWeights:
                 continue
             boundary = module is unit.module
             enter = ModuleHook(functools.partial(self._enter, name, unit), boundary=boundary)
-            self._handles += [
-                module.register_forward_pre_hook(enter, prepend=True),
-                module.register_forward_hook(ModuleHook(self._leave, boundary=boundary), always_call=True),
-            ]
+            self._handles.append(module.register_forward_pre_hook(enter, prepend=True))
+            if boundary:
+                self._handles.append(self._call_leave_after(module, boundary=True))
             if callable(getattr(type(module), "generate", None)):
                 # Ranks stop after different numbers of tokens, and each must serve until the last has.
-                self._handles.append(WrappedMethod(module, "generate", functools.partial(self._call, None)))
+                self._handles.append(WrappedMethod(module, "generate", self._as_one_call))
+
+    def _call_leave_after(self, module: nn.Module, *, boundary: bool) -> RemovableHandle:
+        return module.register_forward_hook(ModuleHook(self._leave, boundary=boundary), always_call=True)
+
+    def _as_one_call(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self._call(None), self.unwinding():
+                return method(*args, **kwargs)
+
+        return call
 
     def _call(self, kind: str | None) -> AbstractContextManager[None]:
         self.end_stray_backward()
@@ -103,6 +113,8 @@ class ShardedWeights:
                 exits.enter_context(self._call(f"{name} {module.training} {torch.is_grad_enabled()}"))
             exits.enter_context(self.residency.holding(unit, prefetch=True))
             exits.enter_context(self.saved.watching())
+            if module is not unit.module:  # a lasting hook would make torch.compile tell equal blocks apart
+                exits.enter_context(self._call_leave_after(module, boundary=False))
             first_node = torch_internals.next_node_number()
             self._frames.append(_Frame(module, unit, exits.pop_all(), first_node, sys.exc_info()[1]))
 

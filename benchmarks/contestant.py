@@ -1,0 +1,133 @@
+"""One rank of one contestant. race.py starts it; rank 0 writes the measurements as JSON."""
+
+import argparse
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from measuring import PeakMemory, synchronize
+from torch import Tensor, nn
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
+from gpt import GPT
+
+Step = Callable[[Tensor, Tensor], Tensor]
+ADAMW = {"lr": 1e-4, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01}
+WARM_UP_STEPS = 2
+
+
+def floor(model: nn.Module, _options: dict[str, Any], _device: torch.device) -> Step:
+    def step(tokens: Tensor, targets: Tensor) -> Tensor:
+        loss: Tensor = model(tokens, targets)
+        loss.backward()
+        model.zero_grad()
+        return loss
+
+    return step
+
+
+def _torch_step(model: nn.Module) -> Step:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)  # type: ignore[arg-type]
+
+    def step(tokens: Tensor, targets: Tensor) -> Tensor:
+        loss: Tensor = model(tokens, targets)
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    return step
+
+
+def ddp(model: nn.Module, _options: dict[str, Any], _device: torch.device) -> Step:
+    return _torch_step(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
+
+
+def fsdp2(model: Any, _options: dict[str, Any], device: torch.device) -> Step:
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
+    for module in (*model.blocks, model):
+        fully_shard(module, mesh=mesh)
+    return _torch_step(model)
+
+
+def _engine_step(engine: Any) -> Step:
+    def step(tokens: Tensor, targets: Tensor) -> Tensor:
+        loss: Tensor = engine(tokens, targets)
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    return step
+
+
+def _config(**zero: Any) -> dict[str, Any]:
+    optimizer = {"type": "AdamW", "params": dict(ADAMW)}
+    return {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 1.0,
+        "optimizer": optimizer,
+        "zero_optimization": zero,
+    }
+
+
+def deepspeed(model: nn.Module, options: dict[str, Any], device: torch.device) -> Step:
+    import deepspeed as library
+
+    buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 10**7)
+    config = _config(stage=options["stage"], overlap_comm=device.type == "cuda", **buckets)
+    return _engine_step(library.initialize(model=model, model_parameters=model.parameters(), config=config)[0])
+
+
+def zerofit(model: nn.Module, options: dict[str, Any], _device: torch.device) -> Step:
+    import zerofit as library
+
+    config = _config(stage=options["stage"]) | {"communication": options.get("communication", {})}
+    return _engine_step(library.initialize(model, config))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("job", type=json.loads)
+    job = parser.parse_args().job
+    device = torch.device("cpu")
+    if job["device"] == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+
+    torch.manual_seed(0)
+    model = GPT(8192, context=512, width=job["width"], layers=job["layers"], heads=job["width"] // 64).to(device)
+    libraries: dict[str, Callable[..., Step]] = {f.__name__: f for f in (floor, ddp, fsdp2, deepspeed, zerofit)}
+    step = libraries[job["library"]](model, job["options"], device)
+    torch.manual_seed(dist.get_rank())
+    text = torch.randint(8192, (job["tokens"] + 1,)).to(device)
+    tokens, targets = (part.view(-1, min(job["tokens"], 512)) for part in (text[:-1], text[1:]))
+
+    seconds, memory = [], PeakMemory(device)
+    for index in range(WARM_UP_STEPS + job["steps"]):
+        if index == WARM_UP_STEPS and job["memory"]:
+            memory.start()
+        dist.barrier()
+        start = time.perf_counter()
+        loss = step(tokens, targets)
+        synchronize(device)
+        dist.barrier()
+        seconds.append(time.perf_counter() - start)
+    peak = memory.stop() if job["memory"] else 0
+    if dist.get_rank() == 0:
+        Path(job["result"]).write_text(
+            json.dumps({"seconds": seconds[WARM_UP_STEPS:], "loss": loss.item(), "peak": peak})
+        )
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,81 @@
+"""What the benchmarks share: memory, timing and tables."""
+
+import os
+import statistics
+import threading
+import time
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+MIB = 2**20
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def resident_bytes(pid: int) -> int:
+    """Anonymous and shared memory, a shared page counting as this process's part of it. Libraries are left out."""
+    fields = (line.split() for line in Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines())
+    return 1024 * sum(int(field[1]) for field in fields if field[0] in ("Pss_Anon:", "Pss_Shmem:"))
+
+
+class PeakMemory:
+    """The peak of all ranks' memory together. On the CPU, rank 0 samples it, which slows the steps."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._peak, self._done = device, 0, threading.Event()
+        self._pids = [os.getpid()] * dist.get_world_size()
+        self._sampler = threading.Thread(target=self._sample)
+
+    def start(self) -> None:
+        if self._device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            return
+        dist.all_gather_object(self._pids, os.getpid())
+        self._sampler.start()
+
+    def _sample(self) -> None:
+        while dist.get_rank() == 0 and not self._done.wait(0.01):
+            self._peak = max(self._peak, sum(map(resident_bytes, self._pids)))
+
+    def stop(self) -> int:
+        if self._device.type == "cuda":
+            total = torch.tensor(torch.cuda.max_memory_allocated(), device=self._device)
+            dist.all_reduce(total)
+            return int(total)
+        self._done.set()
+        self._sampler.join()
+        dist.barrier()
+        return self._peak
+
+
+def alternate(functions: dict[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:
+    """Seconds for each call. The functions take turns, so that a slow minute hits all alike."""
+    seconds: dict[str, list[float]] = {name: [] for name in functions}
+    for _ in range(repeats + 1):
+        for name, function in functions.items():
+            start = time.perf_counter()
+            function()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: times[1:] for name, times in seconds.items()}
+
+
+def with_spread(values: Sequence[float], digits: int = 2) -> str:
+    low, _, high = statistics.quantiles(values, n=4)
+    return f"{statistics.median(values):.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
+
+
+def publish(folder: Path, name: str, text: str) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_text(text + "\n")
+    print(text)
