@@ -15,7 +15,7 @@ def initialize(
     Args:
         model: Its parameters move to this rank's device, and keep their identity and names.
         config: A dict, a Config, or the path of a JSON or Hjson file.
-        optimizer: An optimizer over the model's parameters, or a function from the trainable ones to one.
+        optimizer: One over the model's parameters, a list of such, or a function from the trainable ones to either.
         lr_scheduler: A scheduler, or a function from the optimizer to one. The engine steps it.
     """
     engine = build_engine(model, load_config(config), optimizer, lr_scheduler)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -91,3 +92,19 @@ def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
+
+
+def new_nccl_group(timeout: timedelta) -> Any:
+    # High priority lets a collective's kernel start ahead of compute kernels that are already queued.
+    options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+    options._timeout = timeout
+    return dist.new_group(timeout=timeout, backend="nccl", pg_options=options)
+
+
+def abort_nccl_groups(groups: list[Any], device: torch.device) -> None:
+    """In one NCCL group call, because one abort could otherwise wait for the other group's kernels."""
+    backend = groups[0]._get_backend(device)
+    backend._group_start()
+    for group in groups:
+        group.abort()
+    backend._group_end()

@@ -45,4 +45,23 @@ def test_srun_names_the_meeting_point(hosts, first):
     with mock.patch.dict("os.environ", {f"SLURM_{key}": value for key, value in slurm.items()}, clear=True) as env:
         place = bootstrap.find_place()
         bootstrap._set_meeting_point(place)
-        assert (place.rank, place.size, place.local_rank, env["MASTER_ADDR"]) == (3, 4, 1, first)
+        assert (place.rank, place.size, env["MASTER_ADDR"]) == (3, 4, first)
+
+
+@pytest.mark.parametrize(
+    ("environment", "gpus", "chosen"),
+    [
+        ({"RANK": "6", "WORLD_SIZE": "8", "LOCAL_RANK": "2"}, 4, 2),
+        ({"RANK": "1", "WORLD_SIZE": "2"}, 4, 3),
+        ({}, 4, 3),
+        ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "1"}, 4, 1),
+        ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "1"}, 1, 0),
+    ],
+)
+def test_gpu_is_the_local_ranks_or_else_the_one_that_the_script_chose(environment, gpus, chosen):
+    cuda = {"is_available": lambda: True, "device_count": lambda: gpus, "current_device": lambda: 3}
+    with (
+        mock.patch.dict("os.environ", environment, clear=True),
+        mock.patch.multiple("torch.cuda", set_device=mock.DEFAULT, **cuda),
+    ):
+        assert str(bootstrap.select_device()) == f"cuda:{chosen}"

@@ -76,7 +76,7 @@ def test_host_waits_for_the_device_once_in_a_step(two, stage, precision):
         engine = start_case(case, stage, rank, "late" if DEVICE == "cpu" else TRANSPORTS[0])
         train_engine(engine, case)
         after_task(mock.patch("tests.support.transports._same_bits", lambda *_: True))
-        tolist = mock.Mock(side_effect=torch.Tensor.tolist)
+        tolist = mock.Mock(side_effect=lambda tensor: tensor.cpu().numpy().tolist())
         after_task(mock.patch.object(torch.Tensor, "tolist", lambda tensor: tolist(tensor)))
         with HostReads([state["step"] for state in engine.optimizer.state.values()]) as reads:
             engine.backward(next_token_loss(engine, Turn(0, 0, rank)))

@@ -22,7 +22,7 @@ from tests.support.parity import (
     train_plain,
     weights_of,
 )
-from tests.support.ranks import start
+from tests.support.ranks import DEVICE, start
 from tests.support.transports import TRANSPORTS
 
 PLAIN_SGD = {"optimizer": {"type": "SGD", "params": {"lr": 1}}, "gradient_clipping": 0}
@@ -192,7 +192,7 @@ def test_engine_without_an_optimizer_evaluates(two, stage):
 
 
 def aliased():
-    model = Stack()
+    model = Stack().to(DEVICE)
     model.blocks[1].up.weight.data = model.blocks[0].up.weight.data
     return model
 

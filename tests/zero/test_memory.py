@@ -63,7 +63,7 @@ def formula(stage, size, half):
 def stated_pool(stage, size, half):
     """As docs/architecture.md states it."""
     gather = ROOT + 2 * BLOCK if stage == 3 else 0
-    staging = ROOT + 2 * BLOCK if stage >= 2 else (ROOT + BLOCK) * (half and size > 1)
+    staging = max(ROOT, BLOCK) * (stage >= 2 or (half and size > 1))
     inbox = max(ROOT, BLOCK) * (size - 1) // size
     return (gather + staging + inbox) * (2 if half else 4)
 
@@ -89,8 +89,12 @@ def test_live_bytes_are_the_zero_formula_plus_the_pool(ranks, stage, half):
         assert report.planned == report.measured == expected
         assert report.unsharded == formula(0, 1, half)
         assert len(samples) == 3
-        for live in samples:  # after a step, in the middle of backward, and after backward
-            assert 0 <= live - expected < BLOCK  # a few activations and scalars, far less than one block's bytes
+        # In the middle of backward, the root's and one block's gradients wait to be sent.
+        waiting = (ROOT + BLOCK) * (2 if half else 4) * (stage >= 2)
+        for live, extra in zip(samples, (0, waiting, 0), strict=True):
+            assert (
+                0 <= live - expected - extra < BLOCK
+            )  # a few activations and scalars, far less than one block's bytes
 
 
 @on_cpu

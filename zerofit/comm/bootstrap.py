@@ -4,6 +4,7 @@ import atexit
 import ipaddress
 import os
 import socket
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,7 +21,6 @@ from zerofit.errors import ZerofitError
 class Place:
     rank: int = 0
     size: int = 1
-    local_rank: int = 0
     local_size: int | None = 1
 
 
@@ -28,12 +28,12 @@ def find_place() -> Place:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         local_size = int(env["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in env else None
-        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), local_size)
+        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), local_size)
     # Only srun sets this; a batch script's own process has SLURM_NTASKS too, but is alone.
     if "SLURM_STEP_NUM_TASKS" in env:
         size = int(env["SLURM_STEP_NUM_TASKS"])
         local_size = size if env.get("SLURM_STEP_NUM_NODES") == "1" else None
-        return Place(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), local_size)
+        return Place(int(env["SLURM_PROCID"]), size, local_size)
     return Place()
 
 
@@ -68,10 +68,10 @@ def _set_meeting_point(place: Place) -> None:
 def select_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    place, count = find_place(), torch.cuda.device_count()
-    if place == Place() and "LOCAL_RANK" not in os.environ:  # the script placed itself, or is alone
-        return torch.device("cuda", torch.cuda.current_device())
-    index = int(os.environ.get("LOCAL_RANK", place.local_rank))
+    told, count = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID"), torch.cuda.device_count()
+    if told is None or ("LOCAL_RANK" not in os.environ and find_place().size == 1):
+        return torch.device("cuda", torch.cuda.current_device())  # the script placed itself, or is alone
+    index = int(told)
     if count == 1 and "SLURM_LOCALID" in os.environ:  # SLURM can show each task just its own GPU
         index = 0
     if index >= count:
@@ -136,5 +136,6 @@ def ensure_process_group(device: torch.device, timeout: timedelta) -> None:
 
 
 def _end_process_group() -> None:
-    if dist.is_initialized():
+    # After a fatal error the other ranks will not join NCCL's shutdown, and waiting for them would hide it.
+    if dist.is_initialized() and not (hasattr(sys, "last_value") and torch.cuda.is_initialized()):
         dist.destroy_process_group()

@@ -60,15 +60,21 @@ class Transport:
         return finish
 
     def all_reduce(self, tensor: Tensor, activity: str) -> None:
+        if self.link.size == 1:
+            return
         with self.link.blaming(None, activity):
             dist.all_reduce(tensor, group=self._reductions)
 
     def broadcast(self, tensor: Tensor, source: int, activity: str) -> None:
+        if self.link.size == 1 or not tensor.numel():
+            return
         with self.link.blaming(None, activity):
             dist.broadcast(_as_bytes(tensor.view(-1)), source, group=self._gathers)
 
     def all_to_all(self, outgoing: Sequence[Tensor], sizes: Sequence[int], activity: str) -> Sequence[Tensor]:
         """Send one flat tensor to each rank, and receive one of the given length from each."""
+        if self.link.size == 1:
+            return outgoing
         sent = torch.cat(list(outgoing))
         received, width = sent.new_empty(sum(sizes)), sent.element_size()
         splits = [size * width for size in sizes], [part.numel() * width for part in outgoing]

@@ -9,10 +9,13 @@ from typing import Any, ClassVar
 import torch
 import torch.distributed as dist
 
+from zerofit import torch_internals
 from zerofit.comm.bootstrap import ensure_process_group, select_device
 from zerofit.comm.link import Link
 from zerofit.comm.sequencer import Sequencer
 from zerofit.comm.transport import PairwiseTransport, Transport
+
+_WARM_UP_ELEMENTS = 1 << 23
 
 
 class World:
@@ -30,19 +33,20 @@ class World:
         self._joined = self._users = 0
         self._device_groups: list[Any] = []
         self.transport = self._open_transport()
-        atexit.register(self._note_fatal_error)
+        atexit.register(self._at_exit)
 
     def _open_transport(self) -> Transport:
         if self.device.type == "cpu" or self.size == 1:
             return PairwiseTransport(self.link)
-        # High priority lets a collective's kernel start ahead of compute kernels that are already queued.
-        options = [dist.ProcessGroupNCCL.Options(is_high_priority_stream=True) for _ in range(2)]
-        self._device_groups = [dist.new_group(None, self.link.timeout, "nccl", each) for each in options]
-        for group in self._device_groups:
-            # NCCL connects on first use. Doing that while the other group has kernels in flight can deadlock.
-            dist.all_reduce(torch.zeros(1, device=self.device), group=group)
-            torch.cuda.synchronize(self.device)
-        return Transport(self.link, *self._device_groups)
+        self._device_groups = [torch_internals.new_nccl_group(self.link.timeout) for _ in range(2)]
+        transport = Transport(self.link, *self._device_groups)
+        # NCCL connects on an operation's first use, which should not happen with the other group's kernels in flight.
+        whole = torch.zeros(self.size, _WARM_UP_ELEMENTS // self.size, device=self.device)
+        transport.all_gather(whole.view(-1), whole[self.rank], "connecting")()
+        torch.cuda.synchronize(self.device)
+        transport.reduce_scatter(whole.view(-1), None, lambda _: None, "connecting")()
+        torch.cuda.synchronize(self.device)
+        return transport
 
     @classmethod
     def join(cls, timeout_seconds: float, exchange_intents: bool) -> tuple["World", int]:
@@ -59,28 +63,34 @@ class World:
         return world, world._joined
 
     def leave(self, number: int) -> None:
-        """Waits for no other rank, so it is safe in a `finally`."""
+        """While an error is being handled it waits for no other rank, so it is safe in a `finally`."""
         self.models.pop(number, None)
         self.sequencer.forget_scripts()
-        if error := sys.exc_info()[1]:
-            self.link.leave_word(error)
         self._users -= 1
+        error = sys.exc_info()[1]
         if self._users:
+            if error:
+                self.link.leave_word(error)
             return
-        atexit.unregister(self._note_fatal_error)
-        self.link.hang_up()
+        atexit.unregister(self._at_exit)
+        self._hang_up(error)
         if self._of_process_group.get(dist.group.WORLD or self) is self:
             del self._of_process_group[dist.group.WORLD]
-        for group in self._device_groups:
-            if error or self.link.failure:
-                group.abort()  # an orderly shutdown would wait for collectives that cannot finish
         for group in [*self._device_groups, self.link.group]:
             _destroy(group)
         self.link.group = self._device_groups = self.transport = None  # type: ignore[assignment]
 
-    def _note_fatal_error(self) -> None:
-        if error := getattr(sys, "last_value", None):
+    def _at_exit(self) -> None:
+        if dist.is_initialized():
+            self._hang_up(getattr(sys, "last_value", None))
+
+    def _hang_up(self, error: BaseException | None) -> None:
+        if error:
             self.link.leave_word(error)
+        self.link.hang_up()
+        if self._device_groups and (error or self.link.failure):
+            # NCCL's orderly shutdown is a collective, which the other ranks will not join.
+            torch_internals.abort_nccl_groups(self._device_groups, self.device)
 
 
 def _destroy(group: Any) -> None:

@@ -5,7 +5,19 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
-from zerofit.config.section import BadKey, Count, Fraction, Positive, Real, Section, Whole, any_case, hint, refused
+from zerofit.config.section import (
+    BadKey,
+    Count,
+    Fraction,
+    Patterns,
+    Positive,
+    Real,
+    Section,
+    Whole,
+    any_case,
+    hint,
+    refused,
+)
 
 
 class OptimizerParams(Section):
@@ -49,6 +61,37 @@ class AdagradParams(OptimizerParams):
     eps: Real = Field(1e-10, description="Added to the denominator.")
     lr_decay: Real = Field(0.0, description="Decay of the learning rate with the step count.")
     initial_accumulator_value: Real = Field(0.0, description="First value of the sum of squares.")
+
+
+class MatrixParams(OptimizerParams):
+    """An optimizer for the matrices, with AdamW for embeddings, the head and vectors."""
+
+    adam_lr: Real | None = Field(None, description="AdamW's learning rate, if it is not `lr`.")
+    betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="Decay rates of the two moments.")
+    eps: Real = Field(1e-8, description="Added to Adam's denominator.")
+    adamw_parameters: Patterns = Field(
+        ("*embed*", "*head.*", "*classifier*"),
+        description="Name patterns of matrices for AdamW, beside embedding tables and the model's last matrix.",
+    )
+
+
+class MuonParams(MatrixParams):
+    muon_lr: Real | None = Field(None, description="Muon's learning rate, if it is not `lr`.")
+    momentum: Fraction = Field(0.95, description="Muon's momentum.")
+    nesterov: bool = Field(True, description="Use Nesterov momentum.")
+    ns_steps: Count = Field(5, le=99, description="Newton-Schulz iterations.")
+    adjust_lr_fn: Literal["original", "match_rms_adamw"] = Field(
+        "original", description="How a matrix's shape scales its rate: `original`, or `match_rms_adamw`."
+    )
+
+
+class ShampooParams(MatrixParams):
+    block_size: Count = Field(1024, description="Matrices are cut into blocks of at most this many rows and columns.")
+    root_interval: Count = Field(10, description="Steps between two computations of the inverse roots.")
+    damping: Positive = Field(1e-4, description="Added to each eigenvalue, as a share of the largest.")
+    preconditioners_on_host: bool = Field(
+        False, description="Keep the statistics and their roots in host memory, and compute them on the CPU."
+    )
 
 
 PerGroup = Real | tuple[Real, ...]
@@ -145,6 +188,8 @@ class OptimizerConfig(TypedSection):
         "SGD": SGDParams,
         "Lion": LionParams,
         "Adagrad": AdagradParams,
+        "Muon": MuonParams,
+        "Shampoo": ShampooParams,
     }
 
     legacy_fusion: Any = hint("There is one fused update.")

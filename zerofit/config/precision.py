@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from zerofit.config.section import Count, Positive, Real, Section, Whole, any_case, hint, refused
+from zerofit.config.section import Count, Patterns, Positive, Real, Section, Whole, any_case, hint, refused
 
 _DTYPE_NAMES = any_case(
     "fp32", "bf16", "fp16", float32="fp32", float="fp32", bfloat16="bf16", bfp16="bf16", float16="fp16", half="fp16"
@@ -44,4 +44,7 @@ class AutocastConfig(Section):
 class DataTypesConfig(Section):
     grad_accum_dtype: Dtype = Field(
         "fp32", description="The least precision in which gradients accumulate. zerofit always uses fp32."
+    )
+    fp32_parameters: Patterns = Field(
+        (), description='Name patterns, such as `"*.router.*"`, of parameters that stay fp32 under bf16 or fp16.'
     )

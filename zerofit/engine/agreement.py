@@ -5,6 +5,7 @@ import itertools
 import json
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -15,9 +16,13 @@ from zerofit.errors import RankError, ZerofitError
 from zerofit.zero.released import Released
 
 
-def check_model(model: nn.Module, world: World) -> None:
+def check_model(model: nn.Module, world: World, config: Config) -> None:
     if not isinstance(model, nn.Module):
         raise ZerofitError(f"zerofit.initialize needs a torch.nn.Module, but got a {type(model).__name__}.")
+    if isinstance(model, torch.jit.ScriptModule) and config.zero_optimization.stage == 3:
+        raise ZerofitError(
+            "A TorchScript model takes no hooks, which stage 3 needs. Pass the original, or use stage 2."
+        )
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if isinstance(tensor, Released) or any(tensor in other.places for other in world.models.values()):
             raise ZerofitError(

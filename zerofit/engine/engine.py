@@ -16,6 +16,7 @@ from zerofit.errors import ConfigError, ZerofitError
 from zerofit.zero import access
 from zerofit.zero.memory import MemoryReport, memory_report
 from zerofit.zero.model import ShardedModel
+from zerofit.zero.tensors import WholeTensor
 
 LossFunction = Callable[["Engine", Any], Tensor | tuple[Tensor, Tensor | float]]
 
@@ -31,9 +32,9 @@ class Engine(nn.Module):
         self.device = model.world.device
         self.rank = self.data_parallel_rank = model.world.rank
         self.world_size = self.data_parallel_size = model.world.size
-        self.optimizer = model.updater.stepper.optimizer if model.updater else None
+        self.optimizer = model.updater.optimizer if model.updater else None
         self.lr_scheduler = lr_scheduler
-        kernels = model.updater and model.updater.stepper.kernels
+        kernels = model.updater and model.updater.kernels
         self.kernels = kernels.name if kernels else "pytorch"
         self.global_steps = 0
         self.skipped_steps = 0
@@ -164,6 +165,17 @@ class Engine(nn.Module):
         """Call it on every rank. Whole CPU tensors under the model's own names, from the master weights."""
         return access.full_state_dict(self._model(), rank0_only=rank0_only)
 
+    def full_tensor(self, parameter: Tensor | str, kind: str = "weight") -> Tensor | None:
+        """Call it on every rank. A copy of the master "weight", the "gradient", or state such as "exp_avg".
+
+        The gradient is the mean over the ranks so far in this step, unscaled and not clipped; None if there is none.
+        """
+        return WholeTensor(self._model(), parameter, kind, "engine.full_tensor()").read()
+
+    def set_full_tensor(self, parameter: Tensor | str, kind: str, value: Tensor) -> None:
+        """Call it on every rank. Replaces what `full_tensor` gives with rank 0's `value`."""
+        WholeTensor(self._model(), parameter, kind, "engine.set_full_tensor()").write(value)
+
     def memory_report(self) -> MemoryReport:
         return memory_report(self._model())
 
@@ -172,7 +184,7 @@ class Engine(nn.Module):
         self._observers.append(observer)
 
     def destroy(self) -> None:
-        """Free the engine's memory, hooks and connections. At stage 3 the weights go with it."""
+        """Call it on every rank. Frees memory, hooks and connections. At stage 3 the weights go with it."""
         model, self._live_model, self._step = self._live_model, None, None
         if model:
             model.close()

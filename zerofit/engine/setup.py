@@ -2,7 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -17,14 +17,17 @@ from zerofit.engine.precision import DTYPES, compute_dtype
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.ops.kernels import Kernels, load_kernels, ops_are_off
 from zerofit.ops.toolchain import OpUnavailable
+from zerofit.optim.combined import Combined, parts_of
 from zerofit.optim.factory import build_optimizer
-from zerofit.optim.kinds import is_elementwise
+from zerofit.optim.kinds import Reach, reach_of
 from zerofit.optim.schedules import Schedule
 from zerofit.zero.model import ShardedModel, check_in_model
 from zerofit.zero.plan import make_plan
 from zerofit.zero.policy import Policy
+from zerofit.zero.update import Reaches
 
-OptimizerSource = Optimizer | Callable[[list[nn.Parameter]], Optimizer] | None
+Optimizers = Optimizer | Sequence[Optimizer]
+OptimizerSource = Optimizers | Callable[[list[nn.Parameter]], Optimizers] | None
 SchedulerSource = Any
 
 _log = logging.getLogger("zerofit")
@@ -35,16 +38,17 @@ def _say_once(notice: str) -> None:
     _log.warning("zerofit: %s", notice)
 
 
-def policy_for(config: Config, optimizer: Optimizer | None, world: World) -> Policy:
+def policy_for(config: Config, reaches: Reaches, world: World) -> Policy:
     """The only place that knows what a stage number means."""
     zero = config.zero_optimization
-    has_owners = optimizer is not None and not is_elementwise(optimizer)  # one rank holds each tensor's state
+    has_owners = any(reach is not Reach.ELEMENT for reach in reaches.values())  # one rank holds each tensor's state
     return Policy(
         shard_optimizer=zero.stage >= 1 or has_owners,
         shard_gradients=zero.stage >= 2,
         shard_weights=zero.stage >= 3,
         shared_memory=config.communication.shared_memory and world.device.type == "cpu" and world.size > 1,
         compute_dtype=compute_dtype(config),
+        fp32_parameters=config.data_types.fp32_parameters,
         wire_dtype=DTYPES[config.communication_data_type] if config.communication_data_type else None,
         prefetch=zero.prefetch_units,
     )
@@ -57,12 +61,14 @@ def _make_optimizer(source: OptimizerSource, model: nn.Module, config: Config) -
     if not trainable:
         raise ZerofitError("The model has no trainable parameter. Unfreeze some, or leave the optimizer out.")
     if source is None and config.optimizer:
-        return build_optimizer(config.optimizer, trainable)
+        return build_optimizer(config.optimizer, model, trainable)
     optimizer = source(trainable) if callable(source) else source
+    if isinstance(optimizer, list | tuple) and optimizer and all(isinstance(part, Optimizer) for part in optimizer):
+        optimizer = Combined(optimizer)
     if not isinstance(optimizer, Optimizer):
         raise ZerofitError(
-            f"`optimizer` gave a {type(optimizer).__name__}. Pass a torch.optim.Optimizer, or a function that "
-            "makes one from a list of parameters."
+            f"`optimizer` gave a {type(optimizer).__name__}. Pass a torch.optim.Optimizer, a list of them, or a "
+            "function that makes either from a list of parameters."
         )
     check_in_model([p for group in optimizer.param_groups for p in group["params"]], set(model.parameters()))
     return optimizer
@@ -76,7 +82,7 @@ def _make_scheduler(source: SchedulerSource, optimizer: Optimizer | None, config
     if source is None:
         return Schedule(optimizer, config.scheduler) if config.scheduler else None
     scheduler = source(optimizer) if isinstance(source, type) or not hasattr(source, "step") else source
-    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+    if getattr(scheduler, "optimizer", optimizer) not in (optimizer, *parts_of(optimizer)):
         raise ZerofitError(
             "`lr_scheduler` belongs to another optimizer than the engine's. Pass that optimizer too, or pass a "
             "function that makes the scheduler from an optimizer."
@@ -124,17 +130,23 @@ def build_engine(model: nn.Module, config: Config, optimizer: OptimizerSource, l
         compiles = config.compile if config.compile and config.compile.is_on else None
         if compiles:
             check_backend(compiles, config.source)
-        check_model(model, world)
+        check_model(model, world, config)
         optimizer = _make_optimizer(optimizer, model, config)
         scheduler = _make_scheduler(lr_scheduler, optimizer, config)
-        policy = policy_for(config, optimizer, world)
+        reaches = {part: reach_of(part) for part in (parts_of(optimizer) if optimizer else ())}
+        notices += [
+            f"{type(part).__name__} may couple its tensors, so rank 0 alone holds its state and computes its update."
+            for part, reach in reaches.items()
+            if reach is Reach.MODEL and world.size > 1
+        ]
+        policy = policy_for(config, reaches, world)
         plan = make_plan(model, policy, world.size, trains=bool(optimizer), needs_inbox=world.transport.needs_inbox)
         check_ranks_agree(world, model, config, optimizer)
         kernels = _agree_on_kernels(world, notices) if optimizer else None
 
         sharded = ShardedModel(plan, world, number)
         if optimizer:
-            sharded.attach_optimizer(optimizer, kernels)
+            sharded.attach_optimizer(optimizer, reaches, kernels)
         if compiles:
             compile_blocks(sharded, compiles)
     except BaseException:

@@ -42,8 +42,7 @@ class OptimizerStep:
         selection = model.finish_gradients(self._updater)
         try:
             sums = torch.stack([self._updater.local_sum_squares(selection, model.world.device), *(weighting or ())])
-            if model.world.size > 1:
-                model.transport.all_reduce(sums, "adding up the gradient norm")
+            model.transport.all_reduce(sums, "adding up the gradient norm")
             squares, *weighted = sums.tolist()  # the only time in a step that the host waits for the device
             divisor = (weighted[0] or 1) if weighted else model.world.size
             unscale = 1 / (self.scaler.scale * divisor)
@@ -56,7 +55,7 @@ class OptimizerStep:
                 clipping = min(1.0, self._clip / (norm + 1e-6)) if self._clip else 1.0
                 model.update(self._updater, selection, unscale * clipping)
         finally:
-            model.gradients.clear()
+            model.gradients.clear(set(self._updater.parameters()))
         self.scaler.record(overflow=skipped)
         model.gradients.loss_scale = self.scaler.scale
         return StepResult(norm, skipped, weighted[1] / divisor if weighted else None)

@@ -1,23 +1,84 @@
-"""What an optimizer needs to see of a parameter: any slice of it, or the whole tensor."""
+"""What an optimizer must see at once, what it keeps, and what its update costs."""
+
+import contextlib
+import copy
+import math
+from collections import OrderedDict, defaultdict
+from enum import Enum
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from zerofit.errors import ZerofitError
 from zerofit.optim.lion import Lion
+from zerofit.optim.shampoo import Shampoo
 
+
+class Reach(Enum):
+    ELEMENT = "any slice of a tensor"
+    TENSOR = "a whole tensor"
+    MODEL = "all its tensors"
+
+
+# Exact classes only: a subclass may have changed the update.
 _TORCH_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
 _ELEMENTWISE = {Lion, *(getattr(torch.optim, name) for name in _TORCH_ELEMENTWISE.split())}
+_TENSORWISE = {Shampoo, torch.optim.Adafactor, torch.optim.Muon, torch.optim.SparseAdam}
 
 
-def is_elementwise(optimizer: Optimizer) -> bool:
-    """An unknown optimizer gets whole tensors: on slices, one like Adafactor silently computes another update."""
+def reach_of(optimizer: Optimizer) -> Reach:
+    """An unknown optimizer never gets slices: on those, one like Adafactor silently computes another update."""
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ZerofitError(
             "LBFGS couples all parameters and runs the model itself, so its work cannot be shared among ranks. "
-            "Use an optimizer that updates each tensor on its own, such as AdamW."
+            "Use an optimizer that needs no closure, such as AdamW."
         )
-    return type(optimizer) in _ELEMENTWISE
+    if type(optimizer) in _ELEMENTWISE:
+        return Reach.ELEMENT
+    if type(optimizer) in _TENSORWISE:
+        return Reach.TENSOR
+    with contextlib.suppress(Exception):  # one that cannot be tried out gets the safe answer
+        if torch.equal(*(_first_toy_after_steps(optimizer, toys) for toys in (1, 2))):
+            return Reach.TENSOR
+    return Reach.MODEL
+
+
+def _first_toy_after_steps(optimizer: Optimizer, toys: int) -> Tensor:
+    """Steps a copy of the optimizer on toy tensors. Does the first end the same whether it has company or not?"""
+    groups = [group for group in optimizer.param_groups if group["params"]]
+    kept: dict[int, object] = {id(parameter): parameter for group in groups for parameter in group["params"]}
+    twin = object.__new__(type(optimizer))
+    for name, value in vars(optimizer).items():
+        if name == "state":
+            twin.state = defaultdict(dict)
+        elif isinstance(value, OrderedDict) and name.endswith("_hooks"):
+            setattr(twin, name, OrderedDict())
+        elif name != "step":  # a scheduler's wrapper around the original's method
+            setattr(twin, name, copy.deepcopy(value, kept))
+
+    dimensions = groups[0]["params"][0].dim()
+    tensors = [torch.full((4,) * dimensions, 0.5, device="cpu").requires_grad_() for _ in range(toys)]
+    twin.param_groups = [next(group for group in twin.param_groups if group["params"]) | {"params": tensors}]
+    twin.param_groups[0]["lr"] = 0.1  # a warm-up may have it at 0
+    with torch.random.fork_rng(devices=[]):
+        for step in range(4):
+            for index, tensor in enumerate(tensors):
+                torch.default_generator.manual_seed(2 * step + index)
+                tensor.grad = (1 + torch.rand_like(tensor)) * 10 ** (index + step % 2)
+            torch.default_generator.manual_seed(step)
+            twin.step()
+    return tensors[0].detach()
+
+
+def cost_of_update(optimizer: Optimizer, shape: torch.Size) -> float:
+    """In proportion to the arithmetic, for sharing whole tensors evenly among their owners."""
+    if isinstance(optimizer, torch.optim.Muon):
+        return shape.numel() * min(shape)
+    if isinstance(optimizer, Shampoo):
+        block = optimizer.defaults["block_size"]
+        return shape.numel() * (min(shape[0], block) + min(math.prod(shape[1:]), block))
+    return shape.numel()
 
 
 def states_per_weight(optimizer: Optimizer) -> int:
@@ -31,4 +92,6 @@ def states_per_weight(optimizer: Optimizer) -> int:
         return 0  # a row and a column for each matrix
     if isinstance(optimizer, Lion | torch.optim.Adagrad | torch.optim.ASGD | torch.optim.Muon):
         return 1
+    if isinstance(optimizer, Shampoo):
+        return 6  # Adam's two, and for square blocks two statistics and their roots
     return 2 + bool(group.get("amsgrad"))

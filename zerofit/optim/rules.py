@@ -25,6 +25,7 @@ tensors and the rule's coefficients."""
 def _advance(state: dict[str, Any]) -> float:
     if "step" not in state:
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+    state["step"] = state["step"].cpu()  # torch's fused optimizers keep it on the device, where reading it waits
     return float(state["step"].add_(1))
 
 

@@ -35,7 +35,7 @@ Pieces = Mapping[Tensor, Piece]
 class Stepper:
     def __init__(self, optimizer: Optimizer, kernels: Kernels | None) -> None:
         self.optimizer = optimizer
-        self.kernels = kernels
+        self._kernels = kernels
         self._stepping = False
         self._handles = [
             optimizer.register_step_pre_hook(self._refuse_direct_step),
@@ -53,8 +53,8 @@ class Stepper:
         # A user's step hook expects to find the gradients on the parameters.
         watched = torch_internals.step_hook_count(self.optimizer) > 1
         all_fp32 = all(piece.master.dtype is torch.float32 for piece in pieces.values())
-        if self.kernels and rule and all_fp32 and not watched:
-            self._kernel_step(self.kernels, *rule, pieces, scale)
+        if self._kernels and rule and all_fp32 and not watched:
+            self._kernel_step(self._kernels, *rule, pieces, scale)
             pieces = {}  # an empty step still tells torch's schedulers that there was one
         self._torch_step(pieces, scale)
 

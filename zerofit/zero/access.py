@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zerofit import torch_internals
 from zerofit.errors import ZerofitError
 from zerofit.zero.flat import Flat
 from zerofit.zero.model import ShardedModel
@@ -30,11 +29,6 @@ def _parameters_of(model: ShardedModel, things: Sequence[Any]) -> list[Tensor]:
     return [parameter for parameter in model.places if parameter in found]
 
 
-def _versions(parameters: list[Tensor]) -> list[int]:
-    with torch_internals.unguarded():
-        return [torch_internals.version_of(parameter) for parameter in parameters]
-
-
 @contextmanager
 def gathered(model: ShardedModel, things: Sequence[Any]) -> Iterator[None]:
     parameters = _parameters_of(model, things or [model.module])
@@ -51,26 +45,13 @@ def gathered(model: ShardedModel, things: Sequence[Any]) -> Iterator[None]:
                 weights.residency.hold(unit, may_write=True)
                 exits.callback(weights.residency.let_go, unit)
             exits.enter_context(weights.saved.watching())
-        before = _versions(parameters)
         try:
             yield
         except Exception as error:
             model.world.sequencer.announce(error)
             raise
-        written = [at for at, version in enumerate(_versions(parameters)) if version != before[at]]
-        _agree_on_values(model, parameters, model.meet("the end of engine.gathered()", written))
-
-
-def _agree_on_values(model: ShardedModel, parameters: list[Tensor], written: dict[int, list[int]]) -> None:
-    """Each parameter gets the values of the first rank that wrote it; of rank 0 if no write was seen."""
-    sources = {at: rank for rank, positions in reversed(written.items()) for at in positions}
-    for at, parameter in enumerate(parameters if model.world.size > 1 else ()):
-        values = parameter.data.contiguous()
-        model.transport.broadcast(values, sources.get(at, 0), f"sharing {model.name_of(parameter)}")
-        parameter.data = values
-    model.fence()
-    model.keep_writes()
-    model.fence()
+        model.meet_and_keep_writes("the end of engine.gathered()", suspects=parameters)
+        model.fence()
 
 
 def whole_of(model: ShardedModel, flat: Flat, owned: Tensor) -> Tensor:
@@ -83,8 +64,7 @@ def whole_of(model: ShardedModel, flat: Flat, owned: Tensor) -> Tensor:
 
 
 def full_state_dict(model: ShardedModel, *, rank0_only: bool) -> dict[str, Any]:
-    model.meet("engine.full_state_dict()")
-    model.keep_writes()
+    model.meet_and_keep_writes("engine.full_state_dict()")
     keeps = model.world.rank == 0 or not rank0_only
     values: dict[Tensor, Tensor] = {}
     for flat in model.flats:

@@ -1,22 +1,20 @@
 """Adds up one flat's gradients, over micro-batches and over ranks.
 
-At any time, what the ranks hold in `local` and `total` adds up to the gradient. A reduction only moves values from
-the first to the second, so it can be repeated when a late gradient arrives.
+At any time, what the ranks have not yet sent and what they hold in `total` adds up to the gradient. A reduction only
+moves values from the first to the second, so it can be repeated when a late gradient arrives.
 """
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Container, Sequence
 
 import torch
 from torch import Tensor
 
-from zerofit.comm.transport import Transport
+from zerofit.comm.transport import Transport, Wait
 from zerofit.device import allocate
 from zerofit.zero.flat import Flat
 from zerofit.zero.pool import Pools
-
-Finish = Callable[[], None]
 
 
 def _add_up(total: Tensor, addends: Sequence[Tensor], *, overwrite: bool) -> None:
@@ -31,8 +29,12 @@ def _add_up(total: Tensor, addends: Sequence[Tensor], *, overwrite: bool) -> Non
         total.add_(addend)
 
 
+def _write(view: Tensor, gradient: Tensor) -> None:
+    view.zero_().add_(gradient) if gradient.is_sparse else view.copy_(gradient)
+
+
 class Accumulator(ABC):
-    """No buffer is ever cleared: `_filled` and `has_total` say which parts mean something."""
+    """No buffer is ever cleared: `has_total` and `_unsent` say which parts mean something."""
 
     total: Tensor
     """This rank's shard of the sum over all ranks."""
@@ -41,52 +43,48 @@ class Accumulator(ABC):
         self.flat, self._transport = flat, transport
         self._staging, self._inboxes = pools.find(flat.plan, "staging"), pools.find(flat.plan, "inbox")
         self._padding = list(flat.layout.padding())
-        self._filled: set[int] = set()
+        self._unsent: dict[int, Tensor] = {}
         self.has_total = False
         self.used: set[int] = set()
         """The parameters that had a gradient on this rank since the last step."""
 
     @property
     def has_unsent(self) -> bool:
-        return bool(self._filled)
+        return bool(self._unsent)
 
     @abstractmethod
-    def _local(self) -> Tensor:
-        """The whole buffer for this rank's own gradients."""
+    def add(self, position: int, gradient: Tensor) -> None:
+        """The accumulator may keep `gradient`."""
 
     @abstractmethod
-    def send(self, wanted: bool, activity: str) -> Finish:
+    def send(self, wanted: bool, activity: str) -> Wait:
         """Start the reduction. If it is not `wanted`, this rank only serves the others."""
 
-    def add(self, position: int, gradient: Tensor) -> None:
-        view = self.flat.view(self._local(), position)
-        if position in self._filled:
-            view.add_(gradient)
-        elif gradient.is_sparse:
-            view.zero_().add_(gradient)
-        else:
-            view.copy_(gradient)
-        self._filled.add(position)
+    def mark_used(self, position: int) -> None:
+        """Before a write to `total`, when nothing is unsent."""
+        if not self.has_total:
+            self.total.zero_()
+        self.has_total = True
         self.used.add(position)
 
     def drop(self, position: int) -> None:
         self.used.discard(position)
-        self._filled.discard(position)
+        self._unsent.pop(position, None)
         if self.has_total and (fragment := self.flat.layout.fragment(position, self.flat.shard)):
             self.total[fragment.in_span].zero_()
 
     def clear(self) -> None:
         self.used.clear()
-        self._filled.clear()
+        self._unsent.clear()
         self.has_total = False
 
-    def _zero_the_unfilled(self, local: Tensor) -> None:
+    def _zero_all_but(self, positions: Container[int], whole: Tensor) -> None:
         layout = self.flat.layout
-        missing = (layout.span(position) for position in range(len(layout.sizes)) if position not in self._filled)
+        missing = (layout.span(position) for position in range(len(layout.sizes)) if position not in positions)
         for span in (*missing, *self._padding):
-            local[span].zero_()
+            whole[span].zero_()
 
-    def _reduce(self, outgoing: Tensor, activity: str, *, overwrite: bool) -> Finish:
+    def _reduce(self, outgoing: Tensor, activity: str, *, overwrite: bool) -> Wait:
         layout = self.flat.layout
         inbox = self._inboxes.take(layout.size - layout.shard_size) if self._inboxes else None
         deliver = functools.partial(_add_up, self.total, overwrite=overwrite)
@@ -104,33 +102,25 @@ class Accumulator(ABC):
 
 
 class ShardedAccumulator(Accumulator):
-    """Keeps only its shard. A unit's gradients wait in a borrowed buffer until backward moves on."""
+    """Keeps only its shard. Gradients wait as autograd made them until backward moves on to another unit."""
 
     def __init__(self, flat: Flat, pools: Pools, transport: Transport) -> None:
         super().__init__(flat, pools, transport)
         self._pool = pools.of(flat.plan, "staging")
         self.total = allocate(flat.layout.shard_size, flat.master.dtype, flat.master.device)
-        self._borrowed: Tensor | None = None
 
-    def _local(self) -> Tensor:
-        if self._borrowed is None:
-            self._borrowed = self._pool.take(self.flat.layout.size)
-        return self._borrowed
+    def add(self, position: int, gradient: Tensor) -> None:
+        earlier = self._unsent.get(position)
+        self._unsent[position] = gradient if earlier is None else earlier.to_dense() + gradient
+        self.used.add(position)
 
-    def send(self, wanted: bool, activity: str) -> Finish:
-        if wanted:
-            outgoing, self._borrowed = self._local(), None
-            self._zero_the_unfilled(outgoing)
-            self._filled.clear()
-        else:
-            outgoing = self._pool.take(self.flat.layout.size).zero_()
+    def send(self, wanted: bool, activity: str) -> Wait:
+        outgoing, gradients = self._pool.take(self.flat.layout.size), self._unsent if wanted else {}
+        self._zero_all_but(gradients, outgoing)
+        while gradients:
+            position, gradient = gradients.popitem()  # the newest is the likeliest to be in the cache
+            _write(self.flat.view(outgoing, position), gradient)
         return self._reduce(outgoing, activity, overwrite=not self.has_total)
-
-    def clear(self) -> None:
-        super().clear()
-        if self._borrowed is not None:
-            self._pool.give(self._borrowed)
-        self._borrowed = None
 
 
 class WholeAccumulator(Accumulator):
@@ -140,19 +130,25 @@ class WholeAccumulator(Accumulator):
         super().__init__(flat, pools, transport)
         self.whole = transport.allocate(flat.layout.size, flat.master.dtype, flat.master.device)
         self.total = self.whole[flat.shard]
+        self._views = [flat.view(self.whole, position) for position in range(len(flat.parameters))]
 
-    def _local(self) -> Tensor:
-        if self.has_total:  # what was sent is now in its owner's total, and must not be sent again
+    def _reopen(self) -> None:
+        """What was sent is now in its owner's total, and must not be sent again."""
+        if self.has_total:
             self.whole[: self.flat.shard.start].zero_()
             self.whole[self.flat.shard.stop :].zero_()
-            self._filled = set(range(len(self.flat.parameters)))
-            self.has_total = False
-        return self.whole
+            self._unsent, self.has_total = dict(enumerate(self._views)), False
 
-    def send(self, wanted: bool, activity: str) -> Finish:
-        outgoing = self._local()
-        self._zero_the_unfilled(outgoing)
-        self._filled.clear()
-        if self._staging:
-            outgoing = self._staging.take(self.flat.layout.size).copy_(outgoing)
+    def add(self, position: int, gradient: Tensor) -> None:
+        self._reopen()
+        view = self._views[position]
+        view.add_(gradient) if position in self._unsent else _write(view, gradient)
+        self._unsent[position] = view
+        self.used.add(position)
+
+    def send(self, wanted: bool, activity: str) -> Wait:
+        self._reopen()
+        self._zero_all_but(self._unsent, self.whole)
+        self._unsent.clear()
+        outgoing = self._staging.take(self.flat.layout.size).copy_(self.whole) if self._staging else self.whole
         return self._reduce(outgoing, activity, overwrite=True)

@@ -1,17 +1,16 @@
 """The one gradient path: from autograd into the accumulators, and from there to the rank that owns each shard."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.comm.sequencer import Sequencer
-from zerofit.comm.transport import Transport
+from zerofit.comm.transport import Transport, Wait
 from zerofit.errors import ZerofitError
-from zerofit.zero.accumulator import Accumulator, Finish, ShardedAccumulator, WholeAccumulator
+from zerofit.zero.accumulator import Accumulator, ShardedAccumulator, WholeAccumulator
 from zerofit.zero.flat import Flat, Unit
 from zerofit.zero.hidden import PLAIN_BACKWARD, HiddenGradient
 from zerofit.zero.pool import Pools
@@ -49,7 +48,7 @@ class Gradients:
             for unit in units
         ]
         self._numbers = [sequencer.register(reduction) for reduction in self._reductions]
-        self._in_flight: tuple[_Reduction, list[Finish]] | None = None
+        self._in_flight: tuple[_Reduction, list[Wait]] | None = None
         self._current: int | None = None
         self._sends_early = False
         self._factor: float | None = None
@@ -100,8 +99,8 @@ class Gradients:
         self.turn_to(index)
         if self._in_flight and self._in_flight[0] is self._reductions[index] and not self._sharded:
             self.finish()  # the reduction is still reading this very buffer
-        with torch.no_grad():
-            self.accumulators[flat].add(position, gradient if factor == 1 else gradient * factor)
+        gradient = gradient.detach()
+        self.accumulators[flat].add(position, gradient if factor == 1 else gradient * factor)
 
     def turn_to(self, index: int) -> None:
         """Backward has reached this unit, so it is most likely done with the one before."""
@@ -140,10 +139,16 @@ class Gradients:
                 if (self._hidden or found is not None) and flat in self.accumulators:
                     self.accumulators[flat].drop(position)
                 if found is not None and not isinstance(found, HiddenGradient):
-                    assigned.append((index, flat, position, found))
+                    assigned.append((index, flat, position, found.clone()))
         self._hidden = False
         for entry in reversed(assigned):
             self._add(*entry, self.loss_scale)
+
+    def settle_for_reading(self) -> None:
+        """Just before a meeting, after which the totals are the whole gradient."""
+        self.take_edits()
+        self.flush()
+        self._hide()
 
     def _hide(self) -> None:
         self._hidden = any(each.used or each.has_total for each in self.accumulators.values())
@@ -153,11 +158,16 @@ class Gradients:
                     hidden.zeroed = False
                     parameter.grad = hidden
 
-    def clear(self) -> None:
+    def clear(self, optimized: Container[Tensor] | None = None) -> None:
+        """A step clears what it has `optimized`. Other gradients stay hidden, so a second optimizer gets an error."""
         self.finish()
         for accumulator in self.accumulators.values():
             accumulator.clear()
         self._uncover()
+        with torch_internals.unguarded():
+            for *_, parameter, hidden in self._entries:
+                if optimized is not None and parameter not in optimized and parameter.requires_grad:
+                    parameter.grad = hidden
 
     def _uncover(self) -> None:
         self._hidden, self._current = False, None

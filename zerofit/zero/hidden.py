@@ -39,5 +39,6 @@ class HiddenGradient(Tensor):
             raise ZerofitError(f"{hidden[0].owner} {PLAIN_BACKWARD}")
         raise ZerofitError(
             f"The gradient of {hidden[0].owner} is held by the engine, in shards, so .grad has no values. "
-            "Clip with gradient_clipping in the config, and get the norm from engine.get_global_grad_norm()."
+            "To clip, set gradient_clipping in the config. To read or edit it, use engine.full_tensor() and "
+            "engine.set_full_tensor(). For a second optimizer, pass a list of both to zerofit.initialize."
         )

@@ -12,6 +12,10 @@ def _do_nothing(*_: Any) -> None:
     return None
 
 
+def takes_hooks(module: nn.Module) -> bool:
+    return not isinstance(module, torch.jit.ScriptModule)
+
+
 class ModuleHook:
     """Calls `action(module, *rest)`. torch.compile steps out of its graph for a boundary, and skips the others."""
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from zerofit.optim.combined import parts_of
 from zerofit.optim.kinds import states_per_weight
 from zerofit.zero.model import ShardedModel
 
@@ -54,8 +55,8 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def memory_report(model: ShardedModel) -> MemoryReport:
-    optimizer = model.updater.stepper.optimizer if model.updater else None
-    state = [value for entry in optimizer.state.values() for value in entry.values()] if optimizer else []
+    optimizers = parts_of(model.updater.optimizer) if model.updater else []
+    state = [value for optimizer in optimizers for entry in optimizer.state.values() for value in entry.values()]
     measured = {
         "weights": _bytes(flat.weights for flat in model.flats)
         // (model.world.size if model.policy.maps_weights else 1),
@@ -64,7 +65,7 @@ def memory_report(model: ShardedModel) -> MemoryReport:
         "optimizer": _bytes(value for value in state if isinstance(value, Tensor) and value.dim()),
         "pool": _bytes(model.pools.buffers()),
     }
-    states = states_per_weight(optimizer) if optimizer else 0
+    states = {p: states_per_weight(part) for part in optimizers for group in part.param_groups for p in group["params"]}
     planned = model.plan.bytes_by_kind(states)
     rows = tuple(MemoryRow(kind, "device", planned[kind], measured[kind]) for kind in planned)
     return MemoryReport(rows, model.plan.unsharded_bytes(states))

@@ -17,13 +17,15 @@ from zerofit.errors import ZerofitError
 from zerofit.ops.kernels import Kernels
 from zerofit.zero.flat import Flat, MappedFlat, Unit
 from zerofit.zero.gradients import Gradients
-from zerofit.zero.hooks import ModuleHook
+from zerofit.zero.hooks import ModuleHook, takes_hooks
 from zerofit.zero.plan import Plan
 from zerofit.zero.pool import Pools
+from zerofit.zero.replicated import replicate
 from zerofit.zero.saved import Place
 from zerofit.zero.units import ROOT
-from zerofit.zero.update import Selection, Updater
+from zerofit.zero.update import Reaches, Selection, Updater
 from zerofit.zero.weights import ShardedWeights
+from zerofit.zero.writes import Writes
 
 
 class ShardedModel:
@@ -48,7 +50,7 @@ class ShardedModel:
             for position, parameter in enumerate(flat.parameters)
         }
         self.unmanaged = {p: name for name, p in self.module.named_parameters() if p not in self.places}
-        self._replicate_the_rest()
+        replicate(self.module, self.unmanaged, transport, world.device)
 
         self.pools = Pools(plan.pools(), transport, world.device)
         self.gradients = Gradients(
@@ -68,28 +70,18 @@ class ShardedModel:
             )
         self.handles: list[Any] = [
             unit.module.register_forward_pre_hook(ModuleHook(functools.partial(self._note_path, unit), boundary=False))
-            for unit in (self.units if world.size > 1 else ())
+            for unit in self.units
+            if world.size > 1 and takes_hooks(unit.module)
         ]
+        self.writes = Writes(self.module, {parameter: self.name_of(parameter) for parameter in self.places}, transport)
+        self.handles += self.writes.handles
+        for unit in dict.fromkeys(self.places[parameter][0] for parameter in self.writes.merged):
+            if self.weights:  # for good: its rows differ by rank until the step merges them
+                self.weights.residency.fetch_together([unit])
+                self.weights.residency.hold(unit, may_write=True)
         self._stale_units: list[Unit] = []
         self.fence()
         world.models[number] = self
-
-    def _replicate_the_rest(self) -> None:
-        device, transport = self.world.device, self.transport
-        for parameter in self.unmanaged:
-            if parameter.device != device:
-                parameter.data = parameter.to(device).data
-        moved: dict[Tensor, Tensor] = {}
-        for path, module in self.module.named_modules():
-            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
-                if buffer not in moved:
-                    moved[buffer] = here = buffer.to(device)
-                    if self.world.size > 1 and torch_internals.is_plain(here) and here.numel():
-                        values = here.detach().contiguous()
-                        transport.broadcast(values, 0, f"receiving {path}.{name}")
-                        if not here.is_contiguous() and not torch.equal(values, here):
-                            moved[buffer] = values
-                setattr(module, name, moved[buffer])
 
     def _note_path(self, unit: Unit, module: nn.Module, _args: Any) -> None:
         if module.training or torch.is_grad_enabled():
@@ -99,8 +91,8 @@ class ShardedModel:
         _, flat, position = self.places[parameter]
         return flat.names[position]
 
-    def attach_optimizer(self, optimizer: torch.optim.Optimizer, kernels: Kernels | None) -> None:
-        self.updater = Updater(optimizer, self.gradients.accumulators, self.policy, self.transport, kernels)
+    def attach_optimizer(self, optimizer: torch.optim.Optimizer, reaches: Reaches, kernels: Kernels | None) -> None:
+        self.updater = Updater(optimizer, reaches, self.gradients.accumulators, self.policy, self.transport, kernels)
 
     def _all_models(self) -> list["ShardedModel"]:
         """A loss may flow through the other engines of this process too."""
@@ -148,11 +140,29 @@ class ShardedModel:
         """Gives the units that must stay resident, because something still looks at their weights."""
         return self.weights.residency.release_all() if self.weights else []
 
-    def keep_writes(self) -> None:
-        """Bring the shards up to date with the parameters. Only between a meeting and a fence or a collective."""
+    def meet_and_keep_writes(self, name: str, payload: Any = None, suspects: Sequence[Tensor] = ()) -> dict[int, Any]:
+        """A meeting after which the shards hold what was written to the parameters. Follow it with a collective."""
+        staying = self.release_all()
+        replies = self.meet(name, [payload, self.writes.seen(), staying])
+        self._stale_units = [
+            self.units[index] for index in sorted({i for *_, theirs in replies.values() for i in theirs})
+        ]
+        if self.writes.reconcile({rank: seen for rank, (_, seen, _) in replies.items()}, suspects):
+            self.fence()
         for flat in () if self.weights else self.flats:
             flat.keep_writes()
         self.release_all()
+        return {rank: theirs for rank, (theirs, *_) in replies.items()}
+
+    def set_compute_weights(self, flat: Flat, position: int, values: Tensor) -> None:
+        if fragment := flat.layout.fragment(position, flat.owned):
+            flat.weights[fragment.in_span] = values.view(-1)[fragment.in_parameter]
+        if flat.whole is not None and not self.policy.maps_weights:
+            flat.view(flat.whole, position).copy_(values)
+        with torch_internals.unguarded():
+            torch.autograd.graph.increment_version(flat.parameters[position])
+        self.writes.forget()
+        self.fence()
 
     def fence(self) -> None:
         """After writing to shared weights, and before any rank reads them again."""
@@ -164,20 +174,17 @@ class ShardedModel:
         accumulators = self.gradients.accumulators
         try:
             self._all_models()
-            optimized = self._check_optimized(updater.stepper.parameters())
+            optimized = self._check_optimized(updater.parameters())
             self.gradients.take_edits()
             self.gradients.flush()
-            staying = self.release_all()
         except Exception as error:
             self.world.sequencer.announce(error)
             raise
         used = [sum(1 << position for position in accumulator.used) for accumulator in accumulators.values()]
-        replies = self.meet("engine.step()", [[hex(mask) for mask in used], staying]).values()
-        self.keep_writes()
-        self._stale_units = [self.units[index] for index in sorted({i for _, theirs in replies for i in theirs})]
+        replies = self.meet_and_keep_writes("engine.step()", [hex(mask) for mask in used]).values()
         selection: Selection = {}
         for at, flat in enumerate(accumulators):
-            mask = functools.reduce(int.__or__, (int(masks[at], 16) for masks, _ in replies))
+            mask = functools.reduce(int.__or__, (int(masks[at], 16) for masks in replies))
             positions = [i for i, parameter in enumerate(flat.parameters) if mask >> i & 1 and parameter in optimized]
             if positions:
                 selection[flat] = positions
@@ -204,6 +211,7 @@ class ShardedModel:
         guards: AbstractContextManager[None] = self.weights.residency.unguarded() if self.weights else nullcontext()
         with guards:
             updater.update(selection, scale)
+        self.writes.forget()
         self.fence()
         if self.weights and self._stale_units:  # whoever still looks at these must see the new weights
             self.weights.residency.fetch_together(self._stale_units)
@@ -214,7 +222,7 @@ class ShardedModel:
             handle.remove()
         self.gradients.close()
         if self.updater:
-            self.updater.stepper.close()
+            self.updater.close()
         if self.weights:
             self.weights.close()
 

@@ -4,7 +4,7 @@ At a step, the fragments of its gradient and its master weights travel to the ow
 """
 
 import heapq
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -24,10 +24,11 @@ def balance(costs: Sequence[float], ranks: int) -> list[int]:
 
 
 class Owners:
-    def __init__(self, flats: Sequence[Flat], transport: Transport, cost: Callable[[torch.Size], float]) -> None:
+    def __init__(self, flats: Sequence[Flat], transport: Transport, costs: dict[Tensor, float]) -> None:
+        """Parameters without a cost go to rank 0."""
         self._transport, self._rank, self._ranks = transport, transport.link.rank, transport.link.size
-        owners = iter(balance([cost(shape) for flat in flats for shape in flat.shapes], self._ranks))
-        self.of = {flat: [next(owners) for _ in flat.shapes] for flat in flats}
+        owners = dict(zip(costs, balance(list(costs.values()), self._ranks), strict=True))
+        self.of = {flat: [owners.get(parameter, 0) for parameter in flat.parameters] for flat in flats}
 
     def _between(self, flat: Flat, positions: Sequence[int], holder: int, owner: int) -> list[Fragment]:
         shard, owners = flat.layout.shard(holder), self.of[flat]

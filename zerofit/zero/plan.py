@@ -1,13 +1,15 @@
 """What a rank will allocate, worked out from shapes alone. The buffers are made from this same plan."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from zerofit.errors import ConfigError
 from zerofit.zero.layout import Layout
 from zerofit.zero.policy import Policy
 from zerofit.zero.units import ROOT, UnitMembers, find_units
@@ -16,7 +18,7 @@ Purpose = Literal["gather", "staging", "inbox"]
 
 
 class PoolKey(NamedTuple):
-    """Flats that are alike share the slots of a pool. The root is in use all the time, so it has its own."""
+    """Flats that are alike share the slots of a pool. The root stays gathered all the time, so it has its own."""
 
     purpose: Purpose
     dtype: torch.dtype
@@ -39,7 +41,7 @@ class FlatPlan:
     in_root: bool
 
     def pool_key(self, purpose: Purpose) -> PoolKey:
-        return PoolKey(purpose, self.dtype, self.trainable, self.in_root and purpose != "inbox")
+        return PoolKey(purpose, self.dtype, self.trainable, self.in_root and purpose == "gather")
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,7 @@ class Plan:
             yield "gather", PoolPlan(1 if flat.in_root else 1 + policy.prefetch, layout.size, flat.dtype)
         if not flat.trainable:
             return
-        if policy.shard_gradients:  # one fills while the other is on its way
-            yield "staging", PoolPlan(1 if flat.in_root else 2, layout.size, wire)
-        elif self.ranks > 1 and wire != policy.master_dtype(flat.dtype):
+        if policy.shard_gradients or (self.ranks > 1 and wire != policy.master_dtype(flat.dtype)):
             yield "staging", PoolPlan(1, layout.size, wire)
         if self.ranks > 1 and self.needs_inbox and not policy.shared_memory:
             yield "inbox", PoolPlan(1, layout.size - layout.shard_size, wire)
@@ -90,8 +90,8 @@ class Plan:
             size * dtype.itemsize for slots, size, dtype in self.pools().values() for _ in range(slots)
         ]
 
-    def bytes_by_kind(self, optimizer_states: int) -> dict[str, int]:
-        """For one rank, with an optimizer that keeps that many values for each weight."""
+    def bytes_by_kind(self, optimizer_states: Mapping[Tensor, int]) -> dict[str, int]:
+        """For one rank, given how many values the optimizer keeps for each weight of each parameter."""
         policy, total = self.policy, dict.fromkeys(("weights", "gradients", "master", "optimizer"), 0)
         for flat in self.flats():
             kept = {True: flat.layout.shard_size, False: flat.layout.size}
@@ -100,10 +100,11 @@ class Plan:
             if flat.trainable:
                 total["gradients"] += kept[policy.shard_gradients] * master.itemsize
                 total["master"] += kept[policy.shard_optimizer] * master.itemsize * (master != flat.dtype)
-                total["optimizer"] += kept[policy.shard_optimizer] * master.itemsize * optimizer_states
+                states = sum(optimizer_states.get(p, 0) * p.numel() for p in flat.parameters.values())
+                total["optimizer"] += states * master.itemsize // (self.ranks if policy.shard_optimizer else 1)
         return total | {"pool": sum(slots * size * dtype.itemsize for slots, size, dtype in self.pools().values())}
 
-    def unsharded_bytes(self, optimizer_states: int) -> int:
+    def unsharded_bytes(self, optimizer_states: Mapping[Tensor, int]) -> int:
         policy = replace(self.policy, shard_optimizer=False, shard_gradients=False, shard_weights=False)
         by_kind = replace(self, policy=policy).bytes_by_kind(optimizer_states)
         return sum(by_kind.values()) - by_kind["pool"]
@@ -115,10 +116,24 @@ def _kept_as_they_are(model: nn.Module) -> set[nn.Parameter]:
     return {parameter for module in norms for parameter in module.parameters(recurse=False)}
 
 
+def _named_by(model: nn.Module, patterns: tuple[str, ...]) -> set[nn.Parameter]:
+    named, found = dict(model.named_parameters(remove_duplicate=False)), set()
+    for pattern in patterns:
+        if not (names := [name for name in named if fnmatchcase(name, pattern)]):
+            raise ConfigError(
+                f'data_types.fp32_parameters: "{pattern}" matches no parameter. A pattern must match a whole name, '
+                f'such as "{next(reversed(named), "")}"; * stands for any text.'
+            )
+        found |= {named[name] for name in names}
+    return found
+
+
 def make_plan(model: nn.Module, policy: Policy, ranks: int, *, trains: bool, needs_inbox: bool) -> Plan:
-    kept = _kept_as_they_are(model)
+    kept, in_fp32 = _kept_as_they_are(model), _named_by(model, policy.fp32_parameters)
 
     def compute_dtype(parameter: nn.Parameter) -> torch.dtype:
+        if parameter in in_fp32:
+            return policy.master_dtype(parameter.dtype)
         castable = parameter.is_floating_point() and parameter not in kept
         return policy.compute_dtype if policy.compute_dtype and castable else parameter.dtype
 

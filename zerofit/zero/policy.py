@@ -14,6 +14,8 @@ class Policy:
     """The ranks are CPU processes on one host, and read each other's buffers in place."""
     compute_dtype: torch.dtype | None = None
     """None leaves each parameter its own."""
+    fp32_parameters: tuple[str, ...] = ()
+    """Name patterns of the exceptions to `compute_dtype`."""
     wire_dtype: torch.dtype | None = None
     """The type in which gradients travel. None is that of the compute weights."""
     prefetch: int = 1

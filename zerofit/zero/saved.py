@@ -38,6 +38,9 @@ class SavedWeights:
         hooks = torch_internals.innermost_saved_tensor_hooks()
         return hooks is not None and hooks[0] is self._innermost
 
+    def has_other_hooks(self) -> bool:
+        return torch_internals.innermost_saved_tensor_hooks() is not None and not self.are_watched()
+
     @contextmanager
     def watching(self) -> Iterator[None]:
         if self.are_watched() or not torch_internals.saved_tensor_hooks_allowed():

@@ -7,6 +7,7 @@ from torch import nn
 
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
+from zerofit.zero.hooks import takes_hooks
 
 ROOT = 0
 # Where no list of blocks shows the way, a part is cut further while it holds more than this share of the model,
@@ -31,11 +32,12 @@ def _size(module: nn.Module) -> int:
 
 
 def _children(name: str, module: nn.Module) -> Iterator[Named]:
-    return ((f"{name}.{key}".lstrip("."), child) for key, child in module.named_children())
+    children = module.named_children() if takes_hooks(module) else ()
+    return ((f"{name}.{key}".lstrip("."), child) for key, child in children)
 
 
 def _can_run(module: nn.Module) -> bool:
-    return type(module).forward is not nn.Module.forward
+    return takes_hooks(module) and type(module).forward is not nn.Module.forward
 
 
 def _listed_blocks(name: str, module: nn.Module, listed: bool = False) -> Iterator[Named]:

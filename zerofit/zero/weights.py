@@ -21,7 +21,7 @@ from zerofit import torch_internals
 from zerofit.comm.sequencer import CallKey, Sequencer
 from zerofit.errors import ZerofitError
 from zerofit.zero.flat import Unit
-from zerofit.zero.hooks import ModuleHook, WrappedMethod, tensors_in
+from zerofit.zero.hooks import ModuleHook, WrappedMethod, takes_hooks, tensors_in
 from zerofit.zero.pool import Pools
 from zerofit.zero.released import Guard, name_of
 from zerofit.zero.residency import Residency
@@ -72,7 +72,7 @@ class ShardedWeights:
         unit_of = {module: unit for unit in self._units for module in unit.module.modules()}
         for name, module in root.module.named_modules():
             unit = unit_of[module]
-            if next(module.parameters(), None) is None:
+            if next(module.parameters(), None) is None or not takes_hooks(module):
                 continue
             boundary = module is unit.module
             enter = ModuleHook(functools.partial(self._enter, name, unit), boundary=boundary)
@@ -111,8 +111,10 @@ class ShardedWeights:
                 self._enter_backward()
             elif not top:
                 exits.enter_context(self._call(f"{name} {module.training} {torch.is_grad_enabled()}"))
-            exits.enter_context(self.residency.holding(unit, prefetch=True))
-            exits.enter_context(self.saved.watching())
+            # A checkpoint inside a block must see the same saved tensors when it runs a part of the block again.
+            if module is unit.module or not self.saved.has_other_hooks():
+                exits.enter_context(self.residency.holding(unit, prefetch=True))
+                exits.enter_context(self.saved.watching())
             if module is not unit.module:  # a lasting hook would make torch.compile tell equal blocks apart
                 exits.enter_context(self._call_leave_after(module, boundary=False))
             first_node = torch_internals.next_node_number()
@@ -127,6 +129,11 @@ class ShardedWeights:
         self._frames.pop()
         # torch calls this hook from its `except` clause if the forward raised.
         if (error := sys.exc_info()[1]) is not None and error is not frame.error_before:
+            if "saved tensor hooks" in str(error):  # all that torch.func's own error says
+                error.args = (
+                    f"{frame.unit.name} uses torch.func.grad, vjp, jacrev or hessian, which cannot run where weights "
+                    "are released. Use torch.autograd.grad or torch.autograd.functional, or stage 2.",
+                )
             frame.exits.__exit__(type(error), error, error.__traceback__)
             return
         torch.clear_autocast_cache()  # it would keep a copy of every unit's weights

@@ -1,0 +1,111 @@
+"""One parameter's whole master weights, gradient or optimizer state, to read or to replace."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zerofit.errors import ZerofitError
+from zerofit.zero.flat import Flat
+from zerofit.zero.model import ShardedModel
+
+
+class WholeTensor:
+    """Making one is a meeting of all ranks. `kind` is "weight", "gradient", or a key of the optimizer's state."""
+
+    def __init__(self, model: ShardedModel, parameter: Tensor | str, kind: str, call: str) -> None:
+        self._model, self._kind = model, kind
+        _, self._flat, self._position = model.places[self._find(parameter)]
+        self._name, self._shape = self._flat.names[self._position], self._flat.shapes[self._position]
+        self._activity = f"{call} for the {kind} of {self._name}"
+        if kind != "weight" and not self._flat.plan.trainable:
+            raise ZerofitError(f"{self._name} is frozen, so it has no {kind}.")
+        if kind == "gradient":
+            model.gradients.settle_for_reading()
+        self._replies = {
+            rank: reply for rank, reply in model.meet_and_keep_writes(self._activity, self._holding()).items() if reply
+        }
+
+    def _find(self, parameter: Tensor | str) -> Tensor:
+        named = dict(self._model.module.named_parameters(remove_duplicate=False))
+        found = named.get(parameter) if isinstance(parameter, str) else parameter
+        if found is None or found not in self._model.places:
+            what = repr(parameter) if isinstance(parameter, str) else f"a tensor of shape {tuple(parameter.shape)}"
+            raise ZerofitError(f"This engine shards no parameter like {what}. See model.named_parameters().")
+        return found
+
+    def _state(self) -> dict[str, Any]:
+        assert self._model.updater
+        return self._model.updater.state_of(self._flat.parameters[self._position])
+
+    def _holding(self) -> Any:
+        """What this rank has. For state that is not cut into fragments: its shape and dtype."""
+        if self._kind == "weight":
+            return "fragments"
+        if self._kind == "gradient":
+            return self._position in self._model.gradients.accumulators[self._flat].used and "fragments"
+        if (value := self._state().get(self._kind)) is None:
+            return None
+        value, updater = torch.as_tensor(value), self._model.updater
+        in_fragments = value.dim() and updater and not updater.has_owner(self._flat.parameters[self._position])
+        return "fragments" if in_fragments else [value.shape, str(value.dtype).removeprefix("torch.")]
+
+    def _fragment(self, flat: Flat) -> tuple[Tensor, slice] | None:
+        """This rank's memory for its fragment, and the elements of the parameter that it stands for."""
+        fragment = flat.layout.fragment(self._position, flat.shard if self._kind == "gradient" else flat.owned)
+        if fragment is None:
+            return None
+        if self._kind == "gradient":
+            return self._model.gradients.accumulators[flat].total[fragment.in_span], fragment.in_parameter
+        held = flat.master[fragment.in_span] if self._kind == "weight" else self._state()[self._kind]
+        return held, fragment.in_parameter
+
+    def _gradient_scale(self) -> float:
+        return self._model.gradients.loss_scale * self._model.world.size if self._kind == "gradient" else 1
+
+    def _require_state(self) -> tuple[int, Any]:
+        if not self._replies:
+            raise ZerofitError(
+                f'{self._name} has no optimizer state {self._kind!r}. Ask for "weight", "gradient", or a key that '
+                'the optimizer keeps, such as "exp_avg"; those appear with the first step.'
+            )
+        return next(iter(self._replies.items()))
+
+    def read(self) -> Tensor | None:
+        flat, model = self._flat, self._model
+        if self._kind == "gradient" and not self._replies:
+            return None
+        holder, holding = self._require_state()
+        if holding != "fragments":
+            whole = torch.empty(holding[0], dtype=getattr(torch, holding[1]), device=model.world.device)
+            if model.world.rank == holder:
+                whole.copy_(torch.as_tensor(self._state()[self._kind]))
+            model.transport.broadcast(whole, holder, self._activity)
+            return whole
+        flat.sync_master()
+        whole = flat.master.new_zeros(self._shape.numel())
+        if fragment := self._fragment(flat):
+            whole[fragment[1]] = fragment[0]
+        if self._kind == "gradient" or model.policy.shard_optimizer:
+            model.transport.all_reduce(whole, self._activity)  # all other ranks add zeros
+        model.fence()
+        return whole.view(self._shape) / self._gradient_scale()
+
+    def write(self, value: Tensor) -> None:
+        flat, model = self._flat, self._model
+        holding: Any = "fragments" if self._kind == "gradient" else self._require_state()[1]
+        shape = self._shape if holding == "fragments" else torch.Size(holding[0])
+        if value.shape != shape:
+            raise ZerofitError(f"The {self._kind} of {self._name} has shape {tuple(shape)}, not {tuple(value.shape)}.")
+        value = value.detach().to(model.world.device, flat.master.dtype, copy=True).contiguous()
+        model.transport.broadcast(value, 0, self._activity)
+        if holding != "fragments":
+            if (held := self._state().get(self._kind)) is not None:
+                self._state()[self._kind] = held.copy_(value) if isinstance(held, Tensor) else type(held)(value.item())
+            return
+        if self._kind == "gradient":
+            model.gradients.accumulators[flat].mark_used(self._position)
+        if fragment := self._fragment(flat):
+            fragment[0].copy_(value.view(-1)[fragment[1]] * self._gradient_scale())
+        if self._kind == "weight":
+            model.set_compute_weights(flat, self._position, value)
