@@ -23,13 +23,29 @@ _ROLL_CALL_SECONDS = 2.0
 _NEVER_SENT = 1 << 20
 
 
+@contextlib.contextmanager
+def _new_threads_do_not_preempt() -> Iterator[None]:
+    """gloo's socket thread spins on a lock that a sender holds. If it wakes on the sender's core and pushes it
+    aside, it spins for a whole time slice. Threads inherit the scheduling policy that forbids this."""
+    changed = False
+    with contextlib.suppress(AttributeError, OSError):
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            changed = True
+    try:
+        yield
+    finally:
+        if changed:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 class Link:
     """Every wait has a deadline. After one fails the link is dead, and each later use raises the same error."""
 
     def __init__(self, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.timeout = timeout
-        with reachable_gloo():
+        with reachable_gloo(), _new_threads_do_not_preempt():
             self.group: Any = dist.new_group(backend="gloo", timeout=timeout)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._store: Any = dist.PrefixStore(f"zerofit/{attempt}", self.group.get_group_store())
