@@ -18,8 +18,10 @@ test-gpu: .venv/dev
 # RACE holds flags for the race, as in: make bench RACE="--device cuda --ranks 8"
 bench: .venv/bench
 	$(BIN)/python benchmarks/race.py $(RACE)
-	$(BIN)/python benchmarks/race.py $(RACE) --tokens 512 --no-memory --only floor ddp zerofit3 zerofit3-gloo
+	$(BIN)/python benchmarks/race.py $(RACE) --name 512-tokens --tokens 512 --no-memory --only floor ddp zerofit3 zerofit3-gloo
+	$(BIN)/python benchmarks/race.py $(RACE) --name offload --no-memory --only deepspeed2-offload zerofit2-offload
 	$(BIN)/python benchmarks/optimizer_step.py
+	$(BIN)/python benchmarks/disk_offload.py
 	CUDA_VISIBLE_DEVICES= $(BIN)/zerofit launch --num-procs 2 benchmarks/scaling.py
 
 lint: .venv/dev

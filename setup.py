@@ -19,8 +19,7 @@ class BuildWithOps(build_py):
 
         folder = Path(self.build_lib, "zerofit", "ops", builder.PREBUILT.name)
         folder.mkdir(exist_ok=True)
-        for instruction_set in toolchain.instruction_sets():
-            recipe = toolchain.cpu_recipe(instruction_set)
+        for recipe in (*map(toolchain.cpu_recipe, toolchain.instruction_sets()), toolchain.io_recipe()):
             builder.build(recipe, toolchain.find_cxx(), folder / builder.library_name(recipe))
 
 

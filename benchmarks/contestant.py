@@ -20,6 +20,7 @@ from gpt import GPT
 Step = Callable[[Tensor, Tensor], Tensor]
 ADAMW = {"lr": 1e-4, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01}
 WARM_UP_STEPS = 2
+UPDATE_SECONDS: list[float] = []
 
 
 def floor(model: nn.Module, _options: dict[str, Any], _device: torch.device) -> Step:
@@ -63,7 +64,9 @@ def _engine_step(engine: Any) -> Step:
     def step(tokens: Tensor, targets: Tensor) -> Tensor:
         loss: Tensor = engine(tokens, targets)
         engine.backward(loss)
+        start = time.perf_counter()
         engine.step()
+        UPDATE_SECONDS.append(time.perf_counter() - start)
         return loss
 
     return step
@@ -83,14 +86,16 @@ def deepspeed(model: nn.Module, options: dict[str, Any], device: torch.device) -
     import deepspeed as library
 
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 10**7)
-    config = _config(stage=options["stage"], overlap_comm=device.type == "cuda", **buckets)
+    config = _config(stage=options["stage"], overlap_comm=device.type == "cuda", **buckets, **options.get("zero", {}))
     return _engine_step(library.initialize(model=model, model_parameters=model.parameters(), config=config)[0])
 
 
 def zerofit(model: nn.Module, options: dict[str, Any], _device: torch.device) -> Step:
     import zerofit as library
 
-    config = _config(stage=options["stage"]) | {"communication": options.get("communication", {})}
+    config = _config(stage=options["stage"], **options.get("zero", {})) | {
+        "communication": options.get("communication", {})
+    }
     return _engine_step(library.initialize(model, config))
 
 
@@ -124,7 +129,14 @@ def main() -> None:
     peak = memory.stop() if job["memory"] else 0
     if dist.get_rank() == 0:
         Path(job["result"]).write_text(
-            json.dumps({"seconds": seconds[WARM_UP_STEPS:], "loss": loss.item(), "peak": peak})
+            json.dumps(
+                {
+                    "seconds": seconds[WARM_UP_STEPS:],
+                    "loss": loss.item(),
+                    "peak": peak,
+                    "update": UPDATE_SECONDS[WARM_UP_STEPS:],
+                }
+            )
         )
     dist.destroy_process_group()
 

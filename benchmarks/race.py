@@ -24,6 +24,8 @@ class Contestant:
     options: dict[str, Any] = field(default_factory=dict)
     environment: dict[str, str] = field(default_factory=dict)
     cpu_only: bool = False
+    by_name_only: bool = False
+    update_seconds: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
     loss: float = 0
     peak: int = 0
@@ -46,6 +48,11 @@ def all_contestants() -> dict[str, Contestant]:
         for key, peer in peers.items()
         if key in ("ddp", "fsdp2", "deepspeed3")
     }
+    offload = {"stage": 2, "zero": {"offload_optimizer": {"device": "cpu", "pin_memory": False}}}
+    for library, name in (("deepspeed", "DeepSpeed"), ("zerofit", "zerofit")):
+        ours[f"{library}2-offload"] = Contestant(
+            f"{name} stage 2, optimizer on the host", library, offload, by_name_only=True
+        )
     return {"floor": Contestant("floor: forward and backward only", "floor"), **peers, **frugal, **ours}
 
 
@@ -95,27 +102,38 @@ def parse_arguments() -> argparse.Namespace:
     for name, default in numbers.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=name)
     parser.add_argument("--no-memory", action="store_true", help="skip the runs that measure memory")
+    parser.add_argument("--name", default="reference", help="for the files")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"), help="a folder")
     return parser.parse_args()
 
 
 def main() -> None:
     options = parse_arguments()
-    chosen = [c for key, c in all_contestants().items() if key in (options.only or [key])]
+    chosen = [
+        c for key, c in all_contestants().items() if (key in options.only if options.only else not c.by_name_only)
+    ]
     contestants = [c for c in chosen if options.device == "cpu" or not c.cpu_only]
     for index in range(options.rounds):
         # The malloc setting is here for its memory; one round shows what it costs.
         for contestant in (c for c in contestants if not index or c.environment != SMALL_MALLOC):
             measured = run(contestant, options, memory=False)
             contestant.seconds += measured["seconds"]
+            contestant.update_seconds += measured["update"]
             contestant.loss = measured["loss"]
             print(f"round {index + 1}: {contestant.name}: {with_spread(measured['seconds'])} s", file=sys.stderr)
     for contestant in () if options.no_memory else contestants:
         contestant.peak = run(contestant, options, memory=True)["peak"]
 
-    rows = [(c.name, with_spread(c.seconds), round(c.peak / MIB) or "", f"{c.loss:.4f}") for c in contestants]
-    name = f"race-{options.device}-{options.width}x{options.layers}-{options.tokens}"
-    publish(options.output, f"{name}.md", table(("", "step, s", "peak, MiB", "last loss"), rows))
+    # On a GPU, engine.step() returns before its work is done.
+    updates = [
+        with_spread(c.update_seconds) if c.update_seconds and options.device == "cpu" else "" for c in contestants
+    ]
+    rows = [
+        (c.name, with_spread(c.seconds), update, round(c.peak / MIB) or "", f"{c.loss:.4f}")
+        for c, update in zip(contestants, updates, strict=True)
+    ]
+    name = f"race-{options.name}"
+    publish(options.output, f"{name}.md", table(("", "step, s", "engine.step(), s", "peak, MiB", "last loss"), rows))
     if not options.no_memory:
         draw(contestants, options.output / f"{name}.png")
     losses = [c.loss for c in contestants if c.library != "floor"]

@@ -27,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--stage", type=int, default=3, help="ZeRO stage, 0 to 3")
     parser.add_argument("--bf16", action="store_true", help="compute in bf16")
+    parser.add_argument("--bf16-moments", action="store_true", help="keep AdamW's moments in bf16")
     parser.add_argument("--prompt", default="def ")
     options = parser.parse_args()
     if options.steps < 1 or not options.prompt:
@@ -67,7 +68,7 @@ def main() -> None:
     config = {
         "train_micro_batch_size_per_gpu": 8,
         "zero_optimization": {"stage": options.stage},
-        "bf16": {"enabled": options.bf16},
+        "bf16": {"enabled": options.bf16, "bf16_optimizer_states": options.bf16_moments},
         "optimizer": {"type": "AdamW", "params": {"lr": 2e-3, "betas": [0.9, 0.95], "weight_decay": 0.01}},
         "scheduler": {"type": "WarmupCosineLR", "params": schedule},
     }

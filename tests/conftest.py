@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.ranks import DEVICE, Ranks
-from tests.support.transports import TRANSPORTS
+from tests.support.transports import BOTH_KINDS
 
 REPOSITORY = Path(__file__).parent.parent
 
@@ -62,7 +62,7 @@ def ranks(request, ranks_of):
     return ranks_of(request.param)
 
 
-@pytest.fixture(params=TRANSPORTS)
+@pytest.fixture(params=BOTH_KINDS)
 def transport(request):
     return request.param
 

@@ -1,5 +1,8 @@
 """`zerofit.initialize`: builds the engine, and attaches what the config asks for."""
 
+import os
+from pathlib import Path
+
 from torch import nn
 
 from zerofit.config import ConfigSource, load_config
@@ -8,7 +11,12 @@ from zerofit.training.console import print_progress
 
 
 def initialize(
-    model: nn.Module, config: ConfigSource, *, optimizer: OptimizerSource = None, lr_scheduler: SchedulerSource = None
+    model: nn.Module,
+    config: ConfigSource,
+    *,
+    optimizer: OptimizerSource = None,
+    lr_scheduler: SchedulerSource = None,
+    weights: str | os.PathLike[str] | None = None,
 ) -> Engine:
     """Shard `model` across the ranks of this job, starting from rank 0's weights. Call it on every rank.
 
@@ -17,8 +25,11 @@ def initialize(
         config: A dict, a Config, or the path of a JSON or Hjson file.
         optimizer: One over the model's parameters, a list of such, or a function from the trainable ones to either.
         lr_scheduler: A scheduler, or a function from the optimizer to one. The engine steps it.
+        weights: A safetensors file or a Hugging Face folder to stream in. The model may be on the meta device.
     """
-    engine = build_engine(model, load_config(config), optimizer, lr_scheduler)
+    engine = build_engine(
+        model, load_config(config), optimizer, lr_scheduler, None if weights is None else Path(weights)
+    )
     if engine.config.steps_per_print:
         engine.add_step_observer(print_progress)
     return engine

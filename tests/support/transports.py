@@ -9,6 +9,8 @@ from zerofit.comm.transport import Transport
 from zerofit.comm.world import World
 
 TRANSPORTS = ["pairwise", "late", "shared"] if DEVICE == "cpu" else ["nccl"]
+# The first two differ only inside the transport, so most tests take the one that GPUs get.
+BOTH_KINDS = TRANSPORTS[-2:]
 
 
 def _same_bits(a, b):
@@ -20,9 +22,6 @@ class LateTransport(Transport):
 
     From an operation's start until its wait, its output is NaN, and its input must not change.
     """
-
-    def __init__(self, link):
-        super().__init__(link, link.group, link.group)
 
     def all_gather(self, whole, shard, activity):
         sent, received = shard.clone(), torch.empty_like(whole)
@@ -52,9 +51,6 @@ class LateTransport(Transport):
 
 class ImmediateTransport(Transport):
     """The same calls with no overlap: each operation is over when it returns."""
-
-    def __init__(self, link):
-        super().__init__(link, link.group, link.group)
 
     def all_gather(self, *arguments):
         super().all_gather(*arguments)()

@@ -27,6 +27,7 @@ from tests.support.parity import (
     train_sharded,
 )
 from tests.support.ranks import Raised
+from tests.support.transports import TRANSPORTS
 
 
 def by_path(path, **options):
@@ -81,6 +82,7 @@ CASES = {
 
 @every_stage
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_matches_plain_pytorch(three, transport, stage, name):
     assert_matches(three, CASES[name], stage, transport)
 
@@ -147,6 +149,7 @@ def test_error_on_one_rank_stops_all_and_names_the_rank_and_the_cause(three, tra
 
 
 @every_stage
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_killed_rank_is_named(three, transport, stage):
     case = failing(lambda: os.kill(os.getpid(), signal.SIGKILL), "backward")
     results = three.attempt(lambda rank: train_engine(start_case(case, stage, rank, transport), case))

@@ -41,9 +41,10 @@ def even_loss(model, turn):
 EVEN = Case(Even, even_loss, adamw, steps=2)
 
 
-def live_tensor_bytes():
+def live_tensor_bytes(collect=True):
     """Of all tensors in this process, whoever holds them."""
-    gc.collect()
+    if collect:
+        gc.collect()
     with torch._C.DisableTorchFunctionSubclass():
         tensors = [t for t in gc.get_objects() if issubclass(type(t), torch.Tensor) and not t.is_meta]
         storages = [t.untyped_storage() for t in tensors if type(t).__name__ != "HiddenGradient" and not t.is_sparse]
@@ -160,7 +161,7 @@ def test_destroy_frees_the_buffers_while_the_model_and_engine_are_still_referenc
         engine = start_case(EVEN, stage, rank, TRANSPORTS[0])
         train_engine(engine, EVEN)
         engine.destroy()
-        return live_tensor_bytes() - before
+        return live_tensor_bytes(collect=False) - before
 
     for remaining in two.run(left):
         assert 0 <= remaining - (0 if stage == 3 else 4 * PARAMETERS) < BLOCK

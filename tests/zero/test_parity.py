@@ -13,6 +13,7 @@ TIED = Case(TiedLanguageModel, next_token_loss, steps=4)
 @every_stage
 @pytest.mark.parametrize("optimizer", [sgd, adamw])
 @pytest.mark.parametrize(("accumulation", "clip"), [(1, 0.0), (3, 0.25)])
+@pytest.mark.parametrize("transport", TRANSPORTS)
 def test_tied_model_matches_plain_pytorch(ranks, transport, stage, optimizer, accumulation, clip):
     assert_matches(ranks, TIED.but(optimizer=optimizer, accumulation=accumulation, clip=clip), stage, transport)
 

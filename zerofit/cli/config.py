@@ -49,7 +49,7 @@ def _settings(config: "Config", ranks: int) -> Iterator[tuple[str, str]]:
         elif (
             kind_of(section.keys()[name]) is Kind.SETTING
             and value is not None
-            and not (switched_off and name != "enabled")
+            and not (switched_off and name != "enabled" and name not in section.model_fields_set)
         ):
             yield path, json.dumps(value)
 

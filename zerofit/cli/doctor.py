@@ -63,17 +63,19 @@ def _ops() -> Iterator[Row]:
     import torch
 
     from zerofit.ops.builder import cache_directory
+    from zerofit.ops.file_io import CompiledQueue
     from zerofit.ops.kernels import load_kernels
     from zerofit.ops.toolchain import OpUnavailable
 
     yield "cache", str(cache_directory())
-    for device in ["cpu", "cuda"][: 1 + torch.cuda.is_available()]:
+    devices = ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
+    loaders = {f"{device} kernels": lambda device=device: load_kernels(torch.device(device)).name for device in devices}
+    for name, load in {**loaders, "disk I/O": lambda: CompiledQueue(1, 4096).close() or "io"}.items():  # type: ignore[func-returns-value]
         start = time.perf_counter()
         try:
-            kernels = load_kernels(torch.device(device))
-            yield (f"{device} kernels", f"ready ({kernels.name}, {time.perf_counter() - start:.1f} s to build or load)")
+            yield name, f"ready ({load()}, {time.perf_counter() - start:.1f} s to build or load)"
         except OpUnavailable as error:
-            yield f"{device} kernels", f"falls back to PyTorch. {error}"
+            yield name, f"falls back to PyTorch. {error}"
 
 
 def _run(_options: argparse.Namespace) -> int:

@@ -33,7 +33,8 @@ class Transport:
 
     needs_inbox = False
 
-    def __init__(self, link: Link, gathers: Any, reductions: Any) -> None:
+    def __init__(self, link: Link, gathers: Any = None, reductions: Any = None) -> None:
+        """Without groups of its own it uses the link's."""
         self.link, self._gathers, self._reductions = link, gathers, reductions
 
     def allocate(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -43,7 +44,9 @@ class Transport:
     def all_gather(self, whole: Tensor, shard: Tensor, activity: str) -> Wait:
         """Fill `whole` with each rank's shard. `shard` may be this rank's own part of `whole`."""
         with self.link.blaming(None, activity):
-            work = torch_internals.all_gather_flat(_as_bytes(whole), _as_bytes(shard), self._gathers, True)
+            work = torch_internals.all_gather_flat(
+                _as_bytes(whole), _as_bytes(shard), self._gathers or self.link.group, True
+            )
         return lambda: self._wait(work, activity)
 
     def reduce_scatter(self, whole: Tensor, inbox: Tensor | None, deliver: Deliver, activity: str) -> Wait:
@@ -51,7 +54,9 @@ class Transport:
         mine = whole.chunk(self.link.size)[self.link.rank]
         total, addend = (torch.view_as_real(part).flatten() if part.is_complex() else part for part in (mine, whole))
         with self.link.blaming(None, activity):
-            work = torch_internals.reduce_scatter_flat(total, addend, group=self._reductions, async_op=True)
+            work = torch_internals.reduce_scatter_flat(
+                total, addend, group=self._reductions or self.link.group, async_op=True
+            )
 
         def finish() -> None:
             self._wait(work, activity)
@@ -63,13 +68,13 @@ class Transport:
         if self.link.size == 1:
             return
         with self.link.blaming(None, activity):
-            dist.all_reduce(tensor, group=self._reductions)
+            dist.all_reduce(tensor, group=self._reductions or self.link.group)
 
     def broadcast(self, tensor: Tensor, source: int, activity: str) -> None:
         if self.link.size == 1 or not tensor.numel():
             return
         with self.link.blaming(None, activity):
-            dist.broadcast(_as_bytes(tensor.view(-1)), source, group=self._gathers)
+            dist.broadcast(_as_bytes(tensor.view(-1)), source, group=self._gathers or self.link.group)
 
     def all_to_all(self, outgoing: Sequence[Tensor], sizes: Sequence[int], activity: str) -> Sequence[Tensor]:
         """Send one flat tensor to each rank, and receive one of the given length from each."""
@@ -79,7 +84,9 @@ class Transport:
         received, width = sent.new_empty(sum(sizes)), sent.element_size()
         splits = [size * width for size in sizes], [part.numel() * width for part in outgoing]
         with self.link.blaming(None, activity):
-            dist.all_to_all_single(_as_bytes(received), _as_bytes(sent), *splits, group=self._gathers)
+            dist.all_to_all_single(
+                _as_bytes(received), _as_bytes(sent), *splits, group=self._gathers or self.link.group
+            )
         return received.split(list(sizes))
 
     def _wait(self, work: Any, activity: str) -> None:
@@ -91,9 +98,6 @@ class PairwiseTransport(Transport):
     """For gloo, whose own reduce-scatter all-reduces a full-size copy: each pair of ranks swaps shards directly."""
 
     needs_inbox = True
-
-    def __init__(self, link: Link) -> None:
-        super().__init__(link, link.group, link.group)
 
     def all_gather(self, whole: Tensor, shard: Tensor, activity: str) -> Wait:
         link, parts = self.link, whole.chunk(self.link.size)

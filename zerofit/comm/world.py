@@ -3,6 +3,8 @@
 import atexit
 import sys
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, ClassVar
 
@@ -14,6 +16,7 @@ from zerofit.comm.bootstrap import ensure_process_group, select_device
 from zerofit.comm.link import Link
 from zerofit.comm.sequencer import Sequencer
 from zerofit.comm.transport import PairwiseTransport, Transport
+from zerofit.errors import RankError, ZerofitError
 
 _WARM_UP_ELEMENTS = 1 << 23
 
@@ -61,6 +64,18 @@ class World:
         world._joined += 1
         world._users += 1
         return world, world._joined
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """At start-up, around a check that ranks can answer differently: if one refuses, all do."""
+        try:
+            yield
+        except ZerofitError as error:
+            self.sequencer.meet("zerofit.initialize()", str(error))
+            raise
+        for rank, refusal in self.sequencer.meet("zerofit.initialize()").items():
+            if refusal:
+                raise RankError(f"Rank {rank} refused to start: {refusal}")
 
     def leave(self, number: int) -> None:
         """While an error is being handled it waits for no other rank, so it is safe in a `finally`."""

@@ -30,7 +30,10 @@ class Bf16Config(Section):
     immediate_grad_update: Any = hint("Gradients always go straight to the accumulator.")
     check_grad_overflow: Any = hint("Every step is checked for non-finite gradients.")
     bf16_master_weights_and_grads: Any = refused("Master weights are fp32. Remove the key.")
-    bf16_optimizer_states: Any = refused("Optimizer state is fp32. Remove the key.")
+    bf16_optimizer_states: bool = Field(
+        False,
+        description="Keep the moments of Adam, Lion and SGD in bf16, rounded stochastically, even without `enabled`.",
+    )
 
 
 class AutocastConfig(Section):

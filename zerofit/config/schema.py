@@ -6,6 +6,7 @@ from pydantic import AliasChoices, Field, PrivateAttr, field_validator, model_va
 
 from zerofit.config.batch import BatchSizes, resolve_batch
 from zerofit.config.compiling import CompileConfig
+from zerofit.config.offload import AioConfig, RecomputationConfig
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp16Config
 from zerofit.config.section import BadKey, Count, Real, Section, hint, refused
@@ -41,6 +42,8 @@ class Config(Section):
     fp16: Fp16Config = Fp16Config()
     torch_autocast: AutocastConfig = AutocastConfig()
     compile: CompileConfig | None = Field(None, description="`true`, or a section: see below.")
+    activation_checkpointing: RecomputationConfig = RecomputationConfig()
+    aio: AioConfig = AioConfig()
     data_types: DataTypesConfig = DataTypesConfig()
     communication: CommunicationConfig = CommunicationConfig()
 
@@ -52,9 +55,7 @@ class Config(Section):
     dump_state: Any = hint("`zerofit config check` prints the resolved settings.")
     memory_breakdown: Any = hint("engine.memory_report() gives the bytes by kind.")
     wall_clock_breakdown: Any = hint("Use torch.profiler to time a step.")
-    aio: Any = hint("Nothing is kept on disk.")
 
-    activation_checkpointing: Any = refused("Wrap blocks in torch.utils.checkpoint.checkpoint.")
     amp: Any = refused("Use bf16, fp16 or torch_autocast.")
     autotuning: Any = refused("Remove the section or disable it.")
     compression_training: Any = refused("Remove the section or disable it.")

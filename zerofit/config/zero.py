@@ -1,14 +1,15 @@
 """The sections that say what is sharded and how ranks talk."""
 
+from pathlib import Path
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from zerofit.config.section import Positive, Section, Whole, hint, refused
+from zerofit.config.offload import OffloadConfig
+from zerofit.config.section import BadKey, Count, Positive, Section, Whole, hint, refused
 
 _BY_UNIT = "Weights and gradients travel one block at a time."
 _BY_PREFETCH = "prefetch_units bounds how many weights are whole at once."
-_NO_OFFLOAD = "Remove it, and use a higher stage or more ranks."
 
 
 def _stage3_hint(name: str, why_unused: str) -> Any:
@@ -20,6 +21,13 @@ class ZeroConfig(Section):
         0, le=3, description="0 shards nothing; 1 the optimizer state; 2 gradients too; 3 weights too."
     )
     prefetch_units: Whole = Field(1, le=16, description="At stage 3, blocks gathered ahead of the running one.")
+
+    offload_optimizer: OffloadConfig = Field(
+        OffloadConfig(), description="Where master weights and optimizer state live; from stage 2, gradients too."
+    )
+    offload_param: OffloadConfig = Field(OffloadConfig(), description="At stage 3, where the weights' shards live.")
+    cpu_offload: bool = Field(False, description='The older way to say `"offload_optimizer": {"device": "cpu"}`.')
+    update_chunk_size: Count = Field(1 << 22, description="Elements of offloaded or bf16 state updated at a time.")
 
     overlap_comm: Any = hint("Communication always overlaps with computation.")
     contiguous_gradients: Any = hint("Gradients always lie in flat buffers.")
@@ -41,12 +49,36 @@ class ZeroConfig(Section):
         "gather_16bit_weights_on_model_save", "engine.full_state_dict() always gathers."
     )
 
-    offload_optimizer: Any = refused(_NO_OFFLOAD)
-    offload_param: Any = refused(_NO_OFFLOAD)
-    cpu_offload: Any = refused(_NO_OFFLOAD)
     zero_hpz_partition_size: Any = refused("Weights are sharded over all ranks. Remove it.", harmless=1)
     zero_quantized_weights: Any = refused("Use bf16 to halve the traffic.")
     zero_quantized_gradients: Any = refused('Use "communication_data_type": "bf16" to halve the traffic.')
+
+    @property
+    def optimizer_offload(self) -> OffloadConfig:
+        older = self.cpu_offload and self.offload_optimizer.device == "none"
+        return OffloadConfig(device="cpu") if older else self.offload_optimizer
+
+    @property
+    def swap_folder(self) -> Path | None:
+        return next(iter(self._swap_folders()), None)
+
+    def _swap_folders(self) -> set[Path]:
+        sections = (self.offload_optimizer, self.offload_param)
+        return {Path(each.nvme_path).expanduser() for each in sections if each.device == "nvme" and each.nvme_path}
+
+    @model_validator(mode="after")
+    def _offload_needs_shards(self) -> "ZeroConfig":
+        for key, section, least in (
+            ("offload_optimizer", self.optimizer_offload, 1),
+            ("offload_param", self.offload_param, 3),
+        ):
+            if section.device != "none" and self.stage < least and "stage" not in self.unfilled:
+                raise BadKey(f"{key}.device", section.device, f"That needs stage {least} or higher, not {self.stage}.")
+        if len(self._swap_folders()) > 1:
+            raise BadKey(
+                "offload_param.nvme_path", self.offload_param.nvme_path, "Use offload_optimizer's folder here too."
+            )
+        return self
 
 
 class CommunicationConfig(Section):

@@ -31,13 +31,13 @@ def check_model(model: nn.Module, world: World, config: Config) -> None:
             )
         if nn.parameter.is_lazy(tensor):
             raise ZerofitError(f"{name} has no shape yet. Run one forward pass before zerofit.initialize.")
-        if tensor.is_meta:
-            raise ZerofitError(f"{name} is on the meta device. Build the model with its values.")
     _check_no_shared_memory(model)
 
 
 def _check_no_shared_memory(model: nn.Module) -> None:
-    dense = [(name, p) for name, p in model.named_parameters() if torch_internals.is_plain(p) and p.numel()]
+    dense = [
+        (name, p) for name, p in model.named_parameters() if torch_internals.is_plain(p) and p.numel() and not p.is_meta
+    ]
     spans = sorted((str(p.device), p.data_ptr(), p.nbytes, p.requires_grad, name) for name, p in dense)
     for (device, start, size, trains, name), (device2, start2, _, trains2, name2) in itertools.pairwise(spans):
         overlap = start2 == start or (start2 < start + size and model.get_parameter(name).is_contiguous())
@@ -50,6 +50,7 @@ def _check_no_shared_memory(model: nn.Module) -> None:
 
 def _describe(model: nn.Module, config: Config, optimizer: Optimizer | None) -> dict[str, str]:
     facts = {f"config key {path}": repr(getattr(section, name)) for path, section, name in config.walk()}
+    facts = {key: value for key, value in facts.items() if not key.endswith("nvme_path")}  # each host has its own
     facts["the optimizer"] = type(optimizer).__name__
     groups = enumerate(optimizer.param_groups if optimizer else ())
     group_of = {parameter: index for index, group in groups for parameter in group["params"]}

@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from torch import nn
@@ -10,10 +11,12 @@ from torch.optim import Optimizer
 
 from zerofit.comm.world import World
 from zerofit.config import Config
+from zerofit.device import CPU, open_device
+from zerofit.engine import placement
 from zerofit.engine.agreement import check_model, check_ranks_agree
 from zerofit.engine.compiling import check_backend, compile_blocks
 from zerofit.engine.engine import Engine
-from zerofit.engine.precision import DTYPES, compute_dtype
+from zerofit.engine.recomputation import recompute_blocks
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.ops.kernels import Kernels, load_kernels, ops_are_off
 from zerofit.ops.toolchain import OpUnavailable
@@ -21,10 +24,10 @@ from zerofit.optim.combined import Combined, parts_of
 from zerofit.optim.factory import build_optimizer
 from zerofit.optim.kinds import Reach, reach_of
 from zerofit.optim.schedules import Schedule
+from zerofit.zero.construction import Construction
 from zerofit.zero.model import ShardedModel, check_in_model
 from zerofit.zero.plan import make_plan
 from zerofit.zero.policy import Policy
-from zerofit.zero.update import Reaches
 
 Optimizers = Optimizer | Sequence[Optimizer]
 OptimizerSource = Optimizers | Callable[[list[nn.Parameter]], Optimizers] | None
@@ -36,22 +39,6 @@ _log = logging.getLogger("zerofit")
 @functools.cache
 def _say_once(notice: str) -> None:
     _log.warning("zerofit: %s", notice)
-
-
-def policy_for(config: Config, reaches: Reaches, world: World) -> Policy:
-    """The only place that knows what a stage number means."""
-    zero = config.zero_optimization
-    has_owners = any(reach is not Reach.ELEMENT for reach in reaches.values())  # one rank holds each tensor's state
-    return Policy(
-        shard_optimizer=zero.stage >= 1 or has_owners,
-        shard_gradients=zero.stage >= 2,
-        shard_weights=zero.stage >= 3,
-        shared_memory=config.communication.shared_memory and world.device.type == "cpu" and world.size > 1,
-        compute_dtype=compute_dtype(config),
-        fp32_parameters=config.data_types.fp32_parameters,
-        wire_dtype=DTYPES[config.communication_data_type] if config.communication_data_type else None,
-        prefetch=zero.prefetch_units,
-    )
 
 
 def _make_optimizer(source: OptimizerSource, model: nn.Module, config: Config) -> Optimizer | None:
@@ -90,11 +77,11 @@ def _make_scheduler(source: SchedulerSource, optimizer: Optimizer | None, config
     return scheduler
 
 
-def _agree_on_kernels(world: World, notices: list[str]) -> Kernels | None:
+def _agree_on_kernels(world: World, policy: Policy, notices: list[str]) -> Kernels | None:
     """All ranks use them or none does: the fallback rounds differently, and replicas must not drift apart."""
     kernels, reason = None, None
     try:
-        kernels = load_kernels(world.device)
+        kernels = load_kernels(CPU if policy.update_tier == "host" else world.device)
     except OpUnavailable as error:
         reason = str(error)
     reasons = {rank: why for rank, why in world.sequencer.meet("zerofit.initialize()", reason).items() if why}
@@ -116,42 +103,60 @@ def _notices(config: Config, optimizer: OptimizerSource, lr_scheduler: Scheduler
     return notices
 
 
-def build_engine(model: nn.Module, config: Config, optimizer: OptimizerSource, lr_scheduler: SchedulerSource) -> Engine:
+def _shard(
+    model: nn.Module, config: Config, optimizer: Optimizer | None, weights: Path | None, world: World, number: int
+) -> tuple[ShardedModel, list[str]]:
+    """Gives the notices too. All that can be refused is, before the model is touched."""
+    reaches = {part: reach_of(part) for part in (parts_of(optimizer) if optimizer else ())}
+    notices = [
+        f"{type(part).__name__} may couple its tensors, so rank 0 alone holds its state and computes its update."
+        for part, reach in reaches.items()
+        if reach is Reach.MODEL and world.size > 1
+    ]
+    device = open_device(world.device)
+    policy = placement.policy_for(config, reaches, world, device)
+    placement.check_optimizers(policy, reaches, config.source)
+    plan = make_plan(model, policy, world.size, trains=bool(optimizer), needs_inbox=world.transport.needs_inbox)
+    check_ranks_agree(world, model, config, optimizer)
+    placement.check_fit(plan, config, reaches, world, device)
+    kernels = _agree_on_kernels(world, policy, notices) if optimizer else None
+    with world.failing_together():
+        construction = Construction(model, weights, world.device)
+        tiers = placement.open_tiers(plan, config, reaches, device)
+
+    sharded = ShardedModel(plan, world, number, tiers, construction)
+    if optimizer:
+        sharded.attach_optimizer(optimizer, reaches, kernels)
+    return sharded, notices + construction.notices
+
+
+def build_engine(
+    model: nn.Module, config: Config, optimizer: OptimizerSource, lr_scheduler: SchedulerSource, weights: Path | None
+) -> Engine:
     if unfilled := config.unfilled_keys():
         raise ConfigError(
             f'{config.source}: {", ".join(unfilled)} {"is" if len(unfilled) == 1 else "are"} still "auto". '
             "Write the values in, or leave the keys out to get their defaults."
         )
+    compiles = config.compile if config.compile and config.compile.is_on else None
+    if compiles:
+        check_backend(compiles, config.source)
+    notices = _notices(config, optimizer, lr_scheduler)
     world, number = World.join(config.communication.timeout_seconds, config.communication.exchange_intents)
     try:
-        # All that can be refused is, before the model is touched.
         batch_sizes = config.batch_sizes(world.size)
-        notices = _notices(config, optimizer, lr_scheduler)
-        compiles = config.compile if config.compile and config.compile.is_on else None
-        if compiles:
-            check_backend(compiles, config.source)
         check_model(model, world, config)
         optimizer = _make_optimizer(optimizer, model, config)
         scheduler = _make_scheduler(lr_scheduler, optimizer, config)
-        reaches = {part: reach_of(part) for part in (parts_of(optimizer) if optimizer else ())}
-        notices += [
-            f"{type(part).__name__} may couple its tensors, so rank 0 alone holds its state and computes its update."
-            for part, reach in reaches.items()
-            if reach is Reach.MODEL and world.size > 1
-        ]
-        policy = policy_for(config, reaches, world)
-        plan = make_plan(model, policy, world.size, trains=bool(optimizer), needs_inbox=world.transport.needs_inbox)
-        check_ranks_agree(world, model, config, optimizer)
-        kernels = _agree_on_kernels(world, notices) if optimizer else None
-
-        sharded = ShardedModel(plan, world, number)
-        if optimizer:
-            sharded.attach_optimizer(optimizer, reaches, kernels)
+        sharded, more_notices = _shard(model, config, optimizer, weights, world, number)
         if compiles:
             compile_blocks(sharded, compiles)
+        recomputes = config.activation_checkpointing
+        if recomputes.enabled and recomputes.fraction and not recompute_blocks(sharded, recomputes.fraction):
+            notices.append(f"{config.source}: activation_checkpointing does nothing, since the model has no blocks.")
     except BaseException:
         world.leave(number)
         raise
-    for notice in notices if world.rank == 0 else ():
+    for notice in notices + more_notices if world.rank == 0 else ():
         _say_once(notice)
     return Engine(sharded, config, batch_sizes, scheduler)

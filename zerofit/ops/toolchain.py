@@ -54,6 +54,10 @@ def cpu_recipe(instruction_set: str) -> Recipe:
     return Recipe(f"cpu-{name}", "cpu.cpp", _CPU_FLAGS + known[name])
 
 
+def io_recipe() -> Recipe:
+    return Recipe("io", "io.cpp", _CPU_FLAGS)
+
+
 def cuda_recipe(major: int, minor: int) -> Recipe:
     architecture = f"sm_{major}{minor}"
     flags = ("-std=c++17", "-O3", "-shared", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden")

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 from collections import OrderedDict, defaultdict
+from collections.abc import Iterable
 from enum import Enum
 
 import torch
@@ -25,6 +26,9 @@ class Reach(Enum):
 _TORCH_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
 _ELEMENTWISE = {Lion, *(getattr(torch.optim, name) for name in _TORCH_ELEMENTWISE.split())}
 _TENSORWISE = {Shampoo, torch.optim.Adafactor, torch.optim.Muon, torch.optim.SparseAdam}
+_WITH_MOMENTS = {torch.optim.Adam, torch.optim.AdamW, torch.optim.NAdam, torch.optim.RAdam, torch.optim.SGD, Lion}
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
+"""The keys of the state that can be kept in bf16."""
 
 
 def reach_of(optimizer: Optimizer) -> Reach:
@@ -81,7 +85,23 @@ def cost_of_update(optimizer: Optimizer, shape: torch.Size) -> float:
     return shape.numel()
 
 
-def states_per_weight(optimizer: Optimizer) -> int:
+def steps_in_parts(optimizer: Optimizer) -> bool:
+    """Whether stepping it once for each of some subsets of its parameters is the same as stepping it once."""
+    return type(optimizer) in _ELEMENTWISE | _TENSORWISE
+
+
+def state_bytes(optimizers: Iterable[Optimizer], bf16_moments: bool) -> dict[Tensor, int]:
+    """For each parameter, the bytes of optimizer state for each of its weights."""
+    sizes = {}
+    for optimizer in optimizers:
+        halved = bf16_moments and type(optimizer) in _WITH_MOMENTS
+        for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
+            width = torch.promote_types(parameter.dtype, torch.float32).itemsize
+            sizes[parameter] = _states_per_weight(optimizer) * (2 if halved and width == 4 else width)
+    return sizes
+
+
+def _states_per_weight(optimizer: Optimizer) -> int:
     """How many values the optimizer keeps for each weight. For an unknown one, Adam's two are the guess."""
     group = optimizer.param_groups[0]
     if isinstance(optimizer, torch.optim.SGD):

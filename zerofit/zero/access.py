@@ -33,9 +33,9 @@ def _parameters_of(model: ShardedModel, things: Sequence[Any]) -> list[Tensor]:
 def gathered(model: ShardedModel, things: Sequence[Any]) -> Iterator[None]:
     parameters = _parameters_of(model, things or [model.module])
     units = sorted({model.places[parameter][0] for parameter in parameters}, key=lambda unit: unit.index)
-    model.release_all()
-    asked = model.meet("engine.gathered()", [model.name_of(parameter) for parameter in parameters])
-    if len(asked) > 1:
+    asked = model.meet_and_keep_writes("engine.gathered()", [model.name_of(parameter) for parameter in parameters])
+    model.fence()
+    if any(names != asked[0] for names in asked.values()):
         raise ZerofitError(f"Ranks {list(asked)} passed different parameters to engine.gathered(). Pass the same.")
     with ExitStack() as exits:
         if weights := model.weights:
@@ -68,8 +68,7 @@ def full_state_dict(model: ShardedModel, *, rank0_only: bool) -> dict[str, Any]:
     keeps = model.world.rank == 0 or not rank0_only
     values: dict[Tensor, Tensor] = {}
     for flat in model.flats:
-        flat.sync_master()
-        whole = whole_of(model, flat, flat.master)
+        whole = whole_of(model, flat, flat.load_master())
         for position, parameter in enumerate(flat.parameters if keeps else ()):
             values[parameter] = flat.view(whole, position).to("cpu", copy=True)
     if not keeps:

@@ -11,10 +11,12 @@ from collections.abc import Container, Sequence
 import torch
 from torch import Tensor
 
-from zerofit.comm.transport import Transport, Wait
-from zerofit.device import allocate
+from zerofit.comm.transport import Deliver, Transport, Wait
+from zerofit.device import Tier, Transfer
+from zerofit.ops import fallback
 from zerofit.zero.flat import Flat
 from zerofit.zero.pool import Pools
+from zerofit.zero.stores import Store, Tiers
 
 
 def _add_up(total: Tensor, addends: Sequence[Tensor], *, overwrite: bool) -> None:
@@ -36,7 +38,7 @@ def _write(view: Tensor, gradient: Tensor) -> None:
 class Accumulator(ABC):
     """No buffer is ever cleared: `has_total` and `_unsent` say which parts mean something."""
 
-    total: Tensor
+    total: Store
     """This rank's shard of the sum over all ranks."""
 
     def __init__(self, flat: Flat, pools: Pools, transport: Transport) -> None:
@@ -45,6 +47,8 @@ class Accumulator(ABC):
         self._padding = list(flat.layout.padding())
         self._unsent: dict[int, Tensor] = {}
         self.has_total = False
+        self.known_squares: Tensor | None = None
+        """The sum of the squares of `total`, if it was taken while that was at hand."""
         self.used: set[int] = set()
         """The parameters that had a gradient on this rank since the last step."""
 
@@ -60,23 +64,29 @@ class Accumulator(ABC):
     def send(self, wanted: bool, activity: str) -> Wait:
         """Start the reduction. If it is not `wanted`, this rank only serves the others."""
 
-    def mark_used(self, position: int) -> None:
-        """Before a write to `total`, when nothing is unsent."""
-        if not self.has_total:
-            self.total.zero_()
-        self.has_total = True
+    def replace(self, position: int, span: slice | None, values: Tensor | float) -> None:
+        """Set a parameter's fragment of `total`, if this rank has one, when nothing is unsent."""
+        with self.total.editing() as total:
+            if not self.has_total:
+                total.zero_()
+            if span:
+                total[span] = values
+        self.has_total, self.known_squares = True, None
         self.used.add(position)
 
-    def drop(self, position: int) -> None:
-        self.used.discard(position)
-        self._unsent.pop(position, None)
-        if self.has_total and (fragment := self.flat.layout.fragment(position, self.flat.shard)):
-            self.total[fragment.in_span].zero_()
+    def drop(self, positions: list[int]) -> None:
+        if len(positions) == len(self.flat.parameters):
+            return self.clear()
+        for position in positions:
+            if self.has_total and (fragment := self.flat.layout.fragment(position, self.flat.shard)):
+                self.replace(position, fragment.in_span, 0)
+            self.used.discard(position)
+            self._unsent.pop(position, None)
 
     def clear(self) -> None:
         self.used.clear()
         self._unsent.clear()
-        self.has_total = False
+        self.has_total, self.known_squares = False, None
 
     def _zero_all_but(self, positions: Container[int], whole: Tensor) -> None:
         layout = self.flat.layout
@@ -84,11 +94,13 @@ class Accumulator(ABC):
         for span in (*missing, *self._padding):
             whole[span].zero_()
 
+    def _deliverer(self, *, overwrite: bool) -> Deliver:
+        return functools.partial(_add_up, self.total.load(), overwrite=overwrite)
+
     def _reduce(self, outgoing: Tensor, activity: str, *, overwrite: bool) -> Wait:
         layout = self.flat.layout
         inbox = self._inboxes.take(layout.size - layout.shard_size) if self._inboxes else None
-        deliver = functools.partial(_add_up, self.total, overwrite=overwrite)
-        wait = self._transport.reduce_scatter(outgoing, inbox, deliver, activity)
+        wait = self._transport.reduce_scatter(outgoing, inbox, self._deliverer(overwrite=overwrite), activity)
         self.has_total = True
 
         def finish() -> None:
@@ -104,10 +116,25 @@ class Accumulator(ABC):
 class ShardedAccumulator(Accumulator):
     """Keeps only its shard. Gradients wait as autograd made them until backward moves on to another unit."""
 
-    def __init__(self, flat: Flat, pools: Pools, transport: Transport) -> None:
+    def __init__(self, flat: Flat, pools: Pools, transport: Transport, tiers: Tiers, tier: Tier) -> None:
         super().__init__(flat, pools, transport)
-        self._pool = pools.of(flat.plan, "staging")
-        self.total = allocate(flat.layout.shard_size, flat.master.dtype, flat.master.device)
+        self._pool, self._sums = pools.of(flat.plan, "staging"), pools.find(flat.plan, "sum")
+        self.total = tiers.new(flat.layout.shard_size, flat.master.dtype, tier)
+
+    def _deliverer(self, *, overwrite: bool) -> Deliver:
+        if not (sums := self._sums):
+            return super()._deliverer(overwrite=overwrite)
+        # An offloaded total is added up on the device, so the sum is the same in every tier.
+        total = sums.take(self.total.size)
+        fetch = Transfer() if overwrite else self.total.read(0, total)
+
+        def deliver(addends: Sequence[Tensor]) -> None:
+            fetch.wait()
+            _add_up(total, addends, overwrite=overwrite)
+            self.known_squares = fallback.sum_squares([total], total.device)
+            sums.give_after(total, self.total.write(0, total))
+
+        return deliver
 
     def add(self, position: int, gradient: Tensor) -> None:
         earlier = self._unsent.get(position)
@@ -126,10 +153,10 @@ class ShardedAccumulator(Accumulator):
 class WholeAccumulator(Accumulator):
     """Keeps all of the gradient, so it needs to communicate only once in a step. `total` is a part of `whole`."""
 
-    def __init__(self, flat: Flat, pools: Pools, transport: Transport) -> None:
+    def __init__(self, flat: Flat, pools: Pools, transport: Transport, tiers: Tiers) -> None:
         super().__init__(flat, pools, transport)
-        self.whole = transport.allocate(flat.layout.size, flat.master.dtype, flat.master.device)
-        self.total = self.whole[flat.shard]
+        self.whole = transport.allocate(flat.layout.size, flat.master.dtype, tiers.device.compute)
+        self.total = tiers.on_device(self.whole[flat.shard])
         self._views = [flat.view(self.whole, position) for position in range(len(flat.parameters))]
 
     def _reopen(self) -> None:

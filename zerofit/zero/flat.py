@@ -1,5 +1,6 @@
 """The weights of one flat on one rank, and the parameters' view of them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -8,11 +9,12 @@ from torch import Tensor, nn
 from zerofit import torch_internals
 from zerofit.comm.shared_transport import SharedTransport
 from zerofit.comm.transport import Transport, Wait
-from zerofit.device import allocate, lasting_copy
+from zerofit.device import allocate
 from zerofit.errors import ZerofitError
 from zerofit.ops import fallback
 from zerofit.zero.plan import FlatPlan
 from zerofit.zero.policy import Policy
+from zerofit.zero.stores import Store, Tiers
 
 
 class Flat:
@@ -21,8 +23,11 @@ class Flat:
     The parameters are views of `whole`. Where weights are sharded, `whole` is borrowed, and None in between.
     """
 
-    def __init__(self, plan: FlatPlan, policy: Policy, transport: Transport, device: torch.device) -> None:
-        self.plan, self.layout, self._transport = plan, plan.layout, transport
+    def __init__(
+        self, plan: FlatPlan, policy: Policy, transport: Transport, tiers: Tiers, values: Mapping[Tensor, Tensor]
+    ) -> None:
+        """A parameter that is not in `values` starts from its own. Rank 0's count."""
+        self.plan, self.layout, self._transport, self._tiers = plan, plan.layout, transport, tiers
         self.names = list(plan.parameters)
         self.parameters: list[Tensor] = list(plan.parameters.values())
         self.shapes = [parameter.shape for parameter in self.parameters]
@@ -32,29 +37,30 @@ class Flat:
         self.whole: Tensor | None = None
         self._addresses: list[int] = []
         self._storage_users = 0
+        self._clean_print: Tensor | None = None
 
-        exact = self._first_ranks_values(policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype, device)
+        dtype = policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype
+        exact = allocate(self.layout.size, dtype, tiers.device.compute).zero_()
+        for position, parameter in enumerate(self.parameters):
+            self.view(exact, position).copy_(values.get(parameter, parameter).detach())
+            parameter.grad = None
+        transport.broadcast(exact, 0, f"receiving {self.names[0]}")
         self.weights = self._place(exact, policy)
-        self.master = self.weights if exact.dtype == plan.dtype else lasting_copy(exact[self.owned], exact.dtype)
+        self.master = (
+            self.weights if dtype == plan.dtype else tiers.holding(exact[self.owned], dtype, policy.state_tier)
+        )
 
-    def _place(self, exact: Tensor, policy: Policy) -> Tensor:
+    def _place(self, exact: Tensor, policy: Policy) -> Store:
+        dtype = self.plan.dtype
         if not policy.releases_weights:
-            whole = exact if exact.dtype == self.plan.dtype else lasting_copy(exact, self.plan.dtype)
+            whole = exact if exact.dtype == dtype else allocate(len(exact), dtype, exact.device).copy_(exact)
             self.bind(whole)
-            return whole[self.owned]
+            return self._tiers.on_device(whole[self.owned])
         # Code that gets past the guard of a released parameter reads NaN, not freed memory.
-        nan = torch.full((), torch.nan, dtype=self.plan.dtype, device=exact.device)
+        nan = torch.full((), torch.nan, dtype=dtype, device=exact.device)
         self._placeholders = [nan.expand(shape) for shape in self.shapes]
         self.unbind()
-        return lasting_copy(exact[self.owned], self.plan.dtype)
-
-    def _first_ranks_values(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        values = allocate(self.layout.size, dtype, device).zero_()
-        for position, parameter in enumerate(self.parameters):
-            self.view(values, position).copy_(parameter.detach())
-            parameter.grad = None
-        self._transport.broadcast(values, 0, f"receiving {self.names[0]}")
-        return values
+        return self._tiers.holding(exact[self.owned], dtype, policy.weights_tier)
 
     @property
     def has_copy(self) -> bool:
@@ -75,13 +81,21 @@ class Flat:
         self._storage_users = torch_internals.storage_users(whole)
 
     def unbind(self) -> None:
-        self.whole = None
+        self.whole = self._clean_print = None
         for parameter, placeholder in zip(self.parameters, self._placeholders, strict=True):
             parameter.data = placeholder
 
     def has_outside_views(self) -> bool:
         """Whether any tensor but the parameters still looks into `whole`."""
         return self.whole is not None and torch_internals.storage_users(self.whole) > self._storage_users
+
+    def expect_writes(self) -> None:
+        """Writing offloaded weights back after every forward pass would cost as much as fetching them."""
+        if self.whole is not None and self.weights.tier != "device":
+            self._clean_print = self._fingerprint(self.whole)
+
+    def _fingerprint(self, whole: Tensor) -> Tensor:
+        return whole[self.owned].view(torch.int64).view(-1, 8).sum(1)
 
     def keep_writes(self) -> None:
         """Take into `weights` what was written to the parameters, in place or by assigning `.data`."""
@@ -93,8 +107,9 @@ class Flat:
         self._write_back(self.whole)
 
     def _write_back(self, whole: Tensor) -> None:
-        if self.weights.data_ptr() != whole[self.owned].data_ptr():
-            self.weights.copy_(whole[self.owned])
+        clean, self._clean_print = self._clean_print, None
+        if clean is None or not torch.equal(clean, self._fingerprint(whole)):
+            self.weights.write(0, whole[self.owned]).wait()
 
     def _take_back(self, whole: Tensor, position: int, parameter: Tensor) -> None:
         view = self.view(whole, position)
@@ -106,12 +121,31 @@ class Flat:
             )
         parameter.data = view.copy_(parameter.detach())
 
-    def sync_master(self) -> None:
+    def load_master(self) -> Tensor:
+        """On the device, with what the user wrote to the compute weights. It may be a copy."""
+        master = self.master.load()
         if self.has_copy:
-            fallback.adopt_written_weights(self.master, self.weights)
+            fallback.adopt_written_weights(master, self.weights.load())
+        return master
+
+    def save_master(self, master: Tensor) -> None:
+        self.master.write(0, master).wait()
+        if self.has_copy:
+            self.weights.write(0, master.to(self.plan.dtype)).wait()
 
     def gather_into(self, whole: Tensor, activity: str) -> Wait:
-        return self._transport.all_gather(whole, self.weights, activity)
+        if (shard := self.weights.memory_in("device")) is not None:
+            return self._transport.all_gather(whole, shard, activity)
+        fetch = self.weights.read(0, shard := whole[self.shard])
+        if self.layout.ranks == 1:
+            return fetch.wait
+        gathered = fetch.then(lambda: self._transport.all_gather(whole, shard, activity))
+
+        def wait() -> None:
+            gathered()
+            fetch.wait()
+
+        return wait
 
 
 class MappedFlat(Flat):
@@ -123,14 +157,14 @@ class MappedFlat(Flat):
 
     _transport: SharedTransport
 
-    def _place(self, exact: Tensor, policy: Policy) -> Tensor:
+    def _place(self, exact: Tensor, policy: Policy) -> Store:
         shared, private = self._transport.allocate_weights(self.layout.size, self.plan.dtype)
         self.bind(private)
-        return shared[self.owned].copy_(exact[self.owned])
+        return self._tiers.on_device(shared[self.owned].copy_(exact[self.owned]))
 
     def _write_back(self, whole: Tensor) -> None:
         if self._transport.weights.was_written(whole):
-            self.weights.copy_(whole[self.owned])
+            super()._write_back(whole)
             self._transport.weights.discard_writes(whole)
 
 

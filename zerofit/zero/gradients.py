@@ -1,6 +1,7 @@
 """The one gradient path: from autograd into the accumulators, and from there to the rank that owns each shard."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
@@ -8,12 +9,11 @@ from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.comm.sequencer import Sequencer
-from zerofit.comm.transport import Transport, Wait
+from zerofit.comm.transport import Wait
 from zerofit.errors import ZerofitError
-from zerofit.zero.accumulator import Accumulator, ShardedAccumulator, WholeAccumulator
+from zerofit.zero.accumulator import Accumulator
 from zerofit.zero.flat import Flat, Unit
 from zerofit.zero.hidden import PLAIN_BACKWARD, HiddenGradient
-from zerofit.zero.pool import Pools
 from zerofit.zero.units import ROOT
 
 
@@ -36,13 +36,9 @@ class _Reduction:
 
 class Gradients:
     def __init__(
-        self, units: list[Unit], pools: Pools, transport: Transport, sequencer: Sequencer, *, sharded: bool
+        self, units: list[Unit], accumulators: dict[Flat, Accumulator], sequencer: Sequencer, *, sharded: bool
     ) -> None:
-        self._sequencer, self._sharded = sequencer, sharded
-        kind = ShardedAccumulator if sharded else WholeAccumulator
-        self.accumulators: dict[Flat, Accumulator] = {
-            flat: kind(flat, pools, transport) for unit in units for flat in unit.flats if flat.plan.trainable
-        }
+        self.accumulators, self._sequencer, self._sharded = accumulators, sequencer, sharded
         self._reductions = [
             _Reduction(self, unit, [self.accumulators[flat] for flat in unit.flats if flat.plan.trainable])
             for unit in units
@@ -130,16 +126,18 @@ class Gradients:
 
     def take_edits(self) -> None:
         """Follow what the user did to `.grad` since the last backward: zero_grad(), or assigning a tensor."""
-        assigned = []
+        assigned, dropped = [], defaultdict(list)
         with torch_internals.unguarded():
             for index, flat, position, parameter, hidden in self._entries:
                 found, parameter.grad = parameter.grad, None
                 if found is hidden and not hidden.zeroed:
                     continue
                 if (self._hidden or found is not None) and flat in self.accumulators:
-                    self.accumulators[flat].drop(position)
+                    dropped[self.accumulators[flat]].append(position)
                 if found is not None and not isinstance(found, HiddenGradient):
                     assigned.append((index, flat, position, found.clone()))
+        for accumulator, positions in dropped.items():
+            accumulator.drop(positions)
         self._hidden = False
         for entry in reversed(assigned):
             self._add(*entry, self.loss_scale)

@@ -17,7 +17,7 @@ class Fragment(NamedTuple):
     in_span: slice
 
 
-def _round_up(value: int, multiple: int) -> int:
+def round_up(value: int, multiple: int) -> int:
     return -(-value // multiple) * multiple
 
 
@@ -35,12 +35,12 @@ class Layout:
     shard_size: int
 
     @classmethod
-    def pack(cls, sizes: Sequence[int], ranks: int, alignment: int = ALIGNMENT) -> "Layout":
+    def pack(cls, sizes: Sequence[int], ranks: int, shard_multiple: int = ALIGNMENT) -> "Layout":
         offsets, end = [], 0
         for size in sizes:
             offsets.append(end)
-            end += _round_up(size, alignment)
-        return cls(tuple(sizes), tuple(offsets), ranks, _round_up(max(end, 1), ranks * alignment) // ranks)
+            end += round_up(size, ALIGNMENT)
+        return cls(tuple(sizes), tuple(offsets), ranks, round_up(max(end, 1), ranks * shard_multiple) // ranks)
 
     @property
     def size(self) -> int:

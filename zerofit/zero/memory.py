@@ -1,14 +1,16 @@
 """Bytes of model state on this rank: what the plan says, beside what the live buffers hold."""
 
-from collections.abc import Iterable
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
-from zerofit.optim.combined import parts_of
-from zerofit.optim.kinds import states_per_weight
+from zerofit.optim.kinds import state_bytes
 from zerofit.zero.model import ShardedModel
+from zerofit.zero.plan import Bytes
+from zerofit.zero.stores import Stored
+from zerofit.zero.update import Updater
 
 
 class MemoryRow(NamedTuple):
@@ -48,24 +50,30 @@ class MemoryReport:
         return "\n".join(f"{kind:<10} {tier:<7} {plan:>12} {live:>13}".rstrip() for kind, tier, plan, live in lines)
 
 
-def _bytes(tensors: Iterable[Tensor]) -> int:
-    """By storage, so that a small view that keeps a large buffer alive counts for all of it."""
-    storages = [tensor.untyped_storage() for tensor in tensors]
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+def _measure_optimizer(model: ShardedModel, updater: Updater, measured: Bytes) -> None:
+    values = [value for part in updater.reaches for entry in part.state.values() for value in entry.values()]
+    for store in {value.store for value in values if isinstance(value, Stored)}:
+        measured["optimizer", store.tier] += store.nbytes
+    for tensor in (value for value in values if isinstance(value, Tensor) and value.dim()):
+        on_host = tensor.device != model.world.device or model.policy.update_tier == "host"
+        measured["optimizer", "host" if on_host else "device"] += tensor.untyped_storage().nbytes()
+    if updater.streamed:
+        measured["pool", model.policy.update_tier] += sum(each.nbytes for each in updater.streamed.scratch.values())
 
 
 def memory_report(model: ShardedModel) -> MemoryReport:
-    optimizers = parts_of(model.updater.optimizer) if model.updater else []
-    state = [value for optimizer in optimizers for entry in optimizer.state.values() for value in entry.values()]
-    measured = {
-        "weights": _bytes(flat.weights for flat in model.flats)
-        // (model.world.size if model.policy.maps_weights else 1),
-        "gradients": _bytes(accumulator.total for accumulator in model.gradients.accumulators.values()),
-        "master": _bytes(flat.master for flat in model.flats if flat.has_copy),
-        "optimizer": _bytes(value for value in state if isinstance(value, Tensor) and value.dim()),
-        "pool": _bytes(model.pools.buffers()),
-    }
-    states = {p: states_per_weight(part) for part in optimizers for group in part.param_groups for p in group["params"]}
-    planned = model.plan.bytes_by_kind(states)
-    rows = tuple(MemoryRow(kind, "device", planned[kind], measured[kind]) for kind in planned)
-    return MemoryReport(rows, model.plan.unsharded_bytes(states))
+    measured: Bytes = Counter()
+    sharers = model.world.size if model.policy.maps_weights else 1
+    for flat in model.flats:
+        measured["weights", flat.weights.tier] += flat.weights.nbytes // sharers
+        measured["master", flat.master.tier] += flat.master.nbytes * flat.has_copy
+    for accumulator in model.gradients.accumulators.values():
+        measured["gradients", accumulator.total.tier] += accumulator.total.nbytes
+    measured["pool", "device"] += sum(buffer.nbytes for buffer in model.pools.buffers())
+    if model.updater:
+        _measure_optimizer(model, model.updater, measured)
+    optimizers = model.updater.reaches if model.updater else {}
+    planned = model.plan.bytes_by_kind(state_bytes(optimizers, model.policy.bf16_moments))
+    rows = (MemoryRow(*key, planned[key], measured[key]) for key in {**planned, **measured})
+    unsharded = model.plan.unsharded_bytes(state_bytes(optimizers, model.policy.bf16_moments))
+    return MemoryReport(tuple(row for row in rows if row.planned or row.measured), unsharded)

@@ -15,13 +15,16 @@ from zerofit.comm.shared_transport import SharedTransport
 from zerofit.comm.world import World
 from zerofit.errors import ZerofitError
 from zerofit.ops.kernels import Kernels
+from zerofit.zero.accumulator import Accumulator, ShardedAccumulator, WholeAccumulator
+from zerofit.zero.construction import Construction
 from zerofit.zero.flat import Flat, MappedFlat, Unit
 from zerofit.zero.gradients import Gradients
 from zerofit.zero.hooks import ModuleHook, takes_hooks
-from zerofit.zero.plan import Plan
+from zerofit.zero.plan import Plan, UnitPlan
 from zerofit.zero.pool import Pools
 from zerofit.zero.replicated import replicate
 from zerofit.zero.saved import Place
+from zerofit.zero.stores import Tiers
 from zerofit.zero.units import ROOT
 from zerofit.zero.update import Reaches, Selection, Updater
 from zerofit.zero.weights import ShardedWeights
@@ -29,19 +32,15 @@ from zerofit.zero.writes import Writes
 
 
 class ShardedModel:
-    def __init__(self, plan: Plan, world: World, number: int) -> None:
+    def __init__(self, plan: Plan, world: World, number: int, tiers: Tiers, construction: Construction) -> None:
         shared = SharedTransport.open(world, *plan.shared_bytes()) if plan.policy.shared_memory else None
         plan = replace(plan, policy=replace(plan.policy, shared_memory=shared is not None))
         self.plan, self.policy, self.world, self.number = plan, plan.policy, world, number
         self.transport = transport = shared or world.transport
         self.module = plan.units[ROOT].module
-        kind = MappedFlat if self.policy.maps_weights else Flat
-        self.units = [
-            Unit(
-                index, unit.name, unit.module, [kind(flat, self.policy, transport, world.device) for flat in unit.flats]
-            )
-            for index, unit in enumerate(plan.units)
-        ]
+        self.tiers = tiers
+        construction.leave_the_meta_device()
+        self.units = [self._build_unit(index, unit, construction) for index, unit in enumerate(plan.units)]
         self.flats = [flat for unit in self.units for flat in unit.flats]
         self.places: dict[Tensor, Place] = {
             parameter: (unit, flat, position)
@@ -50,12 +49,12 @@ class ShardedModel:
             for position, parameter in enumerate(flat.parameters)
         }
         self.unmanaged = {p: name for name, p in self.module.named_parameters() if p not in self.places}
+        construction.fill_the_rest(self.unmanaged, makes_them=world.rank == 0)
         replicate(self.module, self.unmanaged, transport, world.device)
 
         self.pools = Pools(plan.pools(), transport, world.device)
-        self.gradients = Gradients(
-            self.units, self.pools, transport, world.sequencer, sharded=self.policy.shard_gradients
-        )
+        accumulators = {flat: self._accumulator(flat) for flat in self.flats if flat.plan.trainable}
+        self.gradients = Gradients(self.units, accumulators, world.sequencer, sharded=self.policy.shard_gradients)
         self.updater: Updater | None = None
         self.weights: ShardedWeights | None = None
         if self.policy.releases_weights:
@@ -83,6 +82,22 @@ class ShardedModel:
         self.fence()
         world.models[number] = self
 
+    def _build_unit(self, index: int, plan: UnitPlan, construction: Construction) -> Unit:
+        parameters = [parameter for flat in plan.flats for parameter in flat.parameters.values()]
+        values = construction.values_for(parameters, makes_them=self.world.rank == 0)
+        kind = MappedFlat if self.policy.maps_weights else Flat
+        return Unit(
+            index,
+            plan.name,
+            plan.module,
+            [kind(flat, self.policy, self.transport, self.tiers, values) for flat in plan.flats],
+        )
+
+    def _accumulator(self, flat: Flat) -> Accumulator:
+        if self.policy.shard_gradients:
+            return ShardedAccumulator(flat, self.pools, self.transport, self.tiers, self.policy.gradient_tier)
+        return WholeAccumulator(flat, self.pools, self.transport, self.tiers)
+
     def _note_path(self, unit: Unit, module: nn.Module, _args: Any) -> None:
         if module.training or torch.is_grad_enabled():
             self.world.sequencer.note_path(f"{self.number} {unit.index}")
@@ -92,7 +107,9 @@ class ShardedModel:
         return flat.names[position]
 
     def attach_optimizer(self, optimizer: torch.optim.Optimizer, reaches: Reaches, kernels: Kernels | None) -> None:
-        self.updater = Updater(optimizer, reaches, self.gradients.accumulators, self.policy, self.transport, kernels)
+        self.updater = Updater(
+            optimizer, reaches, self.gradients.accumulators, self.plan, self.transport, self.tiers, kernels
+        )
 
     def _all_models(self) -> list["ShardedModel"]:
         """A loss may flow through the other engines of this process too."""
@@ -154,9 +171,11 @@ class ShardedModel:
         self.release_all()
         return {rank: theirs for rank, (theirs, *_) in replies.items()}
 
-    def set_compute_weights(self, flat: Flat, position: int, values: Tensor) -> None:
+    def set_weight(self, flat: Flat, position: int, values: Tensor) -> None:
         if fragment := flat.layout.fragment(position, flat.owned):
-            flat.weights[fragment.in_span] = values.view(-1)[fragment.in_parameter]
+            master = flat.load_master()
+            master[fragment.in_span] = values.view(-1)[fragment.in_parameter]
+            flat.save_master(master)
         if flat.whole is not None and not self.policy.maps_weights:
             flat.view(flat.whole, position).copy_(values)
         with torch_internals.unguarded():
@@ -203,7 +222,7 @@ class ShardedModel:
         return set(parameters)
 
     def first_non_finite(self, updater: Updater, selection: Selection) -> str:
-        gradients = updater.shard_gradients(selection)
+        gradients = (entry for each in selection.items() for entry in updater.shard_gradients(*each).items())
         name = next((name for name, gradient in gradients if not gradient.isfinite().all()), None)
         return next((found for found in self.meet("engine.step()", name).values() if found), "the whole model")
 
@@ -218,13 +237,26 @@ class ShardedModel:
             self.weights.residency.release_all()
 
     def close(self) -> None:
-        for handle in self.handles:
+        for handle in reversed(self.handles):
             handle.remove()
         self.gradients.close()
         if self.updater:
             self.updater.close()
         if self.weights:
             self.weights.close()
+        if self.tiers.swap:
+            self.tiers.swap.close()
+        # These refer to each other, and their buffers must not wait for the garbage collector.
+        residency = self.weights and self.weights.residency
+        for part in (
+            *self.flats,
+            *self.gradients.accumulators.values(),
+            self.updater,
+            self.pools,
+            self.tiers,
+            residency,
+        ):
+            getattr(part, "__dict__", {}).clear()
 
 
 def check_in_model(optimized: Sequence[Tensor], parameters: Any) -> None:

@@ -1,6 +1,6 @@
 """What a rank will allocate, worked out from shapes alone. The buffers are made from this same plan."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -9,12 +9,20 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from zerofit.device import Tier
 from zerofit.errors import ConfigError
-from zerofit.zero.layout import Layout
+from zerofit.zero.layout import ALIGNMENT, Layout, round_up
 from zerofit.zero.policy import Policy
+from zerofit.zero.swap import SECTOR
 from zerofit.zero.units import ROOT, UnitMembers, find_units
 
-Purpose = Literal["gather", "staging", "inbox"]
+Purpose = Literal["gather", "staging", "inbox", "sum"]
+Bytes = Counter[tuple[str, Tier]]
+"""By kind and tier."""
+
+CHUNKS_IN_FLIGHT = 3
+# In elements, so that a shard or a chunk of any dtype is a whole number of sectors.
+_ON_DISK_MULTIPLE = SECTOR // 2
 
 
 class PoolKey(NamedTuple):
@@ -70,6 +78,8 @@ class Plan:
             return
         if policy.shard_gradients or (self.ranks > 1 and wire != policy.master_dtype(flat.dtype)):
             yield "staging", PoolPlan(1, layout.size, wire)
+        if policy.gradient_tier != "device":  # one is added up while the other is on its way out
+            yield "sum", PoolPlan(2, layout.shard_size, policy.master_dtype(flat.dtype))
         if self.ranks > 1 and self.needs_inbox and not policy.shared_memory:
             yield "inbox", PoolPlan(1, layout.size - layout.shard_size, wire)
 
@@ -90,24 +100,45 @@ class Plan:
             size * dtype.itemsize for slots, size, dtype in self.pools().values() for _ in range(slots)
         ]
 
-    def bytes_by_kind(self, optimizer_states: Mapping[Tensor, int]) -> dict[str, int]:
-        """For one rank, given how many values the optimizer keeps for each weight of each parameter."""
-        policy, total = self.policy, dict.fromkeys(("weights", "gradients", "master", "optimizer"), 0)
+    def chunk_size(self) -> int:
+        owned = (flat.layout.shard_size if self.policy.shard_optimizer else flat.layout.size for flat in self.flats())
+        return min(round_up(self.policy.chunk_size, _ON_DISK_MULTIPLE), max(owned, default=1))
+
+    def _chunk_bytes(self, flat: FlatPlan, state_bytes: int) -> int:
+        """For each element of a chunk, the buffers that a streamed update of this flat takes."""
+        policy, master = self.policy, self.policy.master_dtype(flat.dtype)
+        arrays = [(policy.weights_tier, flat.dtype.itemsize), (policy.gradient_tier, master.itemsize)]
+        arrays += [(policy.state_tier, state_bytes + master.itemsize * (master != flat.dtype))]
+        widening = 2 * state_bytes + 8 if policy.bf16_moments else 0  # the moments in fp32, and the table of noise
+        return CHUNKS_IN_FLIGHT * sum(size for tier, size in arrays if tier != policy.update_tier) + widening
+
+    def bytes_by_kind(self, state_bytes: Mapping[Tensor, int]) -> Bytes:
+        """For one rank, given the bytes of optimizer state for each weight of each parameter."""
+        policy, chunk_bytes = self.policy, 0
+        total: Bytes = Counter()
         for flat in self.flats():
             kept = {True: flat.layout.shard_size, False: flat.layout.size}
-            master = policy.master_dtype(flat.dtype)
-            total["weights"] += kept[policy.shard_weights or policy.maps_weights] * flat.dtype.itemsize
-            if flat.trainable:
-                total["gradients"] += kept[policy.shard_gradients] * master.itemsize
-                total["master"] += kept[policy.shard_optimizer] * master.itemsize * (master != flat.dtype)
-                states = sum(optimizer_states.get(p, 0) * p.numel() for p in flat.parameters.values())
-                total["optimizer"] += states * master.itemsize // (self.ranks if policy.shard_optimizer else 1)
-        return total | {"pool": sum(slots * size * dtype.itemsize for slots, size, dtype in self.pools().values())}
+            master, parameters = policy.master_dtype(flat.dtype), flat.parameters.values()
+            total["weights", policy.weights_tier] += (
+                kept[policy.shard_weights or policy.maps_weights] * flat.dtype.itemsize
+            )
+            if not flat.trainable:
+                continue
+            total["gradients", policy.gradient_tier] += kept[policy.shard_gradients] * master.itemsize
+            total["master", policy.state_tier] += (
+                kept[policy.shard_optimizer] * master.itemsize * (master != flat.dtype)
+            )
+            states = sum(state_bytes.get(parameter, 0) * parameter.numel() for parameter in parameters)
+            total["optimizer", policy.state_tier] += states // (self.ranks if policy.shard_optimizer else 1)
+            chunk_bytes = max(chunk_bytes, self._chunk_bytes(flat, max(state_bytes.get(p, 0) for p in parameters)))
+        total["pool", "device"] += sum(slots * size * dtype.itemsize for slots, size, dtype in self.pools().values())
+        total["pool", policy.update_tier] += chunk_bytes * self.chunk_size()
+        return total
 
-    def unsharded_bytes(self, optimizer_states: Mapping[Tensor, int]) -> int:
+    def unsharded_bytes(self, state_bytes: Mapping[Tensor, int]) -> int:
         policy = replace(self.policy, shard_optimizer=False, shard_gradients=False, shard_weights=False)
-        by_kind = replace(self, policy=policy).bytes_by_kind(optimizer_states)
-        return sum(by_kind.values()) - by_kind["pool"]
+        by_kind = replace(self, policy=policy).bytes_by_kind(state_bytes)
+        return sum(count for (kind, _), count in by_kind.items() if kind != "pool")
 
 
 def _kept_as_they_are(model: nn.Module) -> set[nn.Parameter]:
@@ -130,6 +161,7 @@ def _named_by(model: nn.Module, patterns: tuple[str, ...]) -> set[nn.Parameter]:
 
 def make_plan(model: nn.Module, policy: Policy, ranks: int, *, trains: bool, needs_inbox: bool) -> Plan:
     kept, in_fp32 = _kept_as_they_are(model), _named_by(model, policy.fp32_parameters)
+    multiple = _ON_DISK_MULTIPLE if "disk" in (policy.state_tier, policy.weights_tier) else ALIGNMENT
 
     def compute_dtype(parameter: nn.Parameter) -> torch.dtype:
         if parameter in in_fp32:
@@ -142,7 +174,7 @@ def make_plan(model: nn.Module, policy: Policy, ranks: int, *, trains: bool, nee
         for name, parameter in unit.parameters.items():
             alike[compute_dtype(parameter), trains and parameter.requires_grad][name] = parameter
         flats = (
-            FlatPlan(members, Layout.pack([p.numel() for p in members.values()], ranks), *kind, index == ROOT)
+            FlatPlan(members, Layout.pack([p.numel() for p in members.values()], ranks, multiple), *kind, index == ROOT)
             for kind, members in alike.items()
         )
         return UnitPlan(unit.name, unit.module, tuple(flats))

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from zerofit.device import Tier
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -12,6 +14,13 @@ class Policy:
     shard_weights: bool = False
     shared_memory: bool = False
     """The ranks are CPU processes on one host, and read each other's buffers in place."""
+    state_tier: Tier = "device"
+    """Of master weights and optimizer state. In fp32 the compute weights are the master, wherever they live."""
+    weights_tier: Tier = "device"
+    update_tier: Tier = "device"
+    """Where the optimizer computes."""
+    chunk_size: int = 1 << 22
+    bf16_moments: bool = False
     compute_dtype: torch.dtype | None = None
     """None leaves each parameter its own."""
     fp32_parameters: tuple[str, ...] = ()
@@ -19,6 +28,14 @@ class Policy:
     wire_dtype: torch.dtype | None = None
     """The type in which gradients travel. None is that of the compute weights."""
     prefetch: int = 1
+
+    @property
+    def gradient_tier(self) -> Tier:
+        return self.state_tier if self.shard_gradients else "device"
+
+    @property
+    def streams_update(self) -> bool:
+        return self.bf16_moments or {self.state_tier, self.weights_tier} != {"device"}
 
     @property
     def maps_weights(self) -> bool:

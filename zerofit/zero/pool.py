@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from zerofit.comm.transport import Transport
+from zerofit.device import Transfer
 from zerofit.zero.plan import FlatPlan, PoolKey, PoolPlan, Purpose
 
 
@@ -18,6 +19,8 @@ class Pool:
         self._dtype, self._device = plan.dtype, device
         slots = plan.slots if device.type == "cpu" else 0
         self._free = [transport.allocate(plan.size, plan.dtype, device) for _ in range(slots)]
+        self._leaving: list[tuple[Tensor, Transfer]] = []
+        self._slots = plan.slots
         self._lent: dict[int, tuple[Tensor, bool]] = {}
 
     def _allocate(self, size: int) -> Tensor:
@@ -26,6 +29,10 @@ class Pool:
 
     def take(self, size: int, *, briefly: bool = True) -> Tensor:
         """Never fails for lack of a slot: an unusual model costs memory, not correctness."""
+        if self._leaving and len(self._lent) >= self._slots:
+            leaving, transfer = self._leaving.pop(0)
+            transfer.wait()
+            self.give(leaving)
         is_slot = briefly and bool(self._free)
         buffer = self._free.pop() if is_slot else self._allocate(size)
         self._lent[buffer.data_ptr()] = buffer, is_slot
@@ -36,6 +43,9 @@ class Pool:
         buffer, is_slot = self._lent.pop(borrowed.data_ptr())
         if is_slot:
             self._free.append(buffer)
+
+    def give_after(self, borrowed: Tensor, transfer: Transfer) -> None:
+        self._leaving.append((borrowed, transfer))
 
     def buffers(self) -> list[Tensor]:
         return [*self._free, *(buffer for buffer, _ in self._lent.values())]

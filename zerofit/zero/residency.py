@@ -92,8 +92,10 @@ class Residency:
         self._holds[unit] += 1
         if self._holds[unit] == 1:
             self._set_guard(unit, on=False)
-        if may_write:
+        if may_write and unit not in self._maybe_written:
             self._maybe_written.add(unit)
+            for flat in unit.flats:
+                flat.expect_writes()
 
     def let_go(self, unit: Unit) -> None:
         self._holds[unit] -= 1

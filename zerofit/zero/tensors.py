@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from zerofit.errors import ZerofitError
-from zerofit.zero.flat import Flat
+from zerofit.zero.layout import Fragment
 from zerofit.zero.model import ShardedModel
+from zerofit.zero.stores import Stored
 
 
 class WholeTensor:
@@ -46,19 +47,33 @@ class WholeTensor:
             return self._position in self._model.gradients.accumulators[self._flat].used and "fragments"
         if (value := self._state().get(self._kind)) is None:
             return None
+        if isinstance(value, Stored):
+            value = torch.empty(value.shape, dtype=value.store.dtype, device="meta")
         value, updater = torch.as_tensor(value), self._model.updater
         in_fragments = value.dim() and updater and not updater.has_owner(self._flat.parameters[self._position])
         return "fragments" if in_fragments else [value.shape, str(value.dtype).removeprefix("torch.")]
 
-    def _fragment(self, flat: Flat) -> tuple[Tensor, slice] | None:
-        """This rank's memory for its fragment, and the elements of the parameter that it stands for."""
-        fragment = flat.layout.fragment(self._position, flat.shard if self._kind == "gradient" else flat.owned)
-        if fragment is None:
-            return None
+    def _fragment(self) -> Fragment | None:
+        flat = self._flat
+        return flat.layout.fragment(self._position, flat.shard if self._kind == "gradient" else flat.owned)
+
+    def _read_state(self) -> Tensor:
+        held = self._state()[self._kind]
+        return held.load() if isinstance(held, Stored) else torch.as_tensor(held)
+
+    def _write_state(self, values: Tensor) -> None:
+        held = self._state().get(self._kind)
+        if isinstance(held, Stored):
+            held.save(values)
+        elif isinstance(held, Tensor):
+            held.copy_(values)
+        elif held is not None:
+            self._state()[self._kind] = type(held)(values.item())
+
+    def _read_fragment(self, span: slice) -> Tensor:
         if self._kind == "gradient":
-            return self._model.gradients.accumulators[flat].total[fragment.in_span], fragment.in_parameter
-        held = flat.master[fragment.in_span] if self._kind == "weight" else self._state()[self._kind]
-        return held, fragment.in_parameter
+            return self._model.gradients.accumulators[self._flat].total.load()[span]
+        return self._flat.load_master()[span] if self._kind == "weight" else self._read_state()
 
     def _gradient_scale(self) -> float:
         return self._model.gradients.loss_scale * self._model.world.size if self._kind == "gradient" else 1
@@ -79,13 +94,12 @@ class WholeTensor:
         if holding != "fragments":
             whole = torch.empty(holding[0], dtype=getattr(torch, holding[1]), device=model.world.device)
             if model.world.rank == holder:
-                whole.copy_(torch.as_tensor(self._state()[self._kind]))
+                whole.copy_(self._read_state())
             model.transport.broadcast(whole, holder, self._activity)
             return whole
-        flat.sync_master()
-        whole = flat.master.new_zeros(self._shape.numel())
-        if fragment := self._fragment(flat):
-            whole[fragment[1]] = fragment[0]
+        whole = torch.zeros(self._shape.numel(), dtype=flat.master.dtype, device=model.world.device)
+        if fragment := self._fragment():
+            whole[fragment.in_parameter] = self._read_fragment(fragment.in_span)
         if self._kind == "gradient" or model.policy.shard_optimizer:
             model.transport.all_reduce(whole, self._activity)  # all other ranks add zeros
         model.fence()
@@ -99,13 +113,14 @@ class WholeTensor:
             raise ZerofitError(f"The {self._kind} of {self._name} has shape {tuple(shape)}, not {tuple(value.shape)}.")
         value = value.detach().to(model.world.device, flat.master.dtype, copy=True).contiguous()
         model.transport.broadcast(value, 0, self._activity)
+        fragment = self._fragment()
+        part = value.view(-1)[fragment.in_parameter if fragment else slice(0)]
         if holding != "fragments":
-            if (held := self._state().get(self._kind)) is not None:
-                self._state()[self._kind] = held.copy_(value) if isinstance(held, Tensor) else type(held)(value.item())
-            return
-        if self._kind == "gradient":
-            model.gradients.accumulators[flat].mark_used(self._position)
-        if fragment := self._fragment(flat):
-            fragment[0].copy_(value.view(-1)[fragment[1]] * self._gradient_scale())
-        if self._kind == "weight":
-            model.set_compute_weights(flat, self._position, value)
+            self._write_state(value)
+        elif self._kind == "weight":
+            model.set_weight(flat, self._position, value)
+        elif self._kind == "gradient":
+            span = fragment.in_span if fragment else None
+            model.gradients.accumulators[flat].replace(self._position, span, part * self._gradient_scale())
+        elif fragment:
+            self._write_state(part)

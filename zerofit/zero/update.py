@@ -1,7 +1,5 @@
 """The optimizer step on sharded state: the gradient's norm, the update, and bringing new weights to every rank."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,20 +15,15 @@ from zerofit.optim.stepper import Piece, Stepper
 from zerofit.zero.accumulator import Accumulator, WholeAccumulator
 from zerofit.zero.flat import Flat
 from zerofit.zero.owners import Owners
-from zerofit.zero.policy import Policy
+from zerofit.zero.plan import Plan
+from zerofit.zero.stores import Tiers
+from zerofit.zero.streaming import StreamedUpdate
+from zerofit.zero.whole_update import WholeUpdate
 
 Selection = dict[Flat, list[int]]
 """The parameters that a step updates, by their positions: those in the optimizer that some rank used."""
 Reaches = dict[Optimizer, Reach]
 """The optimizer, or its parts, with what each must see at once."""
-
-
-@dataclass(frozen=True)
-class _Slices:
-    """Views that stay valid for the engine's life, made once because a step would otherwise spend its time here."""
-
-    shard_gradients: dict[int, Tensor]
-    pieces: dict[int, Piece]
 
 
 class Updater:
@@ -39,13 +32,13 @@ class Updater:
         optimizer: Optimizer,
         reaches: Reaches,
         accumulators: dict[Flat, Accumulator],
-        policy: Policy,
+        plan: Plan,
         transport: Transport,
+        tiers: Tiers,
         kernels: Kernels | None,
     ) -> None:
-        self.optimizer, self.kernels = optimizer, kernels
-        self._accumulators, self._policy, self._transport = accumulators, policy, transport
-        self._slices = {flat: self._slice(flat) for flat in accumulators}
+        self.optimizer, self.reaches, self.kernels = optimizer, reaches, kernels
+        self._accumulators, self._policy, self._transport = accumulators, plan.policy, transport
         self._steppers = {Stepper(part, kernels): reach for part, reach in reaches.items()}
         if optimizer not in reaches:
             self._steppers[Stepper(optimizer, None)] = Reach.ELEMENT
@@ -56,6 +49,18 @@ class Updater:
             if reach is Reach.TENSOR
         }
         self._owners = Owners(list(accumulators), transport, costs)
+        # Each covers its flat's owned span: the shard, or all of it where the optimizer's state is not sharded.
+        self._gradients = gradients = {
+            flat: tiers.on_device(each.whole[flat.owned]) if isinstance(each, WholeAccumulator) else each.total
+            for flat, each in accumulators.items()
+        }
+        self._whole = WholeUpdate(self._owners, gradients, plan.policy, tiers)
+        self.streamed = StreamedUpdate(plan, tiers, gradients) if plan.policy.streams_update else None
+        # Made once, because a step would otherwise spend its time slicing.
+        self._pieces = {} if self.streamed else {flat: self._slice(flat) for flat in accumulators}
+        self._in_shard = {
+            flat: {f.position: f.in_span for f in flat.layout.fragments(flat.shard)} for flat in accumulators
+        }
         for part, reach in reaches.items():
             self._shard_existing_state(part, reach)
 
@@ -74,18 +79,12 @@ class Updater:
         for stepper in self._steppers:
             stepper.close()
 
-    def _gradient_for_update(self, flat: Flat) -> Tensor:
-        accumulator = self._accumulators[flat]
-        replicated = isinstance(accumulator, WholeAccumulator) and not self._policy.shard_optimizer
-        return accumulator.whole if replicated else accumulator.total  # type: ignore[attr-defined]
-
-    def _slice(self, flat: Flat) -> _Slices:
-        total, gradient = self._accumulators[flat].total, self._gradient_for_update(flat)
-        pieces = {
-            position: Piece(flat.master[span], gradient[span], flat.weights[span] if flat.has_copy else None)
+    def _slice(self, flat: Flat) -> dict[int, Piece]:
+        master, gradient, weights = flat.master.load(), self._gradients[flat].load(), flat.weights.load()
+        return {
+            position: Piece(master[span], gradient[span], weights[span] if flat.has_copy else None)
             for position, _, span in flat.layout.fragments(flat.owned)
         }
-        return _Slices({position: total[span] for position, _, span in flat.layout.fragments(flat.shard)}, pieces)
 
     def _shard_existing_state(self, optimizer: Optimizer, reach: Reach) -> None:
         """Adagrad has state from the start, and a user may have loaded some."""
@@ -97,38 +96,58 @@ class Updater:
                 if not state or not (fragment or is_owner):
                     continue
                 for key, value in state.items():
-                    if isinstance(value, Tensor) and (value.dim() or (not flat.shapes[position] and key != "step")):
-                        value = value.reshape(-1)[fragment.in_parameter] if fragment else value
-                        dtype = flat.master.dtype if value.is_floating_point() else value.dtype
-                        state[key] = value.to(flat.master.device, dtype, copy=True)
+                    if not isinstance(value, Tensor) or not (
+                        value.dim() or (not flat.shapes[position] and key != "step")
+                    ):
+                        continue
+                    if value.is_meta:
+                        value = torch.full(value.shape, optimizer.defaults.get("initial_accumulator_value", 0.0))
+                    value = value.reshape(-1)[fragment.in_parameter] if fragment else value
+                    dtype = flat.master.dtype if value.is_floating_point() else value.dtype
+                    state[key] = value.to(self._whole.device, dtype, copy=True)
+                    if fragment and self.streamed:
+                        state[key] = self.streamed.stored(flat, position, key)
+                        state[key].save(value)
+                self._whole.put_away(state, {})
                 optimizer.state[parameter] = state
 
-    def shard_gradients(self, selection: Selection) -> Iterator[tuple[str, Tensor]]:
-        for flat, positions in selection.items():
-            gradients = self._slices[flat].shard_gradients
-            yield from ((flat.names[at], gradients[at]) for at in positions if at in gradients)
+    def shard_gradients(self, flat: Flat, positions: list[int]) -> dict[str, Tensor]:
+        total, spans = self._accumulators[flat].total.load(), self._in_shard[flat]
+        return {flat.names[at]: total[spans[at]] for at in positions if at in spans}
 
     def local_sum_squares(self, selection: Selection, device: torch.device) -> Tensor:
-        gradients = [gradient for _, gradient in self.shard_gradients(selection)]
-        if self.kernels and all(gradient.dtype is torch.float32 for gradient in gradients):
-            return self.kernels.sum_squares(gradients)
-        return fallback.sum_squares(gradients, device)
+        optimized, sums = set(self.parameters()), []
+        at_hand: list[Tensor] = []
+        for flat, positions in selection.items():
+            accumulator = self._accumulators[flat]
+            if accumulator.known_squares is not None and optimized.issuperset(flat.parameters):
+                sums.append(accumulator.known_squares)
+            elif accumulator.total.tier == "device":
+                at_hand += self.shard_gradients(flat, positions).values()
+            else:
+                sums.append(fallback.sum_squares(list(self.shard_gradients(flat, positions).values()), device))
+        usable = self._policy.update_tier == "device" and all(each.dtype is torch.float32 for each in at_hand)
+        sums.append(
+            self.kernels.sum_squares(at_hand) if self.kernels and usable else fallback.sum_squares(at_hand, device)
+        )
+        return torch.stack(sums).sum()
 
     def update(self, selection: Selection, scale: float) -> None:
         if not self._policy.shard_optimizer:
-            self._share([(flat, self._gradient_for_update(flat)) for flat in selection], "gradients")
+            self._share([(flat, self._gradients[flat].load()) for flat in selection], "gradients")
         for stepper, reach in self._steppers.items():
             its = set(() if isinstance(stepper.optimizer, Combined) else stepper.parameters())
             part = {
                 flat: [at for at in positions if flat.parameters[at] in its] for flat, positions in selection.items()
             }
             part = {flat: positions for flat, positions in part.items() if positions}
-            if reach is Reach.ELEMENT:
-                self._update_fragments(stepper, part, scale)
+            if reach is not Reach.ELEMENT:
+                self._whole.step(stepper, part, scale, idle=reach is Reach.MODEL and self._transport.link.rank > 0)
+            elif self.streamed:
+                self.streamed.step(stepper, part, scale)
             else:
-                self._update_whole_tensors(
-                    stepper, part, scale, idle=reach is Reach.MODEL and self._transport.link.rank > 0
-                )
+                found = ((flat, at) for flat, positions in part.items() for at in positions if at in self._pieces[flat])
+                stepper.step({flat.parameters[at]: self._pieces[flat][at] for flat, at in found}, scale)
         if self._policy.shard_optimizer and not (self._policy.shard_weights or self._policy.maps_weights):
             self._share([(flat, flat.whole) for flat in selection if flat.whole is not None], "new weights")
         # Autograd can then tell that a graph from before this step is stale.
@@ -143,26 +162,3 @@ class Updater:
         ]
         for wait in waits:
             wait()
-
-    def _update_fragments(self, stepper: Stepper, selection: Selection, scale: float) -> None:
-        pieces = {
-            flat.parameters[position]: piece
-            for flat, positions in selection.items()
-            for position in positions
-            if (piece := self._slices[flat].pieces.get(position))
-        }
-        stepper.step(pieces, scale)
-
-    def _update_whole_tensors(self, stepper: Stepper, selection: Selection, scale: float, *, idle: bool) -> None:
-        owners, masters, pieces = self._owners, {}, {}
-        for flat, positions in selection.items():
-            flat.sync_master()
-            masters[flat] = owners.collect(flat, positions, flat.master)
-            for position, gradient in owners.collect(flat, positions, self._accumulators[flat].total).items():
-                pieces[flat.parameters[position]] = Piece(masters[flat][position], gradient)
-        if not idle:
-            stepper.step(pieces, scale)
-        for flat, positions in selection.items():
-            owners.scatter(flat, positions, flat.master, masters.pop(flat))
-            if flat.has_copy:
-                flat.weights.copy_(flat.master)

@@ -1,0 +1,65 @@
+"""The sections for offload and for recomputation."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from zerofit.config.section import BadKey, Count, Real, Section, any_case, hint, refused
+
+_CHUNKS = "update_chunk_size and prefetch_units bound the buffers."
+_PIPELINED = "Reading, updating and writing always overlap."
+_WHOLE_BLOCKS = "Whole blocks are recomputed, with torch.utils.checkpoint."
+
+
+class OffloadConfig(Section):
+    device: Annotated[Literal["none", "cpu", "nvme"], any_case("none", "cpu", "nvme")] = Field(
+        "none", description="`none`, `cpu` for host memory, or `nvme` for a disk."
+    )
+    nvme_path: str | None = Field(None, description="For `nvme`: an existing folder on a local disk.")
+    pin_memory: bool = Field(True, description="Page-lock host buffers. False in either section turns it off for both.")
+    buffer_count: Any = hint(_CHUNKS)
+    buffer_size: Any = hint(_CHUNKS)
+    max_in_cpu: Any = hint(_CHUNKS)
+    pipeline_read: Any = hint(_PIPELINED)
+    pipeline_write: Any = hint(_PIPELINED)
+    fast_init: Any = hint("State is made in the first step.")
+    ratio: Any = refused("All of the state is offloaded, or none. Remove the key.", harmless=1)
+
+    @model_validator(mode="after")
+    def _disk_has_a_folder(self) -> "OffloadConfig":
+        if self.device == "nvme":
+            self.require("nvme_path")
+        return self
+
+
+class AioConfig(Section):
+    block_size: Count = Field(1 << 20, description="Bytes in one read or write of a swap file; a multiple of 4096.")
+    queue_depth: Count = Field(8, le=1024, description="Reads and writes under way at once, each on a thread.")
+    thread_count: Any = hint("queue_depth is the number of threads.")
+    intra_op_parallelism: Any = hint("queue_depth is the number of threads.")
+    single_submit: Any = hint(_PIPELINED)
+    overlap_events: Any = hint(_PIPELINED)
+    use_gds: Any = refused("Swap files go through host memory. Remove the key.")
+
+    @model_validator(mode="after")
+    def _whole_sectors(self) -> "AioConfig":
+        if self.block_size % 4096:
+            raise BadKey("block_size", self.block_size, "Direct I/O needs a multiple of 4096.")
+        return self
+
+
+class RecomputationConfig(Section):
+    enabled: bool = Field(False, description="Drop a block's activations, and compute them again in backward.")
+    fraction: Real = Field(1.0, le=1, description="The share of the blocks, from the first, that this applies to.")
+    partition_activations: Any = hint(_WHOLE_BLOCKS)
+    cpu_checkpointing: Any = hint(_WHOLE_BLOCKS)
+    contiguous_memory_optimization: Any = hint(_WHOLE_BLOCKS)
+    number_checkpoints: Any = hint(_WHOLE_BLOCKS)
+    synchronize_checkpoint_boundary: Any = hint(_WHOLE_BLOCKS)
+    profile: Any = hint(_WHOLE_BLOCKS)
+
+    @model_validator(mode="after")
+    def _fraction_is_used(self) -> "RecomputationConfig":
+        if self.fraction < 1 and not {"enabled"} & {*self.model_fields_set, *self.unfilled}:
+            raise BadKey("fraction", self.fraction, 'Add "enabled": true beside it.')
+        return self

@@ -1,0 +1,60 @@
+"""The step of an optimizer that needs whole tensors, on the owner of each."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zerofit.device import CPU
+from zerofit.optim.stepper import Piece, Stepper
+from zerofit.zero.flat import Flat
+from zerofit.zero.owners import Owners
+from zerofit.zero.policy import Policy
+from zerofit.zero.stores import Store, Stored, Tiers
+
+
+class WholeUpdate:
+    def __init__(self, owners: Owners, gradients: dict[Flat, Store], policy: Policy, tiers: Tiers) -> None:
+        self._owners, self._gradients, self._policy, self._tiers = owners, gradients, policy, tiers
+        self.device = CPU if policy.update_tier == "host" else tiers.device.compute
+
+    def step(self, stepper: Stepper, selection: dict[Flat, list[int]], scale: float, *, idle: bool) -> None:
+        """An `idle` rank owns nothing, and does not call the optimizer."""
+        on_disk = self._policy.state_tier == "disk" and selection
+        for part in [{flat: positions} for flat, positions in selection.items()] if on_disk else [selection]:
+            self._step(stepper, part, scale, idle)
+
+    def _collect(self, flat: Flat, positions: list[int], shard: Tensor) -> dict[int, Tensor]:
+        return {at: whole.to(self.device) for at, whole in self._owners.collect(flat, positions, shard).items()}
+
+    def _step(self, stepper: Stepper, selection: dict[Flat, list[int]], scale: float, idle: bool) -> None:
+        masters, pieces, state = {}, {}, stepper.optimizer.state
+        for flat, positions in selection.items():
+            masters[flat] = self._collect(flat, positions, flat.load_master())
+            for position, gradient in self._collect(flat, positions, self._gradients[flat].load()).items():
+                pieces[flat.parameters[position]] = Piece(masters[flat][position], gradient)
+        homes = {parameter: self._bring_in(state.get(parameter, {})) for parameter in pieces}
+        if not idle:
+            stepper.step(pieces, scale)
+        for parameter in pieces:
+            self.put_away(state.get(parameter, {}), homes[parameter])
+        for flat, positions in selection.items():
+            master = flat.load_master()
+            self._owners.scatter(
+                flat, positions, master, {at: whole.to(master.device) for at, whole in masters.pop(flat).items()}
+            )
+            flat.save_master(master)
+
+    def _bring_in(self, state: dict[str, Any]) -> dict[str, Stored]:
+        homes = {key: value for key, value in state.items() if isinstance(value, Stored)}
+        state.update({key: home.load(self._policy.update_tier) for key, home in homes.items()})
+        return homes
+
+    def put_away(self, state: dict[str, Any], homes: dict[str, Stored]) -> None:
+        for key, value in state.items() if self._policy.state_tier == "disk" else ():
+            if isinstance(value, torch.Tensor) and value.dim() and value.numel():
+                home = homes.get(key) or Stored(
+                    self._tiers.new(value.numel(), value.dtype, "disk"), slice(None), value.shape
+                )
+                home.store.write(0, value.reshape(-1)).wait()
+                state[key] = home
