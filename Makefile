@@ -22,6 +22,7 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/race.py $(RACE) --name offload --no-memory --only deepspeed2-offload zerofit2-offload
 	$(BIN)/python benchmarks/optimizer_step.py
 	$(BIN)/python benchmarks/disk_offload.py
+	$(BIN)/python benchmarks/disk_offload.py --tokens 128 --no-recompute
 	CUDA_VISIBLE_DEVICES= $(BIN)/zerofit launch --num-procs 2 benchmarks/scaling.py
 
 lint: .venv/dev

@@ -1,6 +1,7 @@
 """Trains a GPT of 1B parameters on one rank with everything on disk, and compares a step with what bounds it."""
 
 import argparse
+import functools
 import mmap
 import os
 import resource
@@ -10,9 +11,11 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from measuring import publish, table, with_spread
+from torch.utils.checkpoint import checkpoint
 
 import zerofit
 
@@ -52,20 +55,25 @@ class BareDisk:
         return time.perf_counter() - start
 
 
-def compute_seconds(width: int, layers: int, tokens: torch.Tensor) -> float:
+def compute_seconds(options: argparse.Namespace, tokens: torch.Tensor) -> float:
     """Forward and backward in plain PyTorch, of a model that runs one block again and again and so fits."""
-    model = GPT(8192, 512, width, 1, width // 64)
-    model.blocks = torch.nn.ModuleList([model.blocks[0]] * layers)
+    model = GPT(8192, 512, options.width, 1, options.width // 64)
+    block: Any = model.blocks[0]
+    if options.recompute:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    model(tokens, tokens).backward()  # to warm up
+    model.blocks = torch.nn.ModuleList([block] * options.layers)
     start = time.perf_counter()
-    model(tokens, tokens).backward()
+    model(tokens, tokens.roll(-1)).backward()
     return time.perf_counter() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=Path(tempfile.gettempdir()), help="needs 21 GB")
-    for name, default in {"width": 1536, "layers": 36, "tokens": 128, "steps": 3}.items():
+    for name, default in {"width": 1536, "layers": 36, "tokens": 512, "steps": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--recompute", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
 
@@ -73,15 +81,14 @@ def main() -> None:
         model = GPT(8192, 512, options.width, options.layers, options.width // 64)
     on_disk = {"device": "nvme", "nvme_path": str(options.folder)}
     zero = {"stage": 3, "offload_optimizer": on_disk, "offload_param": on_disk}
-    engine = zerofit.initialize(
-        model, {"zero_optimization": zero, "optimizer": {"type": "AdamW", "params": {"lr": 1e-4}}}
-    )
+    config = {"zero_optimization": zero, "activation_checkpointing": {"enabled": options.recompute}}
+    engine = zerofit.initialize(model, config | {"optimizer": {"type": "AdamW", "params": {"lr": 1e-4}}})
     disk, tokens = BareDisk(options.folder), torch.randint(8192, (1, options.tokens), device=engine.device)
 
     steps, bare, losses = [], [], []
     for index in range(1 + options.steps):  # the first makes the optimizer's state
         before, start = bytes_moved(), time.perf_counter()
-        engine.backward(loss := engine(tokens, tokens))
+        engine.backward(loss := engine(tokens, tokens.roll(-1)))
         engine.step()
         losses.append(loss.item())
         seconds = time.perf_counter() - start
@@ -92,7 +99,7 @@ def main() -> None:
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     state = sum(row.measured for row in engine.memory_report().rows if row.tier == "disk")
     engine.destroy()
-    compute = min(compute_seconds(options.width, options.layers, tokens.cpu()) for _ in range(2))
+    compute = compute_seconds(options, tokens.cpu())
 
     rows = {
         "parameters": f"{sum(p.numel() for p in model.parameters()) / GB:.2f} B",
@@ -105,7 +112,7 @@ def main() -> None:
         "compute alone, s": f"{compute:.1f}",
         "step against the longer of the two": f"{statistics.median(steps) / max(statistics.median(bare), compute):.2f}",
     }
-    publish(options.output, "disk-offload.md", table(("", "measured"), rows.items()))
+    publish(options.output, f"disk-offload-{options.tokens}.md", table(("", "measured"), rows.items()))
 
 
 if __name__ == "__main__":
