@@ -20,10 +20,12 @@ CPU = torch.device("cpu")
 _LARGE_BYTES = 1 << 20
 
 
-def _mapped(size: int, dtype: torch.dtype) -> tuple[Tensor, object]:
+def _mapped(size: int, dtype: torch.dtype, *, forks: bool = True) -> tuple[Tensor, object]:
     """Page-aligned host memory, in huge pages where the kernel has them, and an object that dies with it."""
     memory = mmap.mmap(-1, size * dtype.itemsize, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):
+        if not forks:  # a data loader's workers would each get a full copy of pinned pages
+            memory.madvise(mmap.MADV_DONTFORK)
         memory.madvise(mmap.MADV_HUGEPAGE)
     owner = np.frombuffer(memory, dtype=np.uint8)
     return torch.frombuffer(owner, dtype=dtype), owner
@@ -97,7 +99,7 @@ class CudaDevice(Device):
         self._to_device, self._to_host = torch.cuda.Stream(compute), torch.cuda.Stream(compute)
 
     def allocate_host(self, size: int, dtype: torch.dtype, *, pinned: bool) -> Tensor:
-        tensor, owner = _mapped(size, dtype)
+        tensor, owner = _mapped(size, dtype, forks=not pinned)
         if pinned:  # by hand, because torch's pinned allocator rounds sizes up to a power of two
             runtime = torch.cuda.cudart()
             torch.cuda.check_error(int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)))

@@ -43,10 +43,18 @@ class Dropping(Block):
         return torch.nn.functional.dropout(super().forward(x), 0.3)
 
 
-@pytest.mark.parametrize(
-    "case", [Case(lambda: Stack(block=Dropping)), test_modules.CASES["BatchNorm"]], ids=["dropout", "BatchNorm"]
-)
-def test_dropout_and_running_statistics_are_as_without_it(two, case):
+STATEFUL = {
+    "dropout": Case(lambda: Stack(block=Dropping)),
+    "dropout, called by keyword": test_autograd.running(lambda m, x: m.blocks[1](x=m.blocks[0](x=x)), block=Dropping),
+    "BatchNorm": test_modules.CASES["BatchNorm"],
+    "spectral_norm": test_modules.layers(lambda: torch.nn.utils.parametrizations.spectral_norm(test_modules.linear())),
+}
+
+
+@pytest.mark.parametrize("name", STATEFUL)
+def test_dropout_and_buffers_are_as_without_it(two, name):
+    case = STATEFUL[name]
+
     def run(rank, config):
         train_engine(engine := start_case(case.but(config=config), 3, rank, TRANSPORTS[0]), case)
         return engine.full_state_dict()

@@ -95,6 +95,11 @@ def test_values_do_not_depend_on_the_ranks_and_the_user_is_told_once_how_they_we
     assert not torch.equal(first["blocks.0.up.weight"], first["blocks.1.up.weight"])
 
 
+def test_blocks_that_one_parent_initialises_get_different_values(one):
+    (state,) = one.run(lambda rank: start_on_meta(partial(nn.Transformer, 8, 2, 2, 2, 12)).full_state_dict())
+    assert not torch.equal(state["encoder.layers.0.linear1.weight"], state["encoder.layers.1.linear1.weight"])
+
+
 @pytest.mark.parametrize("name", ["GPT-2", "Llama", "Mixtral", "T5", "BERT", "ViT", "ResNet", "Whisper"])
 def test_hugging_face_model_gets_its_own_initialisation(two, name):
     case = test_transformers.CASES[name]

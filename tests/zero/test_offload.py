@@ -381,3 +381,18 @@ def test_bf16_moments_take_half_the_bytes_and_still_decay(two, tmp_path, stage, 
     (square, weights), (_, other) = two.run(run)
     assert square.mean().item() == pytest.approx(0.001 * 0.999**59, rel=5e-3)  # to the nearest it would stay at 0.001
     assert torch.equal(weights, other)
+
+
+def test_fit_counts_whole_tensors_and_credits_state_that_exists_already(one):
+    def run(rank):
+        model = Weights(w=MIB).to(DEVICE)
+        with mock.patch.object(fit.Room, "shortage", autospec=True, return_value=None) as shortage:
+            start(Weights(w=MIB), {}, optimizer=LayerwiseSGD)
+            assert shortage.call_args.args[1]["whole tensors", "device"] == 8 * MIB
+            model(w=1.0).backward()
+            (optimizer := adamw(model.parameters())).step()
+            with mock.patch.object(fit, "free_host_bytes", return_value=0):
+                start(model, {}, optimizer=optimizer)
+            assert DEVICE != "cpu" or shortage.call_args.args[0].host == 16 * MIB + 4
+
+    one.run(run)

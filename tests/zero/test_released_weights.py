@@ -101,6 +101,18 @@ def test_copy_of_the_model_and_a_second_plain_model_are_untouched(two, transport
     two.run(run)
 
 
+def test_one_rank_can_run_a_gathered_model_whose_root_has_no_weights(two):
+    def run(rank):
+        case = Case(lambda: nn.Sequential(*(Block() for _ in range(5))))
+        engine = start_case(case, 3, rank, TRANSPORTS[0])
+        with engine.gathered():
+            if rank == 0:
+                assert squares(engine, Turn(0, 0, 0)) == squares(case.build(), Turn(0, 0, 0))
+            torch.distributed.barrier()
+
+    two.run(run)
+
+
 WRITES = {
     "load_state_dict": lambda model, state: model.load_state_dict(state),
     ".data.copy_": lambda model, state: [p.data.copy_(state[name]) for name, p in model.named_parameters()],

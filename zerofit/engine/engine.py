@@ -46,6 +46,7 @@ class Engine(nn.Module):
         self._micro_steps = 0
         self._boundary: bool | None = None
         self._syncs = True
+        self._weight_unit = 1.0
         self._grad_norm: float | None = None
         self._observers: list[Callable[[Engine], None]] = []
 

@@ -5,7 +5,7 @@ import socket
 from collections.abc import Iterator
 from dataclasses import replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from zerofit.comm.world import World
 from zerofit.config import Config
@@ -23,6 +23,7 @@ from zerofit.zero.policy import Policy
 from zerofit.zero.stores import Tiers
 from zerofit.zero.swap import SwapFile
 from zerofit.zero.update import Reaches
+from zerofit.zero.whole_update import bytes_for_owning
 
 
 def _tier(section: OffloadConfig, device: Device) -> Tier:
@@ -74,11 +75,14 @@ def _more_frugal(zero: ZeroConfig) -> Iterator[tuple[str, ZeroConfig]]:
         yield f'"stage": 3{text}', zero.model_copy(update={"stage": 3, "cpu_offload": False, **sections})
 
 
-def _room(model: nn.Module, config: Config, world: World, device: Device) -> fit.Room:
+def _room(model: nn.Module, config: Config, reaches: Reaches, world: World, device: Device) -> fit.Room:
     hosts = world.sequencer.meet("zerofit.initialize()", [socket.gethostname(), world.rank]).values()
     neighbours = sum(host == socket.gethostname() for host, _ in hosts)
-    # The model's own weights are freed as they are sharded.
-    own = {kind: sum(p.nbytes for p in model.parameters() if p.device.type == kind) for kind in ("cpu", "cuda")}
+    # What the model and the optimizer hold already is freed as it is sharded.
+    state = (value for optimizer in reaches for entry in optimizer.state.values() for value in entry.values())
+    held = [*model.parameters(), *(parameter.grad for parameter in model.parameters()), *state]
+    dense = [tensor for tensor in held if isinstance(tensor, Tensor) and not tensor.is_sparse]
+    own = {kind: sum(tensor.nbytes for tensor in dense if tensor.device.type == kind) for kind in ("cpu", "cuda")}
     on_device, on_disk = device.free_bytes(), fit.free_disk_bytes(config.zero_optimization.swap_folder)
     return fit.Room(
         on_device and on_device + own["cuda"],
@@ -88,10 +92,11 @@ def _room(model: nn.Module, config: Config, world: World, device: Device) -> fit
 
 
 def check_fit(plan: Plan, config: Config, reaches: Reaches, world: World, device: Device) -> None:
-    room = _room(plan.units[0].module, config, world, device)
+    room = _room(plan.units[0].module, config, reaches, world, device)
 
     def shortage(policy: Policy) -> str | None:
-        return room.shortage(replace(plan, policy=policy).bytes_by_kind(state_bytes(reaches, policy.bf16_moments)))
+        need = replace(plan, policy=policy).bytes_by_kind(state_bytes(reaches, policy.bf16_moments))
+        return room.shortage(need + bytes_for_owning(reaches, policy, world.rank, world.size))
 
     with world.failing_together():
         if problem := shortage(plan.policy):

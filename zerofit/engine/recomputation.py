@@ -1,44 +1,53 @@
 """Activation recomputation for chosen blocks, from the config alone."""
 
-import contextlib
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from zerofit.zero.hooks import WrappedMethod
 from zerofit.zero.model import ShardedModel
 
+Buffers = list[tuple[nn.Module, str, Tensor]]
 
-@contextlib.contextmanager
-def _statistics_untouched(block: nn.Module) -> Iterator[None]:
-    """A norm must not count a batch again when its forward runs for the second time."""
-    norms = [module for module in block.modules() if getattr(module, "track_running_stats", False)]
-    originals = [(norm, name, buffer) for norm in norms for name, buffer in norm.named_buffers(recurse=False)]
-    for norm, name, buffer in originals:
-        setattr(norm, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for norm, name, buffer in originals:
-            setattr(norm, name, buffer)
+
+def _buffers_of(block: nn.Module) -> Buffers:
+    return [(module, *named) for module in block.modules() for named in module.named_buffers(recurse=False)]
+
+
+def _copied(buffers: Buffers) -> Buffers:
+    return [(module, name, buffer.clone()) for module, name, buffer in buffers]
+
+
+def _install(buffers: Buffers) -> None:
+    for module, name, buffer in buffers:
+        setattr(module, name, buffer)
 
 
 def _recomputed(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        passes = iter([contextlib.nullcontext()])
+        before, passes = _copied(_buffers_of(block)), itertools.count()
 
-        def once(*args: Any) -> Any:
-            with next(passes, None) or _statistics_untouched(block):
-                return forward(*args, **kwargs)
+        def once(keywords: dict[str, Any], *positional: Any) -> Any:
+            if not next(passes):
+                return forward(*positional, **keywords)
+            # A forward may change its buffers. The second must see what the first saw, and leave no trace.
+            live = _buffers_of(block)
+            _install(_copied(before))
+            try:
+                return forward(*positional, **keywords)
+            finally:
+                _install(live)
 
-        return checkpoint(once, *args, use_reentrant=False)
+        # torch keeps the random state of the devices that it finds among the arguments, so the keywords are one.
+        return checkpoint(once, kwargs, *args, use_reentrant=False)
 
     return run
 

@@ -106,7 +106,7 @@ def _notices(config: Config, optimizer: OptimizerSource, lr_scheduler: Scheduler
 def _shard(
     model: nn.Module, config: Config, optimizer: Optimizer | None, weights: Path | None, world: World, number: int
 ) -> tuple[ShardedModel, list[str]]:
-    """Gives the notices too. All that can be refused is, before the model is touched."""
+    """Gives the notices too. A model that has values is not touched until nothing is left to refuse."""
     reaches = {part: reach_of(part) for part in (parts_of(optimizer) if optimizer else ())}
     notices = [
         f"{type(part).__name__} may couple its tensors, so rank 0 alone holds its state and computes its update."

@@ -54,6 +54,10 @@ class Construction:
         placeholders = {id(tensor): self._on_meta(tensor) for tensor in self._names if self._to_initialise}
         self._template = copy.deepcopy(model, placeholders) if self._to_initialise else model
 
+    @property
+    def has_work(self) -> bool:
+        return bool(self._keys or self._to_initialise)
+
     @staticmethod
     def _on_meta(tensor: Tensor) -> Tensor:
         meta = torch.empty_like(tensor, device="meta")
@@ -123,7 +127,7 @@ class Construction:
         for resetting in (False, True):
             if unset:
                 for path in order:
-                    self._run_init_code(path, resetting)
+                    self._run_init_code(path, min(names.values()), resetting)
                 unset = [tensor for tensor in tensors if not _is_set(getattr(*homes[tensor]))]
                 if resetting and not self.notices.count(_NOT_REPLAYED):
                     self.notices.append(_NOT_REPLAYED)
@@ -137,7 +141,7 @@ class Construction:
             setattr(*home, on_meta[tensor])
         return values
 
-    def _run_init_code(self, path: str, resetting: bool) -> None:
+    def _run_init_code(self, path: str, unit: str, resetting: bool) -> None:
         module, parts = self._template.get_submodule(path), path.split(".") if path else []
         enclosing = (self._template.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
         pretrained = next(
@@ -146,7 +150,8 @@ class Construction:
         reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
         on_gpu = self._device.type == "cuda"
         with torch.random.fork_rng([self._device] if on_gpu else []), self._device:
-            seed = zlib.crc32(f"{self._seed} {path}".encode())
+            # A parent's code runs once for each unit, and must not draw the same numbers for all of them.
+            seed = zlib.crc32(f"{self._seed} {path} {unit}".encode())
             torch.default_generator.manual_seed(seed)
             if on_gpu:
                 torch.cuda.manual_seed(seed)

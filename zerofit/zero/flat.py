@@ -37,7 +37,6 @@ class Flat:
         self.whole: Tensor | None = None
         self._addresses: list[int] = []
         self._storage_users = 0
-        self._clean_print: Tensor | None = None
 
         dtype = policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype
         exact = allocate(self.layout.size, dtype, tiers.device.compute).zero_()
@@ -81,7 +80,7 @@ class Flat:
         self._storage_users = torch_internals.storage_users(whole)
 
     def unbind(self) -> None:
-        self.whole = self._clean_print = None
+        self.whole = None
         for parameter, placeholder in zip(self.parameters, self._placeholders, strict=True):
             parameter.data = placeholder
 
@@ -89,27 +88,21 @@ class Flat:
         """Whether any tensor but the parameters still looks into `whole`."""
         return self.whole is not None and torch_internals.storage_users(self.whole) > self._storage_users
 
-    def expect_writes(self) -> None:
-        """Writing offloaded weights back after every forward pass would cost as much as fetching them."""
-        if self.whole is not None and self.weights.tier != "device":
-            self._clean_print = self._fingerprint(self.whole)
+    def keep_writes(self, clean: Tensor | None = None) -> None:
+        """Take into `weights` what was written to the parameters, in place or by assigning `.data`.
 
-    def _fingerprint(self, whole: Tensor) -> Tensor:
-        return whole[self.owned].view(torch.int64).view(-1, 8).sum(1)
-
-    def keep_writes(self) -> None:
-        """Take into `weights` what was written to the parameters, in place or by assigning `.data`."""
+        With a `clean` copy of the shard as it arrived, an unchanged one is not written back.
+        """
         if self.whole is None:
             return
         for position, parameter in enumerate(self.parameters):
             if parameter.data_ptr() != self._addresses[position]:
                 self._take_back(self.whole, position, parameter)
-        self._write_back(self.whole)
+        if clean is None or not torch.equal(clean.view(torch.int64), self.whole[self.owned].view(torch.int64)):
+            self._write_back(self.whole)
 
     def _write_back(self, whole: Tensor) -> None:
-        clean, self._clean_print = self._clean_print, None
-        if clean is None or not torch.equal(clean, self._fingerprint(whole)):
-            self.weights.write(0, whole[self.owned]).wait()
+        self.weights.write(0, whole[self.owned]).wait()
 
     def _take_back(self, whole: Tensor, position: int, parameter: Tensor) -> None:
         view = self.view(whole, position)

@@ -49,7 +49,8 @@ class ShardedModel:
             for position, parameter in enumerate(flat.parameters)
         }
         self.unmanaged = {p: name for name, p in self.module.named_parameters() if p not in self.places}
-        construction.fill_the_rest(self.unmanaged, makes_them=world.rank == 0)
+        with world.failing_together():
+            construction.fill_the_rest(self.unmanaged, makes_them=world.rank == 0)
         replicate(self.module, self.unmanaged, transport, world.device)
 
         self.pools = Pools(plan.pools(), transport, world.device)
@@ -84,7 +85,8 @@ class ShardedModel:
 
     def _build_unit(self, index: int, plan: UnitPlan, construction: Construction) -> Unit:
         parameters = [parameter for flat in plan.flats for parameter in flat.parameters.values()]
-        values = construction.values_for(parameters, makes_them=self.world.rank == 0)
+        with self.world.failing_together() if construction.has_work else nullcontext():
+            values = construction.values_for(parameters, makes_them=self.world.rank == 0)
         kind = MappedFlat if self.policy.maps_weights else Flat
         return Unit(
             index,

@@ -16,7 +16,7 @@ from zerofit.zero.policy import Policy
 from zerofit.zero.swap import SECTOR
 from zerofit.zero.units import ROOT, UnitMembers, find_units
 
-Purpose = Literal["gather", "staging", "inbox", "sum"]
+Purpose = Literal["gather", "staging", "inbox", "sum", "clean"]
 Bytes = Counter[tuple[str, Tier]]
 """By kind and tier."""
 
@@ -49,7 +49,7 @@ class FlatPlan:
     in_root: bool
 
     def pool_key(self, purpose: Purpose) -> PoolKey:
-        return PoolKey(purpose, self.dtype, self.trainable, self.in_root and purpose == "gather")
+        return PoolKey(purpose, self.dtype, self.trainable, self.in_root and purpose in ("gather", "clean"))
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,8 @@ class Plan:
         wire = policy.wire_dtype_for(flat.dtype)
         if policy.releases_weights:
             yield "gather", PoolPlan(1 if flat.in_root else 1 + policy.prefetch, layout.size, flat.dtype)
+        if policy.weights_tier != "device":
+            yield "clean", PoolPlan(1, layout.shard_size, flat.dtype)
         if not flat.trainable:
             return
         if policy.shard_gradients or (self.ranks > 1 and wire != policy.master_dtype(flat.dtype)):

@@ -55,6 +55,7 @@ class Residency:
         self._resident: dict[Unit, list[Tensor]] = {}
         self._holds = dict.fromkeys(units, 0)
         self._maybe_written: set[Unit] = set()
+        self._clean: dict[Flat, Tensor] = {}
         self.by_storage: dict[int | None, tuple[Unit, Flat]] = {}
         for unit in units:
             self._set_guard(unit, on=True)
@@ -95,7 +96,9 @@ class Residency:
         if may_write and unit not in self._maybe_written:
             self._maybe_written.add(unit)
             for flat in unit.flats:
-                flat.expect_writes()
+                # Writing offloaded weights back after every forward pass would cost as much as fetching them.
+                if (pool := self._pools.find(flat.plan, "clean")) and flat.whole is not None:
+                    self._clean[flat] = pool.take(flat.layout.shard_size).copy_(flat.whole[flat.shard])
 
     def let_go(self, unit: Unit) -> None:
         self._holds[unit] -= 1
@@ -197,7 +200,9 @@ class Residency:
                 self._maybe_written.remove(unit)
             with torch_internals.unguarded():
                 for flat in unit.flats:
-                    flat.keep_writes()
+                    flat.keep_writes(clean := self._clean.pop(flat, None))
+                    if clean is not None:
+                        self._pools.of(flat.plan, "clean").give(clean)
 
     def _set_guard(self, unit: Unit, *, on: bool) -> None:
         for flat in unit.flats:

@@ -41,7 +41,8 @@ class Tiers:
 
     def bounce(self) -> Tensor:
         if self._bounce is None:
-            self._bounce = self.memory(_BOUNCE_BYTES, torch.uint8, "host")
+            with torch.inference_mode(False):  # it outlives an evaluation
+                self._bounce = self.memory(_BOUNCE_BYTES, torch.uint8, "host")
         return self._bounce
 
 

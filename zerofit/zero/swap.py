@@ -43,15 +43,21 @@ class SwapFile:
         self.descriptor = file.fileno()
         self._size = self._used = 0
         self.bytes_read = self.bytes_written = 0
-        self.is_direct = False
+        self.is_direct = self._set_direct(True)
+
+    def _set_direct(self, direct: bool) -> bool:
+        """Gives whether the file system allows it."""
         with contextlib.suppress(AttributeError, OSError):
-            fcntl.fcntl(self.descriptor, fcntl.F_SETFL, fcntl.fcntl(self.descriptor, fcntl.F_GETFL) | os.O_DIRECT)
-            self.is_direct = True
+            flags = fcntl.fcntl(self.descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
+            fcntl.fcntl(self.descriptor, fcntl.F_SETFL, flags | os.O_DIRECT * direct)
+            return True
+        return False
 
     def reserve(self, size: int) -> None:
         """So that a full disk shows now, and not in the middle of an update."""
         if size > self._size:
             try:
+                self._set_direct(False)  # where the file system has no fallocate, glibc writes single bytes
                 os.posix_fallocate(self.descriptor, self._size, size - self._size)
             except OSError as error:
                 raise ZerofitError(
@@ -59,6 +65,7 @@ class SwapFile:
                     f"({error.strerror}). Free some space, or name another folder."
                 ) from None
             self._size = size
+            self._set_direct(self.is_direct)
 
     def claim(self, size: int) -> int:
         """The offset of a new extent."""

@@ -26,6 +26,7 @@ class WholeTensor:
         self._replies = {
             rank: reply for rank, reply in model.meet_and_keep_writes(self._activity, self._holding()).items() if reply
         }
+        model.fence()
 
     def _find(self, parameter: Tensor | str) -> Tensor:
         named = dict(self._model.module.named_parameters(remove_duplicate=False))

@@ -95,7 +95,7 @@ class ShardedWeights:
 
     def _call(self, kind: str | None) -> AbstractContextManager[None]:
         self.end_stray_backward()
-        if not self._frames and all(map(self.residency.is_held, self._units)):
+        if not self._frames and all(self.residency.is_held(unit) for unit in self._units if unit.flats):
             return nullcontext()  # inside engine.gathered(), one rank may run the model alone
         if kind is None:
             return self._sequencer.call(None)

@@ -1,16 +1,35 @@
 """The step of an optimizer that needs whole tensors, on the owner of each."""
 
+from collections import Counter
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from zerofit.device import CPU
+from zerofit.optim.kinds import Reach, state_bytes
 from zerofit.optim.stepper import Piece, Stepper
 from zerofit.zero.flat import Flat
 from zerofit.zero.owners import Owners
+from zerofit.zero.plan import Bytes
 from zerofit.zero.policy import Policy
 from zerofit.zero.stores import Store, Stored, Tiers
+
+
+def bytes_for_owning(reaches: Mapping[Optimizer, Reach], policy: Policy, rank: int, ranks: int) -> Bytes:
+    """Beyond the plan: an owner's copies of weights and gradients during a step, and a sole owner's extra state."""
+    extra: Bytes = Counter()
+    for optimizer, reach in reaches.items():
+        if reach is Reach.ELEMENT or policy.state_tier == "disk" or (reach is Reach.MODEL and rank):
+            continue
+        owners = 1 if reach is Reach.MODEL else ranks
+        for parameter, state in state_bytes([optimizer], bf16_moments=False).items():
+            size, width = parameter.numel(), policy.master_dtype(parameter.dtype).itemsize
+            extra["whole tensors", policy.update_tier] += 2 * width * size // owners
+            extra["optimizer", policy.state_tier] += state * size // owners - state * size // ranks
+    return extra
 
 
 class WholeUpdate:
