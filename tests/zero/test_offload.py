@@ -293,6 +293,7 @@ def test_optimizer_that_must_see_a_step_whole_is_refused_on_disk_and_runs_on_the
 @pytest.mark.parametrize(
     ("zero", "message"),
     [
+        ({"stage": 2, "offload_optimizer": {"nvme_path": "swap"}}, 'Add "device": "nvme"'),
         ({"stage": 0, "cpu_offload": True}, "needs stage 1 or higher"),
         ({"stage": 2, "offload_param": {"device": "cpu"}}, "needs stage 3 or higher"),
         ({"stage": 2, "offload_optimizer": {"device": "NVMe"}}, "offload_optimizer.nvme_path is missing"),

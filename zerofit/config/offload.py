@@ -29,6 +29,8 @@ class OffloadConfig(Section):
     def _disk_has_a_folder(self) -> "OffloadConfig":
         if self.device == "nvme":
             self.require("nvme_path")
+        elif self.nvme_path and "device" not in {*self.model_fields_set, *self.unfilled}:
+            raise BadKey("nvme_path", self.nvme_path, 'Add "device": "nvme" beside it.')
         return self
 
 
