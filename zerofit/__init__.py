@@ -10,12 +10,13 @@ if TYPE_CHECKING:
     from zerofit.api import initialize
     from zerofit.config import Config
     from zerofit.engine import Engine
-    from zerofit.errors import ConfigError, RankError, ZerofitError
+    from zerofit.errors import CheckpointError, ConfigError, RankError, ZerofitError
 
 __version__ = "0.1.0"
-__all__ = ["Config", "ConfigError", "Engine", "RankError", "ZerofitError", "initialize"]
+__all__ = ["CheckpointError", "Config", "ConfigError", "Engine", "RankError", "ZerofitError", "initialize"]
 
 _HOMES = {
+    "CheckpointError": "errors",
     "Config": "config",
     "ConfigError": "errors",
     "Engine": "engine",

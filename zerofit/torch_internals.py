@@ -48,6 +48,14 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not (dispatches or tensor.is_quantized or tensor.is_nested)
 
 
+def plain_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The plain tensors that a subclass wraps, each under the suffix for its name. Empty if they are not known."""
+    if is_plain(tensor):
+        return {"": tensor}
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return {f".{name}{suffix}": part for name in names for suffix, part in plain_parts(getattr(tensor, name)).items()}
+
+
 def tensor_without_memory(cls: type[Any], like: torch.Tensor) -> Any:
     return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from zerofit import __version__
-from zerofit.cli import config, doctor, launch
+from zerofit.cli import checkpoint, config, doctor, launch
 from zerofit.errors import ZerofitError
 
 
@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="zerofit", description="Train PyTorch models with ZeRO sharding.")
     parser.add_argument("--version", action="version", version=f"zerofit {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (launch, config, doctor):
+    for command in (launch, config, checkpoint, doctor):
         command.add_to(commands)
     options = parser.parse_args(arguments)
     try:

@@ -39,6 +39,12 @@ def _new_threads_do_not_preempt() -> Iterator[None]:
             os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
+def destroy_group(group: Any) -> None:
+    # The script may have destroyed the default group already, and this one with it.
+    with contextlib.suppress(ValueError, AssertionError):
+        dist.destroy_process_group(group)
+
+
 class Link:
     """Every wait has a deadline. After one fails the link is dead, and each later use raises the same error."""
 
@@ -94,6 +100,10 @@ class Link:
         for peer in self.peers():
             with contextlib.suppress(RuntimeError):
                 self.group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+
+    def close(self) -> None:
+        destroy_group(self.group)
+        self.group = None
 
     def _fail(self, peer: int | None, activity: str, error: RuntimeError) -> NoReturn:
         timed_out = "timed out" in str(error).lower()

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from zerofit import torch_internals
 from zerofit.comm.bootstrap import ensure_process_group, select_device
-from zerofit.comm.link import Link
+from zerofit.comm.link import Link, destroy_group
 from zerofit.comm.sequencer import Sequencer
 from zerofit.comm.transport import PairwiseTransport, Transport
 from zerofit.errors import RankError, ZerofitError
@@ -91,9 +91,10 @@ class World:
         self._hang_up(error)
         if self._of_process_group.get(dist.group.WORLD or self) is self:
             del self._of_process_group[dist.group.WORLD]
-        for group in [*self._device_groups, self.link.group]:
-            _destroy(group)
-        self.link.group = self._device_groups = self.transport = None  # type: ignore[assignment]
+        for group in self._device_groups:
+            destroy_group(group)
+        self.link.close()
+        self._device_groups = self.transport = None  # type: ignore[assignment]
 
     def _at_exit(self) -> None:
         if dist.is_initialized():
@@ -106,10 +107,3 @@ class World:
         if self._device_groups and (error or self.link.failure):
             # NCCL's orderly shutdown is a collective, which the other ranks will not join.
             torch_internals.abort_nccl_groups(self._device_groups, self.device)
-
-
-def _destroy(group: Any) -> None:
-    try:
-        dist.destroy_process_group(group)
-    except (ValueError, AssertionError):
-        return  # the script has already destroyed the default group, and this one with it

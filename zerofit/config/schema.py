@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import AliasChoices, Field, PrivateAttr, field_validator, model_validator
 
 from zerofit.config.batch import BatchSizes, resolve_batch
+from zerofit.config.checkpoint import CheckpointConfig
 from zerofit.config.compiling import CompileConfig
 from zerofit.config.offload import AioConfig, RecomputationConfig
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
@@ -44,6 +45,7 @@ class Config(Section):
     compile: CompileConfig | None = Field(None, description="`true`, or a section: see below.")
     activation_checkpointing: RecomputationConfig = RecomputationConfig()
     aio: AioConfig = AioConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
     data_types: DataTypesConfig = DataTypesConfig()
     communication: CommunicationConfig = CommunicationConfig()
 

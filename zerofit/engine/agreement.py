@@ -15,6 +15,8 @@ from zerofit.config import Config
 from zerofit.errors import RankError, ZerofitError
 from zerofit.zero.released import Released
 
+_OF_EACH_HOST = ("nvme_path", "checkpoint.dir")
+
 
 def check_model(model: nn.Module, world: World, config: Config) -> None:
     if not isinstance(model, nn.Module):
@@ -50,7 +52,7 @@ def _check_no_shared_memory(model: nn.Module) -> None:
 
 def _describe(model: nn.Module, config: Config, optimizer: Optimizer | None) -> dict[str, str]:
     facts = {f"config key {path}": repr(getattr(section, name)) for path, section, name in config.walk()}
-    facts = {key: value for key, value in facts.items() if not key.endswith("nvme_path")}  # each host has its own
+    facts = {key: value for key, value in facts.items() if not key.endswith(_OF_EACH_HOST)}
     facts["the optimizer"] = type(optimizer).__name__
     groups = enumerate(optimizer.param_groups if optimizer else ())
     group_of = {parameter: index for index, group in groups for parameter in group["params"]}

@@ -5,17 +5,21 @@ batches from it in turn. So a position in it means the same on any number of ran
 """
 
 import itertools
-from collections.abc import Callable, Iterator
+import logging
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from zerofit.checkpoint.random_state import seed_all
 from zerofit.engine.batches import to_device
 from zerofit.errors import ZerofitError
 
 _SET_BY_THE_LOADER = ("sampler", "batch_sampler", "generator")
+_log = logging.getLogger("zerofit")
 
 
 @dataclass(frozen=True)
@@ -39,15 +43,33 @@ class Share:
             yield turn[start:stop] or turn[-1:]
 
 
+def _seeded(seed: int, indices: list[int]) -> list[int]:
+    seed_all(seed)
+    return indices
+
+
+class _Indices(list[int]):
+    """Unpickling it seeds the worker that is about to load it, so random transforms repeat after a resume."""
+
+    seed = 0
+
+    def __reduce__(self) -> Any:
+        return _seeded, (self.seed, list(self))
+
+
 class _Order:
     """The batch sampler. The loader tells it where to start before each pass."""
 
     def __init__(self, share: Share) -> None:
         self._share = share
         self.indices: Any = ()
+        self.seed = self.position = 0
 
     def __iter__(self) -> Iterator[list[int]]:
-        return self._share.of(iter(self.indices))
+        share = self._share
+        for turn, indices in enumerate(map(_Indices, share.of(iter(self.indices)))):
+            indices.seed = zlib.crc32(f"{self.seed} {self.position + turn * share.turn} {share.rank}".encode())
+            yield indices
 
 
 class _Stream(IterableDataset[list[Any]]):
@@ -55,7 +77,7 @@ class _Stream(IterableDataset[list[Any]]):
         self._dataset, self._share, self._skip = dataset, share, skip
 
     def __iter__(self) -> Iterator[list[Any]]:
-        return itertools.islice(self._share.of(iter(self._dataset)), self._skip, None)
+        return self._share.of(itertools.islice(self._dataset, self._skip, None))
 
 
 class ShardedLoader:
@@ -75,6 +97,13 @@ class ShardedLoader:
         self.epoch = 0
         self._position = 0
         self._resuming = True
+        self._open_passes = 0
+        self.description = (
+            f"{'a stream' if self._streams else f'{len(dataset)} samples'}, shuffle={self._shuffle}, {seed=}"
+        )
+        self.mark: dict[str, int] = {}
+        """The state after the last batch that was trained on. A loader that only evaluates has none."""
+        self.before_pass: Callable[[], None] = lambda: None
 
     def _check(self, options: dict[str, Any]) -> None:
         if given := [name for name in _SET_BY_THE_LOADER if name in options]:
@@ -96,34 +125,64 @@ class ShardedLoader:
     def __iter__(self) -> Iterator[Any]:
         if not self._resuming:  # the last pass was left early
             self.epoch, self._position = self.epoch + 1, 0
-        self._resuming = False
-        for batch in self._open():
-            self._position += self._share.turn
-            yield to_device(batch, self._device)
+        self.before_pass()
+        self._resuming, self._open_passes = True, self._open_passes + 1
+        try:
+            while self._resuming:
+                self._resuming = False
+                for batch in self._open():
+                    self._position += self._share.turn
+                    yield to_device(batch, self._device)
+                    if self._resuming:  # a checkpoint was loaded inside the loop
+                        break
+        finally:
+            self._open_passes -= 1
         self.epoch, self._position, self._resuming = self.epoch + 1, 0, True
+        if self.mark:
+            self.mark.update(self.state_dict())
 
-    def _open(self) -> DataLoader[Any]:
+    def move_mark(self) -> None:
+        if self._open_passes:
+            self.mark.update(self.state_dict())
+
+    def _open(self) -> Iterable[Any]:
         epoch_seed = self._seed * 1_000_003 + self.epoch
         self._generator.manual_seed(epoch_seed * self._share.ranks + self._share.rank)
         if self._streams:
-            collate: Callable[..., Any] = self._options.get("collate_fn") or default_collate
-            stream = _Stream(self.dataset, self._share, self._position // self._share.turn)
-            options: dict[str, Any] = self._options | {"collate_fn": collate}
-            return DataLoader(stream, batch_size=None, generator=self._generator, **options)
+            return self._open_stream()
         indices: Any = range(len(self.dataset))
         if self._shuffle:
             order = torch.randperm(len(indices), generator=torch.Generator().manual_seed(epoch_seed), device="cpu")
             indices = order.numpy()
         self._order.indices = map(int, indices[self._position :])
+        self._order.seed, self._order.position = epoch_seed, self._position
         if self._loader is None:  # kept, for `persistent_workers`
             self._loader = DataLoader(
                 self.dataset, batch_sampler=self._order, generator=self._generator, **self._options
             )
         return self._loader
 
+    def _open_stream(self) -> Iterable[Any]:
+        options: dict[str, Any] = self._options | {"collate_fn": self._options.get("collate_fn") or default_collate}
+        # Several workers each have a part of the stream, so only their batches can be counted.
+        skipped_batches = self._position // self._share.turn if self._splits_stream else 0
+        stream = _Stream(self.dataset, self._share, 0 if self._splits_stream else self._position)
+        loader = DataLoader(stream, batch_size=None, generator=self._generator, **options)
+        return itertools.islice(loader, skipped_batches, None)
+
+    @property
+    def _splits_stream(self) -> bool:
+        return self._streams and self._options.get("num_workers", 0) > 1
+
     def state_dict(self) -> dict[str, int]:
-        """The epoch, and how many of its samples all ranks together have been given."""
-        return {"epoch": self.epoch, "position": self._position}
+        """The epoch, how many of its samples all ranks together have been given, and how many at a time."""
+        return {"epoch": self.epoch, "position": self._position, "turn": self._share.turn}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self.epoch, self._position, self._resuming = state["epoch"], state["position"], True
+        self.mark.update(self.state_dict())
+        if self._splits_stream and self._position and state.get("turn") != self._share.turn:
+            _log.warning(
+                "zerofit: a stream that several workers read resumes exactly only with the same samples in a turn "
+                "(ranks x micro-batch). This run may skip or repeat a few."
+            )

@@ -2,15 +2,21 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from zerofit.checkpoint.export import export_model
+from zerofit.checkpoint.loading import LoadOptions
 from zerofit.config import BatchSizes, Config
 from zerofit.engine import batches, precision
+from zerofit.engine.autosave import Autosave
+from zerofit.engine.checkpoints import Checkpoints, PathLike
 from zerofit.engine.data import ShardedLoader, Share
+from zerofit.engine.progress import Progress
 from zerofit.engine.step import OptimizerStep, StepResult, Weighting
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.zero import access
@@ -36,19 +42,28 @@ class Engine(nn.Module):
         self.lr_scheduler = lr_scheduler
         kernels = model.updater and model.updater.kernels
         self.kernels = kernels.name if kernels else "pytorch"
-        self.global_steps = 0
-        self.skipped_steps = 0
 
         self._live_model: ShardedModel | None = model
         self._batch_sizes = batch_sizes
         self._scaler = precision.LossScaler(config)
         self._step = model.updater and OptimizerStep(model, model.updater, self._scaler, config.gradient_clipping)
-        self._micro_steps = 0
+        self._progress = Progress(self._scaler, batch_sizes.accumulation)
         self._boundary: bool | None = None
         self._syncs = True
         self._weight_unit = 1.0
-        self._grad_norm: float | None = None
         self._observers: list[Callable[[Engine], None]] = []
+        self._checkpoints = Checkpoints(model, config.checkpoint, self._progress, lr_scheduler)
+        # An engine that only evaluates, such as a reference model with the same config, has no run to save.
+        saves = config.checkpoint.dir and model.updater
+        self._autosave = Autosave(model, config.checkpoint, self._checkpoints) if saves else None
+
+    @property
+    def global_steps(self) -> int:
+        return self._progress.global_steps
+
+    @property
+    def skipped_steps(self) -> int:
+        return self._progress.skipped_steps
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = precision.cast_inputs(self.config, (args, kwargs))
@@ -67,7 +82,7 @@ class Engine(nn.Module):
         if self.is_gradient_accumulation_boundary():
             self._update()
         else:
-            self._micro_steps += 1
+            self._progress.micro_steps += 1
 
     def train_batch(self, batch: Any, loss_fn: LossFunction) -> float:
         """One optimizer step on this rank's share of the global batch. Gives the mean loss over all ranks.
@@ -75,7 +90,7 @@ class Engine(nn.Module):
         `loss_fn(engine, micro_batch)` returns a mean loss, or `(loss, count)` to weight it by a count of tokens.
         """
         self._optimizer_step()
-        if self._micro_steps:
+        if self._progress.micro_steps:
             raise ZerofitError("engine.train_batch() is a whole step. Finish the accumulation that is under way first.")
         samples = batches.count_samples(batch)
         size = self._batch_sizes.micro or math.ceil(samples / self._batch_sizes.accumulation) or 1
@@ -117,7 +132,7 @@ class Engine(nn.Module):
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` updates the weights."""
-        counted = self._micro_steps + 1 >= self._batch_sizes.accumulation
+        counted = self._progress.micro_steps + 1 >= self._batch_sizes.accumulation
         return counted if self._boundary is None else self._boundary
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
@@ -126,7 +141,7 @@ class Engine(nn.Module):
 
     def get_global_grad_norm(self) -> float | None:
         """The norm of the last step's gradient, before clipping."""
-        return self._grad_norm
+        return self._progress.grad_norm
 
     @property
     def loss_scale(self) -> float:
@@ -156,7 +171,56 @@ class Engine(nn.Module):
         """This rank's micro-batches, on its device. Other options go to torch's DataLoader."""
         size = batch_size or self.train_micro_batch_size_per_gpu()
         share = Share(self.data_parallel_rank, self.data_parallel_size, size, drop_last)
-        return ShardedLoader(dataset, share, self.device, shuffle=shuffle, seed=seed, **options)
+        loader = ShardedLoader(dataset, share, self.device, shuffle=shuffle, seed=seed, **options)
+        return self._progress.bookmarks.add(loader)
+
+    def save_checkpoint(
+        self,
+        save_dir: PathLike,
+        tag: str | int | None = None,
+        client_state: Any = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+        *,
+        keep_last: int | None = None,
+        background: bool | None = None,
+    ) -> bool:
+        """Call it on every rank. Saves the whole run as `save_dir/tag`, or raises on all ranks and changes nothing."""
+        self._model()
+        self._checkpoints.save(
+            save_dir,
+            tag,
+            client_state,
+            save_latest=save_latest,
+            exclude_frozen=exclude_frozen_parameters,
+            keep_last=keep_last,
+            background=background,
+        )
+        return True
+
+    def wait_for_checkpoint(self) -> None:
+        """Returns when a save in the background is published, and raises if it failed."""
+        self._checkpoints.background.wait()
+
+    def load_checkpoint(
+        self,
+        load_dir: PathLike,
+        tag: str | int | None = None,
+        load_module_strict: bool = True,
+        load_optimizer_states: bool = True,
+        load_lr_scheduler_states: bool = True,
+        load_module_only: bool = False,
+    ) -> tuple[str | None, Any]:
+        """Call it on every rank. Gives the checkpoint's path and `client_state`, or two Nones if there is none."""
+        self._model()
+        options = LoadOptions(load_module_strict, load_optimizer_states, load_lr_scheduler_states)
+        return self._checkpoints.load(load_dir, tag, None if load_module_only else options, load_module_strict)
+
+    def export(
+        self, directory: PathLike, *, dtype: torch.dtype | None = None, exclude_frozen_parameters: bool = False
+    ) -> None:
+        """Call it on every rank. Rank 0 writes safetensors that `from_pretrained` or `load_state_dict` reads."""
+        export_model(self._model(), Path(directory).expanduser(), dtype, exclude_frozen_parameters)
 
     def gathered(self, *modules_or_parameters: nn.Module | Tensor | Iterable[Any]) -> AbstractContextManager[None]:
         """Whole weights, all by default, for all ranks at once. Writes reach the shards and the master copy."""
@@ -187,9 +251,14 @@ class Engine(nn.Module):
     def destroy(self) -> None:
         """Call it on every rank. Frees memory, hooks and connections. At stage 3 the weights go with it."""
         model, self._live_model, self._step = self._live_model, None, None
-        if model:
-            model.close()
-            model.world.leave(model.number)
+        if not model:
+            return
+        with ExitStack() as exits:
+            if self._autosave:
+                exits.callback(self._autosave.close)
+            exits.callback(model.world.leave, model.number)
+            exits.callback(model.close)
+            self._checkpoints.background.close()
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -212,6 +281,7 @@ class Engine(nn.Module):
 
     def _backward(self, loss: Tensor, weight: Tensor | float, before_step: bool, retain_graph: bool = False) -> None:
         self._optimizer_step()
+        self._progress.bookmarks.note_backward()
         with self._model().backward(before_step=before_step and self._syncs):
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
@@ -222,14 +292,16 @@ class Engine(nn.Module):
     def _update(self, weighting: Weighting | None = None) -> StepResult:
         with self._model().reporting_errors():
             result = self._optimizer_step().run(weighting)
-        self._micro_steps = 0
-        self._grad_norm = result.norm
-        self.global_steps += 1
-        self.skipped_steps += result.skipped
+        self._progress.micro_steps = 0
+        self._progress.grad_norm = result.norm
+        self._progress.global_steps += 1
+        self._progress.skipped_steps += result.skipped
         # A plateau scheduler needs a metric, so it is the user who steps it.
         on_plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         if self.lr_scheduler is not None and not result.skipped and not on_plateau:
             self.lr_scheduler.step()
         for observer in self._observers:
             observer(self)
+        if self._autosave:
+            self._autosave.after_step(self.global_steps)
         return result

@@ -46,6 +46,21 @@ class LossScaler:
     def can_shrink(self) -> bool:
         return self._dynamic and self.scale > self._settings.min_loss_scale
 
+    def state_dict(self) -> dict[str, Any]:
+        names = ("scale", "overflows_left", "good_steps")
+        return {"dynamic": self._dynamic} | {name: getattr(self, name) for name in names}
+
+    def scale_after_loading(self, saved: dict[str, Any]) -> float:
+        return float(saved["scale"] if self._dynamic and saved["dynamic"] else self.scale)
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        if self._dynamic and saved["dynamic"]:
+            self.scale, self.overflows_left, self.good_steps = (
+                saved["scale"],
+                saved["overflows_left"],
+                saved["good_steps"],
+            )
+
     def record(self, *, overflow: bool) -> None:
         settings = self._settings
         if not self._dynamic:

@@ -100,6 +100,8 @@ def _notices(config: Config, optimizer: OptimizerSource, lr_scheduler: Scheduler
             notices.append(f"{config.source}: `{key}` is not used, because `{argument}` was passed.")
     if config.scheduler and optimizer is None and config.optimizer is None:
         notices.append(f"{config.source}: `scheduler` is not used, because there is no optimizer.")
+    if config.checkpoint.dir and optimizer is None and config.optimizer is None:
+        notices.append(f"{config.source}: `checkpoint.dir` is not used, because there is no optimizer.")
     return notices
 
 
@@ -154,9 +156,11 @@ def build_engine(
         recomputes = config.activation_checkpointing
         if recomputes.enabled and recomputes.fraction and not recompute_blocks(sharded, recomputes.fraction):
             notices.append(f"{config.source}: activation_checkpointing does nothing, since the model has no blocks.")
+        for notice in notices + more_notices if world.rank == 0 else ():
+            _say_once(notice)
+        return Engine(sharded, config, batch_sizes, scheduler)
     except BaseException:
+        if number in world.models:
+            world.models[number].close()
         world.leave(number)
         raise
-    for notice in notices + more_notices if world.rank == 0 else ():
-        _say_once(notice)
-    return Engine(sharded, config, batch_sizes, scheduler)

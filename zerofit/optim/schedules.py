@@ -89,12 +89,20 @@ _RATES = {
 
 
 class Schedule(LRScheduler):
-    """Its state is plain data, so it goes into a checkpoint as it is."""
-
     def __init__(self, optimizer: Optimizer, config: sections.SchedulerConfig) -> None:
         self.type = config.type
         self.settings = config.params.model_dump()
         super().__init__(optimizer)
+
+    def state_dict(self) -> dict[str, Any]:
+        """Only the position, so that a resumed run follows its own config."""
+        return {"last_epoch": self.last_epoch}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_epoch = state_dict["last_epoch"]
+        self._last_lr = self.get_lr()
+        for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
+            group["lr"] = rate
 
     def _settings_of(self, index: int) -> PerGroup:
         groups = self.optimizer.param_groups

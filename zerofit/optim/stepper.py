@@ -127,5 +127,5 @@ class Stepper:
 def _refuse_state_dict(*_: Any) -> NoReturn:
     raise ZerofitError(
         "The optimizer holds only this rank's share of its state, so its state_dict cannot be saved or loaded. "
-        "Load it before zerofit.initialize, which shards it."
+        "Use engine.save_checkpoint() and engine.load_checkpoint(), or load it before zerofit.initialize."
     )

@@ -6,7 +6,7 @@ moves values from the first to the second, so it can be repeated when a late gra
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Container, Sequence
+from collections.abc import Collection, Container, Sequence
 
 import torch
 from torch import Tensor
@@ -73,6 +73,12 @@ class Accumulator(ABC):
                 total[span] = values
         self.has_total, self.known_squares = True, None
         self.used.add(position)
+
+    def start_from_zero(self, positions: Collection[int]) -> None:
+        """Before a checkpoint's sums for these parameters are written into `total`."""
+        self.clear()
+        self.replace(min(positions), None, 0)
+        self.used.update(positions)
 
     def drop(self, positions: list[int]) -> None:
         if len(positions) == len(self.flat.parameters):

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from zerofit.errors import ZerofitError
+from zerofit.errors import ZerofitError, some_of
 from zerofit.zero.weights_file import WeightsFile
 
 
@@ -81,10 +81,10 @@ class Construction:
                 missing.append(names[0])
         if missing:
             raise ZerofitError(
-                f"weights: {file.path} lacks {_some(missing)}. Check that they are this model's weights."
+                f"weights: {file.path} lacks {some_of(missing)}. Check that they are this model's weights."
             )
         if spare:
-            self.notices.append(f"weights: the model has no use for {_some(sorted(spare))}.")
+            self.notices.append(f"weights: the model has no use for {some_of(sorted(spare))}.")
         return keys
 
     def leave_the_meta_device(self) -> None:
@@ -133,7 +133,7 @@ class Construction:
                     self.notices.append(_NOT_REPLAYED)
         if unset:
             raise ZerofitError(
-                f"Nothing gives values to {_some([names[tensor] for tensor in unset])}, on the meta device. Set "
+                f"Nothing gives values to {some_of([names[tensor] for tensor in unset])}, on the meta device. Set "
                 "them in a reset_parameters() of their module, make them with an explicit device, or pass `weights=`."
             )
         values = {tensor: getattr(*home).detach() for tensor, home in homes.items()}
@@ -175,7 +175,3 @@ _NOT_REPLAYED = (
     "the model is on the meta device, so its weights come from each module's reset_parameters(). "
     "Initialisation that is written in __init__ is not replayed."
 )
-
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 
+from zerofit.comm.bootstrap import find_place
 from zerofit.device import Tier
 from zerofit.zero.plan import Bytes
 
@@ -38,6 +39,11 @@ def free_host_bytes() -> int:
             used = int((_CGROUP / usage).read_text()) - sum(int(entries[name]) for name in droppable)
             free = min(free, int((_CGROUP / limit).read_text()) - used)
     return free
+
+
+def can_spare(size: int, ranks: int) -> bool:
+    """Whether each rank on this host can take that many bytes, and leave half of the free memory."""
+    return 2 * size * min(ranks, find_place().local_size or 8) < free_host_bytes()
 
 
 def free_disk_bytes(folder: Path | None) -> int | None:

@@ -54,7 +54,8 @@ def _measure_optimizer(model: ShardedModel, updater: Updater, measured: Bytes) -
     values = [value for part in updater.reaches for entry in part.state.values() for value in entry.values()]
     for store in {value.store for value in values if isinstance(value, Stored)}:
         measured["optimizer", store.tier] += store.nbytes
-    for tensor in (value for value in values if isinstance(value, Tensor) and value.dim()):
+    tensors = {value.untyped_storage(): value for value in values if isinstance(value, Tensor) and value.dim()}
+    for tensor in tensors.values():
         on_host = tensor.device != model.world.device or model.policy.update_tier == "host"
         measured["optimizer", "host" if on_host else "device"] += tensor.untyped_storage().nbytes()
     if updater.streamed:

@@ -24,7 +24,7 @@ from zerofit.zero.plan import Plan, UnitPlan
 from zerofit.zero.pool import Pools
 from zerofit.zero.replicated import replicate
 from zerofit.zero.saved import Place
-from zerofit.zero.stores import Tiers
+from zerofit.zero.stores import Store, Tiers
 from zerofit.zero.units import ROOT
 from zerofit.zero.update import Reaches, Selection, Updater
 from zerofit.zero.weights import ShardedWeights
@@ -48,7 +48,7 @@ class ShardedModel:
             for flat in unit.flats
             for position, parameter in enumerate(flat.parameters)
         }
-        self.unmanaged = {p: name for name, p in self.module.named_parameters() if p not in self.places}
+        self.unmanaged: dict[Any, str] = {p: name for name, p in self.module.named_parameters() if p not in self.places}
         with world.failing_together():
             construction.fill_the_rest(self.unmanaged, makes_them=world.rank == 0)
         replicate(self.module, self.unmanaged, transport, world.device)
@@ -232,6 +232,21 @@ class ShardedModel:
         guards: AbstractContextManager[None] = self.weights.residency.unguarded() if self.weights else nullcontext()
         with guards:
             updater.update(selection, scale)
+        self._publish_weights()
+
+    def share_loaded(self, states: list[tuple[Flat, Store]]) -> None:
+        """After each rank has written its shard of the weights, and of these stores: complete what is kept whole."""
+        masters = [(flat, flat.master) for flat in self.flats if flat.has_copy]
+        wholes = [(flat, store.load()) for flat, store in (*masters, *states) if flat.owned != flat.shard]
+        if not (self.policy.shard_weights or self.policy.maps_weights):
+            wholes += [(flat, flat.whole) for flat in self.flats if flat.whole is not None]
+        for flat, whole in wholes:
+            self.transport.all_gather(whole, whole[flat.shard], f"sharing what was loaded for {flat.names[0]}")()
+        with torch_internals.unguarded():
+            torch.autograd.graph.increment_version(list(self.places))
+        self._publish_weights()
+
+    def _publish_weights(self) -> None:
         self.writes.forget()
         self.fence()
         if self.weights and self._stale_units:  # whoever still looks at these must see the new weights

@@ -52,7 +52,7 @@ class StreamedUpdate:
         self._tier, self._chunk_size = plan.policy.update_tier, plan.chunk_size()
         self.states: dict[Flat, dict[str, Store]] = {flat: {} for flat in gradients}
         self.scratch: dict[tuple[str, int | None, torch.dtype], Tensor] = {}
-        self._steps = 0
+        self.steps = 0
 
     def _stores(self, flat: Flat) -> dict[str, Store]:
         weights = {_COPY: flat.weights} if flat.has_copy else {}
@@ -96,7 +96,7 @@ class StreamedUpdate:
     def step(self, stepper: Stepper, selection: dict[Flat, list[int]], scale: float) -> None:
         chunks = [_Chunk(*each, index % CHUNKS_IN_FLIGHT) for index, each in enumerate(self._chunks(selection))]
         before: dict[Tensor, dict[str, Any]] = {}
-        self._steps += 1
+        self.steps += 1
         for index in range(-1, len(chunks)):
             if index + 1 < len(chunks):
                 if (reused := index + 1 - CHUNKS_IN_FLIGHT) >= 0:
@@ -163,5 +163,5 @@ class StreamedUpdate:
             generator = torch.Generator(like.device).manual_seed(0)
             table = self._tiers.memory(2 * self._chunk_size, torch.int32, self._tier)
             self.scratch[key] = table.random_(1 << 16, generator=generator)
-        start = zlib.crc32(f"{self._steps} {place}".encode()) % self._chunk_size
+        start = zlib.crc32(f"{self.steps} {place}".encode()) % self._chunk_size
         return self.scratch[key][start : start + like.numel()]

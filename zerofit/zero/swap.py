@@ -84,7 +84,7 @@ class SwapFile:
                 cause = "the file ended early" if error == END_OF_FILE else os.strerror(error)
                 raise ZerofitError(
                     f"The swap file in {self._folder} could not be {'written' if writes else 'read'} ({cause}), so "
-                    "this engine's state is no longer whole. Check the disk, and start again from saved weights."
+                    "this engine's state is no longer whole. Check the disk, and start again from a checkpoint."
                 )
             if not self.is_direct:  # the page cache would hold in memory what is meant to be out of it
                 if writes:

@@ -16,7 +16,7 @@ from zerofit.zero.accumulator import Accumulator, WholeAccumulator
 from zerofit.zero.flat import Flat
 from zerofit.zero.owners import Owners
 from zerofit.zero.plan import Plan
-from zerofit.zero.stores import Tiers
+from zerofit.zero.stores import Store, Stored, Tiers
 from zerofit.zero.streaming import StreamedUpdate
 from zerofit.zero.whole_update import WholeUpdate
 
@@ -38,7 +38,7 @@ class Updater:
         kernels: Kernels | None,
     ) -> None:
         self.optimizer, self.reaches, self.kernels = optimizer, reaches, kernels
-        self._accumulators, self._policy, self._transport = accumulators, plan.policy, transport
+        self._accumulators, self._policy, self._transport, self._tiers = accumulators, plan.policy, transport, tiers
         self._steppers = {Stepper(part, kernels): reach for part, reach in reaches.items()}
         if optimizer not in reaches:
             self._steppers[Stepper(optimizer, None)] = Reach.ELEMENT
@@ -54,7 +54,7 @@ class Updater:
             flat: tiers.on_device(each.whole[flat.owned]) if isinstance(each, WholeAccumulator) else each.total
             for flat, each in accumulators.items()
         }
-        self._whole = WholeUpdate(self._owners, gradients, plan.policy, tiers)
+        self.whole = WholeUpdate(self._owners, gradients, plan.policy, tiers)
         self.streamed = StreamedUpdate(plan, tiers, gradients) if plan.policy.streams_update else None
         # Made once, because a step would otherwise spend its time slicing.
         self._pieces = {} if self.streamed else {flat: self._slice(flat) for flat in accumulators}
@@ -75,6 +75,24 @@ class Updater:
             reach is not Reach.ELEMENT and parameter in set(s.parameters()) for s, reach in self._steppers.items()
         )
 
+    def holds_state(self, flat: Flat, position: int, reach: Reach) -> bool:
+        if reach is Reach.ELEMENT:
+            return flat.layout.fragment(position, flat.owned) is not None
+        return self._owners.of[flat][position] == self._transport.link.rank
+
+    def new_state_store(self, flat: Flat, key: str) -> Store:
+        """For one kind of element-wise state of all of a flat's parameters."""
+        if self.streamed:
+            return self.streamed.state_store(flat, key)
+        return self._tiers.new(flat.master.size, flat.master.dtype, "device")
+
+    def state_in(self, store: Store, flat: Flat, position: int) -> Tensor | Stored:
+        """What stands in the optimizer's state for a parameter's fragment of such a store."""
+        fragment = flat.layout.fragment(position, flat.owned)
+        assert fragment
+        span = fragment.in_span
+        return Stored(store, span, torch.Size([span.stop - span.start])) if self.streamed else store.load()[span]
+
     def close(self) -> None:
         for stepper in self._steppers:
             stepper.close()
@@ -92,8 +110,7 @@ class Updater:
             for position, parameter in enumerate(flat.parameters):
                 state = optimizer.state.pop(parameter, None)
                 fragment = flat.layout.fragment(position, flat.owned) if reach is Reach.ELEMENT else None
-                is_owner = reach is not Reach.ELEMENT and self._owners.of[flat][position] == self._transport.link.rank
-                if not state or not (fragment or is_owner):
+                if not state or not self.holds_state(flat, position, reach):
                     continue
                 for key, value in state.items():
                     if not isinstance(value, Tensor) or not (
@@ -104,11 +121,11 @@ class Updater:
                         value = torch.full(value.shape, optimizer.defaults.get("initial_accumulator_value", 0.0))
                     value = value.reshape(-1)[fragment.in_parameter] if fragment else value
                     dtype = flat.master.dtype if value.is_floating_point() else value.dtype
-                    state[key] = value.to(self._whole.device, dtype, copy=True)
+                    state[key] = value.to(self.whole.device, dtype, copy=True)
                     if fragment and self.streamed:
                         state[key] = self.streamed.stored(flat, position, key)
                         state[key].save(value)
-                self._whole.put_away(state, {})
+                self.whole.put_away(state, {})
                 optimizer.state[parameter] = state
 
     def shard_gradients(self, flat: Flat, positions: list[int]) -> dict[str, Tensor]:
@@ -142,7 +159,7 @@ class Updater:
             }
             part = {flat: positions for flat, positions in part.items() if positions}
             if reach is not Reach.ELEMENT:
-                self._whole.step(stepper, part, scale, idle=reach is Reach.MODEL and self._transport.link.rank > 0)
+                self.whole.step(stepper, part, scale, idle=reach is Reach.MODEL and self._transport.link.rank > 0)
             elif self.streamed:
                 self.streamed.step(stepper, part, scale)
             else:

@@ -72,8 +72,8 @@ class WholeUpdate:
     def put_away(self, state: dict[str, Any], homes: dict[str, Stored]) -> None:
         for key, value in state.items() if self._policy.state_tier == "disk" else ():
             if isinstance(value, torch.Tensor) and value.dim() and value.numel():
-                home = homes.get(key) or Stored(
-                    self._tiers.new(value.numel(), value.dtype, "disk"), slice(None), value.shape
-                )
+                home = homes.get(key)
+                if not home or (home.shape, home.store.dtype) != (value.shape, value.dtype):
+                    home = Stored(self._tiers.new(value.numel(), value.dtype, "disk"), slice(None), value.shape)
                 home.store.write(0, value.reshape(-1)).wait()
                 state[key] = home

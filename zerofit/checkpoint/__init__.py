@@ -1,0 +1,6 @@
+"""Checkpoints and export. docs/checkpoint-format.md specifies what is on disk.
+
+- A **checkpoint** is a folder, named by its **tag**, with one **shard** file for each rank and a **manifest**.
+- A **piece** is a range of one tensor's elements in one shard. The format knows nothing of stages or units.
+- A rank's **record** is all its state that is not sharded: counters, random state, the user's own.
+"""

@@ -1,0 +1,101 @@
+"""`zerofit checkpoint inspect`, `verify` and `export`."""
+
+import argparse
+import math
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zerofit.errors import CheckpointError
+
+if TYPE_CHECKING:
+    from zerofit.checkpoint.reader import Reader
+
+_DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser("checkpoint", help="inspect, verify or export a checkpoint")
+    actions = parser.add_subparsers(metavar="ACTION", required=True)
+
+    def add(name: str, text: str, run: Any) -> Any:
+        action = actions.add_parser(name, help=text, description=text)
+        action.add_argument("folder", type=Path, metavar="CHECKPOINT", help="one, or their directory for the latest")
+        action.set_defaults(run=run)
+        return action
+
+    inspect = add("inspect", "print what a checkpoint holds", _inspect)
+    inspect.add_argument("--tensors", action="store_true", help="list the model's tensors too")
+    add("verify", "check every byte of a checkpoint; exit 1 on damage", _verify)
+    export = add("export", "write the weights as safetensors that from_pretrained reads", _export)
+    export.add_argument("output", type=Path, metavar="OUT", help="a folder")
+    export.add_argument("--dtype", choices=_DTYPES, help="for the weights (default: as saved)")
+    export.add_argument("--exclude-frozen-parameters", action="store_true", help="only the trained weights")
+
+
+def _folder(directory: Path) -> Path:
+    from zerofit.checkpoint import folders
+
+    if not (folder := folders.find(directory, None)):
+        raise CheckpointError(f"{directory} has no checkpoint. Name the directory that one was saved in.")
+    return folder
+
+
+def _open(directory: Path) -> "Reader":
+    from zerofit.checkpoint import manifest
+    from zerofit.checkpoint.reader import Reader
+
+    return Reader(folder := _folder(directory), manifest.read(folder))
+
+
+def _inspect(options: argparse.Namespace) -> int:
+    from zerofit.checkpoint import folders, manifest
+
+    saved = manifest.read(folder := _folder(options.folder))
+    tensors = saved.tensors | saved.left_out
+    kinds = {entry.tensor: entry.kind for entry in saved.model.values() if entry.tensor}
+    counts: Counter[str] = Counter()
+    for key, kind in kinds.items():
+        counts[f"{kind}, left out" if key in saved.left_out else kind] += math.prod(tensors[key].shape)
+    rows = {
+        "checkpoint": folder,
+        "saved": f"{saved.saved_at} by {saved.saved_by}",
+        "step": saved.global_steps,
+        "ranks": len(saved.shards),
+        "size": f"{sum(shard.size for shard in saved.shards) / 2**20:,.1f} MiB",
+        **{kind: f"{count:,} values" for kind, count in counts.items()},
+        "optimizer": " and ".join(saved.optimizer.types) if saved.optimizer else "none",
+        "scheduler": saved.scheduler or "none",
+        "beside it": ", ".join(each.name for each in folders.newest_first(folder.parent) if each != folder) or "none",
+    }
+    for name, value in rows.items():
+        print(f"{name:<18}{value}")
+    for name, entry in saved.model.items() if options.tensors else ():
+        tensor = tensors.get(entry.tensor or "")
+        print(f"{name}: {entry.kind}" + (f" {tensor.dtype} {tuple(tensor.shape)}" if tensor else ""))
+    return 0
+
+
+def _verify(options: argparse.Namespace) -> int:
+    reader = _open(options.folder)
+    if problems := reader.problems():
+        print(*problems, sep="\n", file=sys.stderr)
+        return 1
+    print(f"{reader.folder} is sound: {len(reader.manifest.tensors)} tensors in {len(reader.manifest.shards)} shards.")
+    return 0
+
+
+def _export(options: argparse.Namespace) -> int:
+    import torch
+
+    from zerofit.checkpoint.export import export_checkpoint
+
+    reader, dtype = _open(options.folder), options.dtype and getattr(torch, _DTYPES[options.dtype])
+    try:
+        export_checkpoint(reader, options.output, dtype, options.exclude_frozen_parameters)
+    except OSError as error:
+        raise CheckpointError(f"{error.filename or options.output} cannot be written ({error.strerror}).") from None
+    note = " It has no frozen weights, since they were not saved." if reader.manifest.left_out else ""
+    print(f"Exported {reader.folder} to {options.output}.{note}")
+    return 0

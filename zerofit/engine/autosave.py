@@ -1,0 +1,82 @@
+"""Saves as the config's `checkpoint` section says: every so many steps, and on a signal."""
+
+import logging
+import os
+import signal
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+from zerofit.checkpoint import folders
+from zerofit.checkpoint.together import Together
+from zerofit.config.checkpoint import CheckpointConfig
+from zerofit.engine.checkpoints import Checkpoints
+from zerofit.errors import CheckpointError
+from zerofit.zero.model import ShardedModel
+
+_log = logging.getLogger("zerofit")
+
+
+class Autosave:
+    def __init__(self, model: ShardedModel, section: CheckpointConfig, checkpoints: Checkpoints) -> None:
+        assert section.dir
+        self._model, self._every, self._checkpoints = model, section.every_steps, checkpoints
+        self._directory = Path(section.dir).expanduser().absolute()
+        self._received: set[int] = set()
+        self._earlier_handlers: dict[int, Any] = {}
+        self._pid: int | None = os.getpid()
+        # A job that its launcher has restarted is the same run.
+        resumes = section.auto_resume or os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        meet = Together(lambda message: model.meet("zerofit.initialize()", message), "checkpoint.dir cannot be used.")
+        meet.run(lambda: self._check(resumes))
+        if resumes:
+            checkpoints.resume(self._directory)
+        if threading.current_thread() is not threading.main_thread():
+            _log.warning("zerofit: a signal will not save a checkpoint, since the engine is not on the main thread.")
+            return
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            self._earlier_handlers[number] = signal.signal(number, self._note)
+
+    def _check(self, resumes: bool) -> None:
+        self._checkpoints.check_can_save()
+        self._directory.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self._directory).close()
+        if not resumes and (earlier := folders.newest_first(self._directory)):
+            raise CheckpointError(
+                f"{self._directory} holds another run's {earlier[0].name}, which this one would overwrite. Add "
+                '"auto_resume": true to go on from it, or name another folder.'
+            )
+
+    def _note(self, number: int, _frame: Any) -> None:
+        if os.getpid() == self._pid:
+            self._received.add(number)
+        else:  # a forked child, or an engine that has been destroyed
+            self._pass_on(number)
+
+    def after_step(self, global_steps: int) -> None:
+        replies = self._model.meet("engine.step()", sorted(self._received))
+        received = sorted({number for numbers in replies.values() for number in numbers})
+        if received or (self._every and not global_steps % self._every):
+            self._checkpoints.save(self._directory, background=False if received else None)
+        self._received -= set(received)
+        for number in received:
+            if not self._model.world.rank:
+                _log.warning("zerofit: saved step %s on %s.", global_steps, signal.Signals(number).name)
+            self._pass_on(number)
+
+    def _pass_on(self, number: int) -> None:
+        handler = self._earlier_handlers.get(number, signal.SIG_DFL)
+        if callable(handler):
+            handler(number, None)
+        elif number == signal.SIGTERM and handler != signal.SIG_IGN:
+            raise SystemExit(128 + number)
+
+    def close(self) -> None:
+        self._pid = None
+        for number, handler in self._earlier_handlers.items():
+            if signal.getsignal(number) == self._note and threading.current_thread() is threading.main_thread():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if signal.SIGTERM in self._received:
+            self._received.clear()
+            self._pass_on(signal.SIGTERM)

@@ -1,0 +1,60 @@
+"""Where each loader that feeds the training stands, for checkpoints.
+
+A loader is known by its dataset's length, its shuffling and its seed, since it may be made after the load.
+"""
+
+import itertools
+import logging
+import weakref
+from collections.abc import Callable
+
+from zerofit.engine.data import ShardedLoader
+
+Mark = dict[str, int]
+
+_log = logging.getLogger("zerofit")
+
+
+class Bookmarks:
+    def __init__(self) -> None:
+        self._live: weakref.WeakValueDictionary[str, ShardedLoader] = weakref.WeakValueDictionary()
+        self._marks: dict[str, Mark] = {}
+        self._unclaimed: dict[str, Mark] = {}
+        self._has_warned = False
+        self.when_training_resumes: Callable[[], None] | None = None
+
+    def add(self, loader: ShardedLoader) -> ShardedLoader:
+        names = (f"{loader.description}, number {number}" for number in itertools.count(1))
+        name = next(name for name in names if name not in self._live)
+        self._live[name], self._marks[name] = loader, loader.mark
+        if name in self._unclaimed:
+            loader.load_state_dict(self._unclaimed.pop(name))
+            loader.before_pass = self._resume
+        return loader
+
+    def note_backward(self) -> None:
+        self._resume()
+        for loader in self._live.values():
+            loader.move_mark()
+        if not self._has_warned and (lost := [name for name, mark in self._unclaimed.items() if mark["position"]]):
+            self._has_warned = True
+            _log.warning(
+                "zerofit: the checkpoint was saved in the middle of a pass over a loader (%s), but this run has made "
+                "no such loader, so it may repeat samples. Call engine.dataloader() with the same dataset and seed.",
+                lost[0],
+            )
+
+    def _resume(self) -> None:
+        action, self.when_training_resumes = self.when_training_resumes, None
+        if action:
+            action()
+
+    def state_dict(self) -> dict[str, Mark]:
+        return self._unclaimed | {name: dict(mark) for name, mark in self._marks.items() if mark}
+
+    def load_state_dict(self, marks: dict[str, Mark]) -> None:
+        self._unclaimed, self._has_warned = dict(marks), False
+        self._marks = {name: loader.mark for name, loader in self._live.items()}
+        for name, loader in self._live.items():
+            if name in marks or loader.mark:
+                loader.load_state_dict(self._unclaimed.pop(name, {"epoch": 0, "position": 0}))
