@@ -13,7 +13,7 @@ test: lint
 test-gpu: .venv/dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
 	$(BIN)/zerofit doctor | grep 'cuda kernels  ready' || { $(BIN)/zerofit doctor; exit 1; }
-	ZEROFIT_TEST_DEVICE=cuda $(BIN)/pytest -q tests/comm tests/engine tests/ops/test_kernels.py tests/optim tests/zero
+	ZEROFIT_TEST_DEVICE=cuda $(BIN)/pytest -q tests/checkpoint tests/comm tests/engine tests/ops/test_kernels.py tests/optim tests/zero
 
 # RACE holds flags for the race, as in: make bench RACE="--device cuda --ranks 8"
 bench: .venv/bench
@@ -21,6 +21,7 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/race.py $(RACE) --name 512-tokens --tokens 512 --no-memory --only floor ddp zerofit3 zerofit3-gloo
 	$(BIN)/python benchmarks/race.py $(RACE) --name offload --no-memory --only deepspeed2-offload zerofit2-offload
 	$(BIN)/python benchmarks/optimizer_step.py
+	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/disk_offload.py
 	$(BIN)/python benchmarks/disk_offload.py --tokens 128 --no-recompute
 	CUDA_VISIBLE_DEVICES= $(BIN)/zerofit launch --num-procs 2 benchmarks/scaling.py

@@ -1,8 +1,5 @@
 """One rank of one contestant. race.py starts it; rank 0 writes the measurements as JSON."""
 
-import argparse
-import json
-import os
 import sys
 import time
 from collections.abc import Callable
@@ -11,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from measuring import PeakMemory, synchronize
+from measuring import PeakMemory, finish_job, join_job, synchronize
 from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
@@ -21,6 +18,11 @@ Step = Callable[[Tensor, Tensor], Tensor]
 ADAMW = {"lr": 1e-4, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0.01}
 WARM_UP_STEPS = 2
 UPDATE_SECONDS: list[float] = []
+
+
+def reference_model(job: dict[str, Any], device: torch.device) -> nn.Module:
+    torch.manual_seed(0)
+    return GPT(8192, context=512, width=job["width"], layers=job["layers"], heads=job["width"] // 64).to(device)
 
 
 def floor(model: nn.Module, _options: dict[str, Any], _device: torch.device) -> Step:
@@ -51,13 +53,17 @@ def ddp(model: nn.Module, _options: dict[str, Any], _device: torch.device) -> St
     return _torch_step(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
 
 
-def fsdp2(model: Any, _options: dict[str, Any], device: torch.device) -> Step:
+def shard_fully(model: Any, device: torch.device) -> nn.Module:
     from torch.distributed.fsdp import fully_shard
 
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     for module in (*model.blocks, model):
         fully_shard(module, mesh=mesh)
-    return _torch_step(model)
+    return model
+
+
+def fsdp2(model: nn.Module, _options: dict[str, Any], device: torch.device) -> Step:
+    return _torch_step(shard_fully(model, device))
 
 
 def _engine_step(engine: Any) -> Step:
@@ -72,7 +78,7 @@ def _engine_step(engine: Any) -> Step:
     return step
 
 
-def _config(**zero: Any) -> dict[str, Any]:
+def engine_config(**zero: Any) -> dict[str, Any]:
     optimizer = {"type": "AdamW", "params": dict(ADAMW)}
     return {
         "train_micro_batch_size_per_gpu": 1,
@@ -86,30 +92,22 @@ def deepspeed(model: nn.Module, options: dict[str, Any], device: torch.device) -
     import deepspeed as library
 
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 10**7)
-    config = _config(stage=options["stage"], overlap_comm=device.type == "cuda", **buckets, **options.get("zero", {}))
+    config = engine_config(stage=options["stage"], overlap_comm=device.type == "cuda", **buckets, **options.get("zero", {}))
     return _engine_step(library.initialize(model=model, model_parameters=model.parameters(), config=config)[0])
 
 
 def zerofit(model: nn.Module, options: dict[str, Any], _device: torch.device) -> Step:
     import zerofit as library
 
-    config = _config(stage=options["stage"], **options.get("zero", {})) | {
+    config = engine_config(stage=options["stage"], **options.get("zero", {})) | {
         "communication": options.get("communication", {})
     }
     return _engine_step(library.initialize(model, config))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    parser.add_argument("job", type=json.loads)
-    job = parser.parse_args().job
-    device = torch.device("cpu")
-    if job["device"] == "cuda":
-        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-
-    torch.manual_seed(0)
-    model = GPT(8192, context=512, width=job["width"], layers=job["layers"], heads=job["width"] // 64).to(device)
+    job, device = join_job()
+    model = reference_model(job, device)
     libraries: dict[str, Callable[..., Step]] = {f.__name__: f for f in (floor, ddp, fsdp2, deepspeed, zerofit)}
     step = libraries[job["library"]](model, job["options"], device)
     torch.manual_seed(dist.get_rank())
@@ -127,18 +125,8 @@ def main() -> None:
         dist.barrier()
         seconds.append(time.perf_counter() - start)
     peak = memory.stop() if job["memory"] else 0
-    if dist.get_rank() == 0:
-        Path(job["result"]).write_text(
-            json.dumps(
-                {
-                    "seconds": seconds[WARM_UP_STEPS:],
-                    "loss": loss.item(),
-                    "peak": peak,
-                    "update": UPDATE_SECONDS[WARM_UP_STEPS:],
-                }
-            )
-        )
-    dist.destroy_process_group()
+    timed = {"seconds": seconds[WARM_UP_STEPS:], "update": UPDATE_SECONDS[WARM_UP_STEPS:]}
+    finish_job(job, timed | {"loss": loss.item(), "peak": peak})
 
 
 if __name__ == "__main__":

@@ -1,16 +1,52 @@
-"""What the benchmarks share: memory, timing and tables."""
+"""What the benchmarks share: jobs, memory, timing and tables."""
 
+import json
 import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 MIB = 2**20
+
+
+def run_job(script: str, job: dict[str, Any], environment: dict[str, str]) -> dict[str, Any]:
+    """Starts the script's ranks, which call `join_job`, and gives what they pass to `finish_job`."""
+    # DeepSpeed looks for ninja on the PATH.
+    environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", **environment}
+    if job["device"] == "cpu":
+        environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory() as folder:
+        result = Path(folder, "result.json")
+        launch = [sys.executable, "-m", "zerofit", "launch", "-n", str(job["ranks"])]
+        command = [*launch, str(Path(__file__).with_name(script)), json.dumps(job | {"result": str(result)})]
+        ran = subprocess.run(command, env=environment, capture_output=True, text=True)
+        if not result.exists():
+            raise SystemExit(f"{job} failed:\n{ran.stdout[-2000:]}{ran.stderr[-4000:]}")
+        measured: dict[str, Any] = json.loads(result.read_text())
+        return measured
+
+
+def join_job() -> tuple[dict[str, Any], torch.device]:
+    job, device = json.loads(sys.argv[1]), torch.device("cpu")
+    if job["device"] == "cuda":
+        torch.cuda.set_device(device := torch.device("cuda", int(os.environ["LOCAL_RANK"])))
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    return job, device
+
+
+def finish_job(job: dict[str, Any], measured: dict[str, Any]) -> None:
+    if dist.get_rank() == 0:
+        Path(job["result"]).write_text(json.dumps(measured))
+    dist.destroy_process_group()
 
 
 def synchronize(device: torch.device) -> None:

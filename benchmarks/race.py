@@ -1,17 +1,13 @@
 """Races zerofit against DDP, FSDP2 and DeepSpeed on a GPT, and writes a table and a chart."""
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from measuring import MIB, publish, table, with_spread
+from measuring import MIB, publish, run_job, table, with_spread
 
 SMALL_MALLOC = {"MALLOC_MMAP_THRESHOLD_": "131072"}
 GLOO = {"shared_memory": False}
@@ -57,22 +53,10 @@ def all_contestants() -> dict[str, Contestant]:
 
 
 def run(contestant: Contestant, options: argparse.Namespace, *, memory: bool) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        result = Path(folder, "result.json")
-        job = {key: getattr(options, key) for key in ("device", "tokens", "width", "layers")}
-        job |= {"library": contestant.library, "options": contestant.options, "result": str(result)}
-        job |= {"memory": memory, "steps": 2 if memory else options.steps}
-        script = Path(__file__).with_name("contestant.py")
-        command = [sys.executable, "-m", "zerofit", "launch", "-n", str(options.ranks), str(script), json.dumps(job)]
-        # DeepSpeed looks for ninja on the PATH.
-        environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        if options.device == "cpu":
-            environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-        ran = subprocess.run(command, env=environment | contestant.environment, capture_output=True, text=True)
-        if not result.exists():
-            raise SystemExit(f"{contestant.name} failed:\n{ran.stdout[-2000:]}{ran.stderr[-4000:]}")
-        measured: dict[str, Any] = json.loads(result.read_text())
-        return measured
+    job = {key: getattr(options, key) for key in ("device", "ranks", "tokens", "width", "layers")}
+    job |= {"library": contestant.library, "options": contestant.options}
+    job |= {"memory": memory, "steps": 2 if memory else options.steps}
+    return run_job("contestant.py", job, contestant.environment)
 
 
 def draw(contestants: list[Contestant], path: Path) -> None:

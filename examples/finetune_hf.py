@@ -27,13 +27,17 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--stage", type=int, default=3, help="ZeRO stage, 0 to 3")
     parser.add_argument("--batch-size", type=int, default=2, help="on each rank")
     parser.add_argument("--length", type=int, default=64, help="tokens in a sample")
-    parser.add_argument("--output", type=Path, help="a folder to save the model in")
+    parser.add_argument("--output", type=Path, help="a folder to export the model to")
+    parser.add_argument("--checkpoints", help="a folder to save the run in every 5 steps, and to resume it from")
     parser.add_argument(
         "--compare",
         action="store_true",
         help="turn dropout off, train on the same batches in plain PyTorch too, and fail if a loss differs by 1e-4",
     )
-    return parser.parse_args()
+    options = parser.parse_args()
+    if options.compare and options.checkpoints:
+        parser.error("--compare needs a run from the start, so leave out --checkpoints")
+    return options
 
 
 def load_model(options: argparse.Namespace) -> Any:
@@ -61,16 +65,18 @@ def main() -> None:
     dataset = windows(torch.tensor(tokenizer(text, verbose=False).input_ids), options.length)
 
     model = load_model(options)
-    config = {
+    config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": options.batch_size,
         "zero_optimization": {"stage": options.stage},
         "optimizer": {"type": "AdamW", "params": {"lr": LEARNING_RATE}},
     }
+    if options.checkpoints:
+        config["checkpoint"] = {"dir": options.checkpoints, "every_steps": 5, "keep_last": 2, "auto_resume": True}
     engine = zerofit.initialize(model, config)
 
     losses, global_batches = [], []
     epochs = itertools.repeat(engine.dataloader(dataset))
-    for tokens, _ in itertools.islice(itertools.chain.from_iterable(epochs), options.steps):
+    for tokens, _ in itertools.islice(itertools.chain.from_iterable(epochs), max(0, options.steps - engine.global_steps)):
         loss = engine(input_ids=tokens, labels=tokens).loss
         engine.backward(loss)
         engine.step()
@@ -85,9 +91,9 @@ def main() -> None:
             dist.all_gather(shares, tokens)
             global_batches.append(torch.cat(shares))
 
-    weights = engine.full_state_dict(rank0_only=True) if options.output else None
-    if weights:
-        model.save_pretrained(options.output, state_dict=weights)
+    if options.output:
+        engine.export(options.output)
+    if options.output and engine.rank == 0:
         tokenizer.save_pretrained(options.output)
     engine.destroy()
 

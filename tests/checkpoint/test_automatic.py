@@ -1,0 +1,126 @@
+"""The config's `checkpoint` section, with no code in the script."""
+
+import os
+import signal
+import subprocess
+import sys
+from functools import partial
+from unittest import mock
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.models import Block, Stack
+from tests.support.parity import assert_same_bits, train_engine
+from tests.support.ranks import after_task, start
+from tests.support.saved_runs import SCHEDULE, SMALL, collect_warnings, flip_byte, refusal, shards, started, state_of
+
+
+def saving_to(folder, **section):
+    return SMALL.but(config=SCHEDULE | {"checkpoint": {"dir": str(folder), **section}})
+
+
+def tags(folder):
+    return sorted(path.name for path in folder.glob("global_step*"))
+
+
+def script(rank, steps, section):
+    """Like many, it draws its data after `initialize`, from the global generator."""
+    torch.manual_seed(rank)
+    config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 3}, "optimizer": {"type": "AdamW"}}
+    engine = start(Stack(block=lambda: nn.Sequential(Block(), nn.Dropout()), depth=2), config | {"checkpoint": section})
+    loader, first = engine.dataloader(torch.randn(12, 7, device="cpu")), engine.global_steps
+    while True:
+        for x in loader:
+            engine.backward(engine(x).square().mean())
+            engine.step()
+            if engine.global_steps == steps:
+                return first, state_of(engine)
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_script_that_is_run_again_goes_on_to_the_same_bits(two, tmp_path, background):
+    section = {"dir": str(tmp_path), "every_steps": 2, "auto_resume": True, "keep_last": 2, "background": background}
+    starts = [two.run(partial(script, steps=steps, section=section))[0][0] for steps in (3, 5, 7)]
+    first, state = two.run(lambda rank: script(rank, 8, section))[0]
+    assert [*starts, first] == [0, 2, 4, 6] and tags(tmp_path) == ["global_step6", "global_step8"]
+    assert_same_bits(state, two.run(lambda rank: script(rank, 8, {}))[0][1])
+
+
+def test_a_damaged_newest_checkpoint_is_passed_over_loudly_but_never_the_last(two, tmp_path):
+    case = saving_to(tmp_path, every_steps=1, auto_resume=True)
+    two.run(lambda rank: train_engine(started(rank, case), case))
+    flip_byte(damaged := shards(tmp_path / "global_step2")[1], -1)
+
+    def resume(rank):
+        warnings, engine = collect_warnings(), started(rank, case)
+        return engine.global_steps, warnings, refusal(engine.load_checkpoint, tmp_path)
+
+    step, warnings, explicit = two.run(resume)[0]
+    assert step == 1 and "DAMAGED" in warnings[0] and str(damaged) in warnings[0] and str(damaged) in explicit
+    shards(tmp_path / "global_step1")[0].unlink()
+    assert all("is sound" in error for error in two.run(lambda rank: refusal(started, rank, case)))
+
+
+def test_a_new_run_does_not_bury_an_old_one_but_a_restarted_job_resumes(one, tmp_path):
+    case = saving_to(tmp_path, every_steps=1)
+    one.run(lambda rank: train_engine(started(rank, case), case))
+    assert '"auto_resume": true' in one.run(lambda rank: refusal(started, rank, case))[0]
+
+    def restarted(rank):
+        after_task(mock.patch.dict(os.environ, TORCHELASTIC_RESTART_COUNT="1"))
+        return started(rank, case).global_steps
+
+    assert one.run(restarted) == [2]
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_training(two, tmp_path):
+    (tmp_path / "file").touch()
+    errors = two.run(lambda rank: refusal(started, rank, saving_to(tmp_path / "file/run")))
+    assert all("checkpoint.dir" in error and "file/run" in error for error in errors)
+
+
+def test_a_signal_on_one_rank_saves_at_the_next_boundary_on_all(two, tmp_path):
+    def run(rank):
+        heard, case = [], saving_to(tmp_path).but(accumulation=2, steps=1)
+        earlier = signal.signal(signal.SIGUSR1, own_handler := lambda *_: heard.append(tags(tmp_path)))
+        engine = started(rank, case)
+        for number in (None, signal.SIGUSR1, None):
+            if number and rank:
+                signal.raise_signal(number)
+            train_engine(engine, case)
+        if rank:
+            signal.raise_signal(signal.SIGTERM)
+        with pytest.raises(SystemExit) as stopped:
+            train_engine(engine, case)
+        engine.destroy()
+        assert signal.signal(signal.SIGUSR1, earlier) is own_handler
+        assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+        return heard, stopped.value.code
+
+    assert two.run(run) == [([["global_step2"]], 143)] * 2
+    assert tags(tmp_path) == ["global_step2", "global_step4"]
+
+
+ENDLESS = """
+import sys, torch, zerofit
+config = {"optimizer": {"type": "AdamW"}, "zero_optimization": {"stage": 3}, "checkpoint": {"dir": sys.argv[1]}}
+engine = zerofit.initialize(torch.nn.Linear(3, 3), config)
+while True:
+    engine.backward(engine(torch.ones(3, device=engine.device)).sum())
+    engine.step()
+    if engine.global_steps == 1:
+        print("training")
+"""
+
+
+def test_sigterm_to_the_launcher_leaves_a_checkpoint(tmp_path, zerofit_command):
+    (tmp_path / "train.py").write_text(ENDLESS)
+    command = [sys.executable, "-m", "zerofit", "launch", "-n", "2", tmp_path / "train.py", tmp_path / "run"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
+        assert "training" in launcher.stdout.readline()
+        launcher.terminate()
+        errors = launcher.communicate(timeout=120)[1]
+    assert launcher.returncode == 143 and "on SIGTERM" in errors, errors
+    assert zerofit_command("checkpoint", "verify", tmp_path / "run").returncode == 0
