@@ -66,6 +66,18 @@ def test_a_lora_run_exports_an_adapter_that_peft_reads(two, tmp_path):
     assert_same_bits(language(model, Turn(0, 0, 0)), language(expected, Turn(0, 0, 0)))
 
 
+def test_a_whole_export_removes_an_earlier_adapter_and_a_partial_one_is_no_model(two, tmp_path):
+    def run(rank):
+        started(rank, CASES["LoRA"]).export(tmp_path, exclude_frozen_parameters=True)
+        started(rank, CASES["Llama"]).export(tmp_path)
+        started(rank, EVERYTHING).export(tmp_path, exclude_frozen_parameters=True)
+
+    two.run(run)
+    assert sorted(path.stem for path in tmp_path.iterdir()) == ["config", "generation_config", "model", "trainable"]
+    names = load_file(tmp_path / "trainable.safetensors").keys()
+    assert "blocks.1.up.weight" in names and "blocks.0.up.weight" not in names
+
+
 def test_a_large_export_has_an_index_and_replaces_an_earlier_one(two, tmp_path):
     weights = save_and_export(two, CASES["Llama"], tmp_path)
     with mock.patch("zerofit.checkpoint.export.LARGEST_FILE_BYTES", 4000):

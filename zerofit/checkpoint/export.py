@@ -24,7 +24,9 @@ from zerofit.zero.shards import WINDOW
 
 LARGEST_FILE_BYTES = 5 * 10**9
 _INDEX, _ADAPTER = "model.safetensors.index.json", "adapter_model.safetensors"
-_OF_A_MODEL = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+_OF_A_MODEL = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|adapter_(model.safetensors|config.json)")
+# Under the usual name, `from_pretrained` would fill the gaps with random weights.
+_PARTIAL = "trainable.safetensors"
 _log = logging.getLogger("zerofit")
 
 
@@ -75,8 +77,11 @@ class Export:
         adapter = {key: keys[name] for key, name in source.hugging_face.adapter.items() if name in keys}
         files = _split(list(whole), [self._specs[key].nbytes for key in whole.values()])
         self._contents = {file: {name: whole[name] for name in names} for file, names in files.items()}
+        self._is_whole = not exclude_frozen or all(entry.kind != "frozen" for entry in source.entries.values())
+        if not self._is_whole:
+            self._contents = {} if adapter else {_PARTIAL: whole}
         if adapter:
-            self._contents = ({} if exclude_frozen else self._contents) | {_ADAPTER: adapter}
+            self._contents[_ADAPTER] = adapter
         self._files: dict[str, TensorFile] = {}
         self.targets: dict[str, list[tuple[TensorFile, int]]] = {}
         for file, contents in self._contents.items():
@@ -108,6 +113,8 @@ class Export:
         texts: dict[str, Any] = {name: dict(content) for name, content in self._source.hugging_face.files.items()}
         if "config.json" in texts and self._dtype:
             texts["config.json"]["dtype"] = dtype_name(self._dtype)
+        if _PARTIAL in self._files:
+            texts = {}
         if len(parts := [file for file in self._files if file != _ADAPTER]) > 1:
             size = sum(self._specs[key].nbytes for file in parts for key in self._contents[file].values())
             places = {name: file for file in parts for name in self._contents[file]}
@@ -118,8 +125,8 @@ class Export:
             write_synced(self._staged(name), json.dumps(content, indent=2) + "\n")
         for name in (*self._files, *texts):
             self._staged(name).replace(self._directory / name)
-        for path in self._directory.iterdir() if parts else ():  # an earlier export's would be read in place of these
-            if _OF_A_MODEL.fullmatch(path.name) and path.name not in (*self._files, *texts):
+        for path in self._directory.iterdir():  # an earlier export's would be read in place of these, or on top
+            if self._is_whole and _OF_A_MODEL.fullmatch(path.name) and path.name not in (*self._files, *texts):
                 path.unlink()
         sync_folder(self._directory)
 

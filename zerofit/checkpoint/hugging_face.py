@@ -1,7 +1,7 @@
 """What `from_pretrained` needs beside the weights. It is saved as data, so an export needs no model code."""
 
-import contextlib
 import json
+import logging
 import sys
 from typing import Any
 
@@ -9,6 +9,9 @@ import torch
 
 from zerofit.checkpoint.inventory import Inventory
 from zerofit.checkpoint.manifest import HuggingFace
+from zerofit.errors import summarize
+
+_log = logging.getLogger("zerofit")
 
 
 def _as_json(value: Any) -> dict[str, Any]:
@@ -18,6 +21,8 @@ def _as_json(value: Any) -> dict[str, Any]:
 
 def _describe_adapter(module: Any, inventory: Inventory) -> HuggingFace:
     active = module.active_adapters() if callable(module.active_adapters) else module.active_adapters
+    if module.peft_config[active[0]].is_prompt_learning:
+        raise ValueError("PEFT computes a prompt's adapter, so it is not among the weights")
     items = {name: item for item in inventory.items.values() for name in item.names}
     # PEFT picks and renames the entries. Stand-ins show which went where.
     stand_ins = {name: torch.empty(item.spec.shape, device="meta") for name, item in items.items()}
@@ -35,7 +40,7 @@ def _describe_adapter(module: Any, inventory: Inventory) -> HuggingFace:
 
 def describe(module: Any, inventory: Inventory) -> HuggingFace:
     module = getattr(module, "_orig_mod", module)
-    with contextlib.suppress(Exception):  # an unusual model is still saved, and exported under its own names
+    try:
         if getattr(module, "peft_config", None):
             return _describe_adapter(module, inventory)
         if hasattr(module, "save_pretrained"):
@@ -44,4 +49,6 @@ def describe(module: Any, inventory: Inventory) -> HuggingFace:
             if module.can_generate():
                 described.files["generation_config.json"] = json.loads(module.generation_config.to_json_string())
             return described
+    except Exception as error:  # an unusual model is still saved
+        _log.warning("zerofit: an export will suit load_state_dict, but not from_pretrained (%s).", summarize(error))
     return HuggingFace()

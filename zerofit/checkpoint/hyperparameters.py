@@ -40,6 +40,8 @@ def _assign(group: dict[str, Any], options: dict[str, Any]) -> None:
     for name, value in options.items():
         if isinstance(group.get(name), Tensor) and name in _RATES:
             group[name].fill_(float(value))
+        elif isinstance(group.get(name), Tensor) and isinstance(value, Tensor):
+            group[name] = value.to(group[name].device)
         else:
             group[name] = value
 
@@ -117,7 +119,8 @@ class Hyperparameters:
                 if name != "lr" or self._scheduler is None:
                     _log.warning(
                         "zerofit: this run sets the optimizer's %s to %s, but goes on with the checkpoint's, which "
-                        "began as %s. To change it, set it in engine.optimizer.param_groups after loading.",
-                        *("lr" if name == "initial_lr" else name, mine[name], theirs[name]),
+                        "began as %s. To change it, set %s in engine.optimizer.param_groups%s after loading.",
+                        *("lr" if name == "initial_lr" else name, mine[name], theirs[name], name),
+                        ", or base_lrs in a torch scheduler," * (name == "initial_lr"),
                     )
                     return

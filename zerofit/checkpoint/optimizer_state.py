@@ -12,6 +12,7 @@ from zerofit.checkpoint.encoding import decode
 from zerofit.checkpoint.inventory import Inventory
 from zerofit.checkpoint.reader import Reader
 from zerofit.optim.kinds import Reach
+from zerofit.torch_internals import tree_map
 from zerofit.zero.flat import Flat
 from zerofit.zero.model import ShardedModel
 from zerofit.zero.shards import Array, Run
@@ -99,16 +100,19 @@ class SavedState:
         for optimizer, parameter, flat, position, in_fragments, entry in self._holdings:
             if not entry:
                 continue
-            state = decode(entry, str if in_fragments else self._tensor)
+            state = decode(entry, str if in_fragments else self._reader.tensor)
             for kind, value in state.items():
                 if position in self._fragments.get(flat, {}).get(kind, ()):
                     state[kind] = updater.state_in(stores[flat, kind], flat, position)
-                elif isinstance(value, Tensor) and (kind != "step" or optimizer.defaults.get("capturable")):
-                    state[kind] = value.to(updater.whole.device)
+                elif not _stays_on_host(optimizer, kind):
+                    state[kind] = tree_map(lambda x: x.to(updater.whole.device) if isinstance(x, Tensor) else x, value)
             if not in_fragments:
                 updater.whole.put_away(state, homes.get(parameter, {}))
             optimizer.state[parameter] = state
         return [(flat, store) for (flat, _), store in stores.items()]
 
-    def _tensor(self, key: str) -> torch.Tensor:
-        return self._reader.tensor(key).to(self._updater.whole.device)
+
+def _stays_on_host(optimizer: Optimizer, kind: str) -> bool:
+    if kind == "step":
+        return not optimizer.defaults.get("capturable")
+    return bool(optimizer.defaults.get("preconditioners_on_host")) and kind.startswith(("left.", "right."))

@@ -20,7 +20,7 @@ class Bookmarks:
         self._live: weakref.WeakValueDictionary[str, ShardedLoader] = weakref.WeakValueDictionary()
         self._marks: dict[str, Mark] = {}
         self._unclaimed: dict[str, Mark] = {}
-        self._has_warned = False
+        self._has_warned = self._has_resumed = False
         self.when_training_resumes: Callable[[], None] | None = None
 
     def add(self, loader: ShardedLoader) -> ShardedLoader:
@@ -28,12 +28,15 @@ class Bookmarks:
         name = next(name for name in names if name not in self._live)
         self._live[name], self._marks[name] = loader, loader.mark
         if name in self._unclaimed:
-            loader.load_state_dict(self._unclaimed.pop(name))
-            loader.before_pass = self._resume
+            loader.mark.update(self._unclaimed.pop(name))
+            loader.load_state_dict(dict(loader.mark))
+            loader.before_pass_from_mark = self._resume
         return loader
 
     def note_backward(self) -> None:
-        self._resume()
+        if not self._has_resumed:
+            self._resume()
+        self.when_training_resumes = None
         for loader in self._live.values():
             loader.move_mark()
         if not self._has_warned and (lost := [name for name, mark in self._unclaimed.items() if mark["position"]]):
@@ -45,9 +48,9 @@ class Bookmarks:
             )
 
     def _resume(self) -> None:
-        action, self.when_training_resumes = self.when_training_resumes, None
-        if action:
-            action()
+        if self.when_training_resumes:
+            self._has_resumed = True
+            self.when_training_resumes()
 
     def state_dict(self) -> dict[str, Mark]:
         return self._unclaimed | {name: dict(mark) for name, mark in self._marks.items() if mark}
@@ -57,4 +60,5 @@ class Bookmarks:
         self._marks = {name: loader.mark for name, loader in self._live.items()}
         for name, loader in self._live.items():
             if name in marks or loader.mark:
-                loader.load_state_dict(self._unclaimed.pop(name, {"epoch": 0, "position": 0}))
+                loader.mark.update(self._unclaimed.pop(name, {"epoch": 0, "position": 0}))
+                loader.load_state_dict(dict(loader.mark))

@@ -27,6 +27,7 @@ class Checkpoints:
         self._model, self._section, self._progress = model, section, progress
         self._hyperparameters = Hyperparameters(model.updater.optimizer if model.updater else None, scheduler)
         self.background = Background(model.world)
+        self._resumed: tuple[Path, int] | None = None
 
     def save(
         self,
@@ -64,11 +65,20 @@ class Checkpoints:
         if not found:
             self._say(f"{path} has no checkpoint, so nothing was loaded.")
             return None, None
+        self._refuse_to_undo_a_resume(found[0])
         load = Load(self._model, self._hyperparameters, found[0], options or LoadOptions(strict, False, False))
         self._apply(load, options)
         if options:
             random_state.restore(load.record["random"], self._model.world.device, self._model.world.rank)
         return str(found[0]), load.record["client_state"]
+
+    def _refuse_to_undo_a_resume(self, folder: Path) -> None:
+        directory, step = self._resumed or (None, None)
+        if directory and step == self._progress.global_steps and not folder.resolve().is_relative_to(directory):
+            raise CheckpointError(
+                f"This run has just resumed from {directory}, and loading {folder} would undo that. If that is the "
+                "run's starting point, load it only `if engine.global_steps == 0`."
+            )
 
     def resume(self, directory: Path) -> None:
         """From the last checkpoint that is sound. To start afresh beside damaged ones would bury a run."""
@@ -81,7 +91,7 @@ class Checkpoints:
                 self._say(f"PASSING OVER A DAMAGED CHECKPOINT. {error}")
                 continue
             self._apply(load, LoadOptions())
-            world = self._model.world
+            world, self._resumed = self._model.world, (directory.resolve(), self._progress.global_steps)
             restore = functools.partial(random_state.restore, load.record["random"], world.device, world.rank)
             if load.record["engine"]["loaders"]:  # until then the script must draw what it drew in the first run
                 self._progress.bookmarks.when_training_resumes = restore

@@ -14,7 +14,8 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
-from zerofit.checkpoint.random_state import seed_all
+from zerofit.checkpoint import random_state
+from zerofit.device import CPU
 from zerofit.engine.batches import to_device
 from zerofit.errors import ZerofitError
 
@@ -44,7 +45,7 @@ class Share:
 
 
 def _seeded(seed: int, indices: list[int]) -> list[int]:
-    seed_all(seed)
+    random_state.seed_all(seed)
     return indices
 
 
@@ -66,9 +67,9 @@ class _Order:
         self.seed = self.position = 0
 
     def __iter__(self) -> Iterator[list[int]]:
-        share = self._share
+        share, seed, position = self._share, self.seed, self.position
         for turn, indices in enumerate(map(_Indices, share.of(iter(self.indices)))):
-            indices.seed = zlib.crc32(f"{self.seed} {self.position + turn * share.turn} {share.rank}".encode())
+            indices.seed = zlib.crc32(f"{seed} {position + turn * share.turn} {share.rank}".encode())
             yield indices
 
 
@@ -77,7 +78,24 @@ class _Stream(IterableDataset[list[Any]]):
         self._dataset, self._share, self._skip = dataset, share, skip
 
     def __iter__(self) -> Iterator[list[Any]]:
-        return self._share.of(itertools.islice(self._dataset, self._skip, None))
+        samples, before = iter(self._dataset), random_state.capture(CPU, 0)
+        if self._skip:
+            next(itertools.islice(samples, self._skip, self._skip), None)
+            random_state.restore(before, CPU, 0)  # what they draw was drawn before the checkpoint
+        return self._share.of(samples)
+
+
+@dataclass(eq=False)
+class _Pass:
+    epoch: int = 0
+    start: int = 0
+    position: int = 0
+    has_begun: bool = False
+    is_trained_on: bool = False
+
+    def move_to(self, epoch: int, position: int) -> None:
+        self.epoch, self.start, self.position = epoch, position, position
+        self.has_begun = self.is_trained_on = False
 
 
 class ShardedLoader:
@@ -94,16 +112,14 @@ class ShardedLoader:
         self._generator = torch.Generator()  # so that a pass draws nothing from the global random state
         self._order = _Order(share)
         self._loader: DataLoader[Any] | None = None
-        self.epoch = 0
-        self._position = 0
-        self._resuming = True
-        self._open_passes = 0
+        self._lead = _Pass()
+        self._open_passes: list[_Pass] = []
         self.description = (
             f"{'a stream' if self._streams else f'{len(dataset)} samples'}, shuffle={self._shuffle}, {seed=}"
         )
         self.mark: dict[str, int] = {}
         """The state after the last batch that was trained on. A loader that only evaluates has none."""
-        self.before_pass: Callable[[], None] = lambda: None
+        self.before_pass_from_mark: Callable[[], None] = lambda: None
 
     def _check(self, options: dict[str, Any]) -> None:
         if given := [name for name in _SET_BY_THE_LOADER if name in options]:
@@ -122,51 +138,69 @@ class ShardedLoader:
         full, rest = divmod(len(self.dataset), self._share.turn)
         return full + (rest > 0 and not self._share.drop_last)
 
+    @property
+    def epoch(self) -> int:
+        return self._lead.epoch
+
+    @epoch.setter
+    def epoch(self, epoch: int) -> None:
+        self._lead.move_to(epoch, 0)
+
+    def _next_pass(self) -> _Pass:
+        lead = self._lead
+        # A look at the first batches must not use up the place that a checkpoint restored.
+        stays = not lead.has_begun or (self.mark and not lead.is_trained_on)
+        this = _Pass(lead.epoch, lead.start, lead.start) if stays else _Pass(lead.epoch + 1)
+        if not (lead.is_trained_on and lead in self._open_passes):  # else it is a pass inside the training loop
+            self._lead = this
+        return this
+
     def __iter__(self) -> Iterator[Any]:
-        if not self._resuming:  # the last pass was left early
-            self.epoch, self._position = self.epoch + 1, 0
-        self.before_pass()
-        self._resuming, self._open_passes = True, self._open_passes + 1
+        self._open_passes.append(this := self._next_pass())
+        if (this.epoch, this.position) == (self.mark.get("epoch"), self.mark.get("position")):
+            self.before_pass_from_mark()
         try:
-            while self._resuming:
-                self._resuming = False
-                for batch in self._open():
-                    self._position += self._share.turn
+            while not this.has_begun:
+                this.has_begun = True
+                for batch in self._open(this):
+                    this.position += self._share.turn
                     yield to_device(batch, self._device)
-                    if self._resuming:  # a checkpoint was loaded inside the loop
+                    if not this.has_begun:  # a checkpoint was loaded inside the loop
                         break
         finally:
-            self._open_passes -= 1
-        self.epoch, self._position, self._resuming = self.epoch + 1, 0, True
-        if self.mark:
+            self._open_passes.remove(this)
+        this.move_to(this.epoch + 1, 0)
+        if self.mark and this is self._lead:
             self.mark.update(self.state_dict())
 
     def move_mark(self) -> None:
         if self._open_passes:
+            self._lead = self._open_passes[-1]
+            self._lead.is_trained_on = True
             self.mark.update(self.state_dict())
 
-    def _open(self) -> Iterable[Any]:
-        epoch_seed = self._seed * 1_000_003 + self.epoch
+    def _open(self, this: _Pass) -> Iterable[Any]:
+        epoch_seed = self._seed * 1_000_003 + this.epoch
         self._generator.manual_seed(epoch_seed * self._share.ranks + self._share.rank)
         if self._streams:
-            return self._open_stream()
+            return self._open_stream(this.position)
         indices: Any = range(len(self.dataset))
         if self._shuffle:
             order = torch.randperm(len(indices), generator=torch.Generator().manual_seed(epoch_seed), device="cpu")
             indices = order.numpy()
-        self._order.indices = map(int, indices[self._position :])
-        self._order.seed, self._order.position = epoch_seed, self._position
+        self._order.indices = map(int, indices[this.position :])
+        self._order.seed, self._order.position = epoch_seed, this.position
         if self._loader is None:  # kept, for `persistent_workers`
             self._loader = DataLoader(
                 self.dataset, batch_sampler=self._order, generator=self._generator, **self._options
             )
         return self._loader
 
-    def _open_stream(self) -> Iterable[Any]:
+    def _open_stream(self, position: int) -> Iterable[Any]:
         options: dict[str, Any] = self._options | {"collate_fn": self._options.get("collate_fn") or default_collate}
         # Several workers each have a part of the stream, so only their batches can be counted.
-        skipped_batches = self._position // self._share.turn if self._splits_stream else 0
-        stream = _Stream(self.dataset, self._share, 0 if self._splits_stream else self._position)
+        skipped_batches = position // self._share.turn if self._splits_stream else 0
+        stream = _Stream(self.dataset, self._share, 0 if self._splits_stream else position)
         loader = DataLoader(stream, batch_size=None, generator=self._generator, **options)
         return itertools.islice(loader, skipped_batches, None)
 
@@ -176,12 +210,13 @@ class ShardedLoader:
 
     def state_dict(self) -> dict[str, int]:
         """The epoch, how many of its samples all ranks together have been given, and how many at a time."""
-        return {"epoch": self.epoch, "position": self._position, "turn": self._share.turn}
+        return {"epoch": self.epoch, "position": self._lead.position, "turn": self._share.turn}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.epoch, self._position, self._resuming = state["epoch"], state["position"], True
-        self.mark.update(self.state_dict())
-        if self._splits_stream and self._position and state.get("turn") != self._share.turn:
+        self._lead.move_to(state["epoch"], state["position"])
+        if self.mark:
+            self.mark.update(self.state_dict())
+        if self._splits_stream and state["position"] and state.get("turn") != self._share.turn:
             _log.warning(
                 "zerofit: a stream that several workers read resumes exactly only with the same samples in a turn "
                 "(ranks x micro-batch). This run may skip or repeat a few."

@@ -1,5 +1,6 @@
 """What the training loop talks to."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -13,7 +14,7 @@ from zerofit.checkpoint.export import export_model
 from zerofit.checkpoint.loading import LoadOptions
 from zerofit.config import BatchSizes, Config
 from zerofit.engine import batches, precision
-from zerofit.engine.autosave import Autosave
+from zerofit.engine.autosave import Autosave, outlive_sigterm
 from zerofit.engine.checkpoints import Checkpoints, PathLike
 from zerofit.engine.data import ShardedLoader, Share
 from zerofit.engine.progress import Progress
@@ -171,6 +172,8 @@ class Engine(nn.Module):
         """This rank's micro-batches, on its device. Other options go to torch's DataLoader."""
         size = batch_size or self.train_micro_batch_size_per_gpu()
         share = Share(self.data_parallel_rank, self.data_parallel_size, size, drop_last)
+        if self._autosave:
+            options["worker_init_fn"] = functools.partial(outlive_sigterm, options.get("worker_init_fn"))
         loader = ShardedLoader(dataset, share, self.device, shuffle=shuffle, seed=seed, **options)
         return self._progress.bookmarks.add(loader)
 
