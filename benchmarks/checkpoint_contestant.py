@@ -124,7 +124,7 @@ def main() -> None:
         for kind in ("cold", "cached"):
             seconds[kind].append(seconds_of(engine.load_checkpoint, folder))
         assert [train(), train()] == losses, "the load did not restore the run"
-        seconds_of(lambda: dist.get_rank() or shutil.rmtree(folder))
+        seconds_of(lambda: None if dist.get_rank() else shutil.rmtree(folder))
     finish_job(job, seconds)
 
 

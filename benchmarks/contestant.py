@@ -92,7 +92,9 @@ def deepspeed(model: nn.Module, options: dict[str, Any], device: torch.device) -
     import deepspeed as library
 
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 10**7)
-    config = engine_config(stage=options["stage"], overlap_comm=device.type == "cuda", **buckets, **options.get("zero", {}))
+    config = engine_config(
+        stage=options["stage"], overlap_comm=device.type == "cuda", **buckets, **options.get("zero", {})
+    )
     return _engine_step(library.initialize(model=model, model_parameters=model.parameters(), config=config)[0])
 
 

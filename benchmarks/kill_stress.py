@@ -85,7 +85,9 @@ def main() -> None:
                     raise SystemExit(f"After kill {kills}, step {event['step']} has another state than before.")
             published = max([published, *(event["step"] for event in events if event["event"] == "published")])
             inside_a_save += kills < options.kills and events[-1]["event"] == "saving"
-    print(f"{options.kills} kills, {inside_a_save} inside a save. Each time the run loaded whole; step {published} last.")
+    print(
+        f"{options.kills} kills, {inside_a_save} inside a save. Each time the run loaded whole; step {published} last."
+    )
 
 
 if __name__ == "__main__":

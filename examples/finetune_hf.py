@@ -76,7 +76,9 @@ def main() -> None:
 
     losses, global_batches = [], []
     epochs = itertools.repeat(engine.dataloader(dataset))
-    for tokens, _ in itertools.islice(itertools.chain.from_iterable(epochs), max(0, options.steps - engine.global_steps)):
+    for tokens, _ in itertools.islice(
+        itertools.chain.from_iterable(epochs), max(0, options.steps - engine.global_steps)
+    ):
         loss = engine(input_ids=tokens, labels=tokens).loss
         engine.backward(loss)
         engine.step()

@@ -41,7 +41,7 @@ def script(rank, steps, section, wrap=list):
     config = {"train_micro_batch_size_per_gpu": 2, "zero_optimization": {"stage": 3}, "optimizer": {"type": "AdamW"}}
     engine = start(Stack(block=lambda: nn.Sequential(Block(), nn.Dropout()), depth=2), config | {"checkpoint": section})
     loader, first = engine.dataloader(wrap(torch.randn(12, 7, device="cpu"))), engine.global_steps
-    next(iter(loader))
+    assert next(iter(loader), None) is not None or wrap is NoisyStream  # whose end shows only when it is read
     while True:
         for x in loader:
             if engine.global_steps == 7:
@@ -55,7 +55,9 @@ def script(rank, steps, section, wrap=list):
 @pytest.mark.parametrize(("background", "wrap"), [(False, list), (True, list), (False, NoisyStream)])
 def test_a_script_that_is_run_again_goes_on_to_the_same_bits(two, tmp_path, background, wrap):
     section = {"dir": str(tmp_path), "every_steps": 2, "auto_resume": True, "keep_last": 2, "background": background}
-    starts, states = zip(*(two.run(partial(script, steps=n, section=section, wrap=wrap))[0] for n in (3, 5, 7, 10)), strict=True)
+    starts, states = zip(
+        *(two.run(partial(script, steps=n, section=section, wrap=wrap))[0] for n in (3, 5, 7, 10)), strict=True
+    )
     assert starts == (0, 2, 4, 6) and tags(tmp_path) == ["global_step10", "global_step8"]
     assert_same_bits(states[-1], two.run(lambda rank: script(rank, 10, {}, wrap))[0][1])
 

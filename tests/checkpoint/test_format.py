@@ -25,7 +25,10 @@ CONFIG = {
     "gradient_accumulation_steps": 2,
     "gradient_clipping": 0,
     "optimizer": {"type": "AdamW", "params": {"lr": 0.1, "weight_decay": 0.01}},
-    "scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": 10, "warmup_type": "linear", "warmup_max_lr": 0.1}},
+    "scheduler": {
+        "type": "WarmupLR",
+        "params": {"warmup_num_steps": 10, "warmup_type": "linear", "warmup_max_lr": 0.1},
+    },
     "zero_optimization": {"stage": 3},
 }
 
@@ -66,7 +69,9 @@ def test_format_1_loads_and_trains_on_as_plain_pytorch_did(ranks_of, size):
         assert (client_state, engine.note, engine.global_steps) == ({"best": (math.inf, b"x")}, {1: "one"}, 2)
         drawn = torch.rand(2, device="cpu")
         go_on(engine, 3)
-        return {name: value for name, value in engine.full_state_dict().items() if "extra" not in name} | {"drawn": drawn}
+        return {name: value for name, value in engine.full_state_dict().items() if "extra" not in name} | {
+            "drawn": drawn
+        }
 
     assert_same_weights(ranks_of(size).run(run)[0], load_file(FIXTURES / "format-1-expected.safetensors"))
 
@@ -90,7 +95,9 @@ def test_a_reader_written_from_the_specification_gets_the_state(three, tmp_path)
         return torch.cat(parts).view(entry["shape"])
 
     assert_same_bits(read(manifest["model"]["head.weight"]["tensor"]), state["head.weight"])
-    assert_same_bits(read(manifest["optimizer"]["state"]["head.weight"]["exp_avg"]["$tensor"]), state["head.weight exp_avg"])
+    assert_same_bits(
+        read(manifest["optimizer"]["state"]["head.weight"]["exp_avg"]["$tensor"]), state["head.weight exp_avg"]
+    )
     assert json.loads(read("rank2/record").numpy().tobytes())["engine"]["global_steps"] == 2
 
 
@@ -101,7 +108,12 @@ VALUES = [
     collections.OrderedDict(b=collections.Counter("aab"), a=collections.deque([1], 3)),
     argparse.Namespace(path=Path("a/b"), dtype=torch.bfloat16, device=torch.device("cuda:1"), size=torch.Size([2])),
     [np.arange(6, dtype=np.int16).reshape(2, 3).T, np.float32(0.1), np.bool_(True)],
-    [torch.tensor(1.5, dtype=torch.bfloat16), torch.arange(6).view(2, 3).T, torch.empty(0, 2), torch.eye(2).to_sparse()],
+    [
+        torch.tensor(1.5, dtype=torch.bfloat16),
+        torch.arange(6).view(2, 3).T,
+        torch.empty(0, 2),
+        torch.eye(2).to_sparse(),
+    ],
 ]
 
 

@@ -290,7 +290,9 @@ def test_a_users_scheduler_resumes_and_an_edited_rate_is_pointed_out(one, tmp_pa
 
 
 def test_each_rank_gets_its_own_client_state_and_a_new_rank_gets_rank_0s(two, three, tmp_path):
-    two.run(lambda rank: started(rank).save_checkpoint(tmp_path, client_state={"x": torch.ones(2, device=DEVICE) * rank}))
+    two.run(
+        lambda rank: started(rank).save_checkpoint(tmp_path, client_state={"x": torch.ones(2, device=DEVICE) * rank})
+    )
     states = three.run(lambda rank: started(rank).load_checkpoint(tmp_path)[1]["x"].tolist())
     assert states == [[0, 0], [1, 1], [0, 0]]
 

@@ -32,7 +32,9 @@ def state_of(engine, kinds=("exp_avg", "exp_avg_sq")):
     """For `assert_same_bits`."""
     state = {name: value for name, value in engine.full_state_dict().items() if isinstance(value, torch.Tensor)}
     for name, parameter in engine.module.named_parameters():
-        for kind in kinds if parameter.requires_grad and engine.global_steps else ():
+        for kind in (
+            kinds if parameter.requires_grad and parameter.dim() and parameter.numel() and engine.global_steps else ()
+        ):
             state[f"{name} {kind}"] = engine.full_tensor(name, kind).cpu()
     rates = [group["lr"] for group in engine.optimizer.param_groups]
     return state | {"counters": [engine.global_steps, engine.skipped_steps, engine.loss_scale, *rates]}

@@ -24,7 +24,9 @@ from zerofit.zero.shards import WINDOW
 
 LARGEST_FILE_BYTES = 5 * 10**9
 _INDEX, _ADAPTER = "model.safetensors.index.json", "adapter_model.safetensors"
-_OF_A_MODEL = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|adapter_(model.safetensors|config.json)")
+_OF_A_MODEL = re.compile(
+    r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?|adapter_(model.safetensors|config.json)"
+)
 # Under the usual name, `from_pretrained` would fill the gaps with random weights.
 _PARTIAL = "trainable.safetensors"
 _log = logging.getLogger("zerofit")

@@ -35,6 +35,11 @@ class Share:
         """The samples that all ranks take in one go."""
         return self.ranks * self.batch_size
 
+    @property
+    def largest_rest(self) -> int:
+        """The samples that an epoch may leave out."""
+        return self.turn - 1 if self.drop_last else 0
+
     def of(self, samples: Iterator[Any]) -> Iterator[list[Any]]:
         while turn := list(itertools.islice(samples, self.turn)):
             if len(turn) < self.turn and self.drop_last:
@@ -214,6 +219,9 @@ class ShardedLoader:
 
     def load_state_dict(self, state: dict[str, int]) -> None:
         self._lead.move_to(state["epoch"], state["position"])
+        is_over = not self._streams and state["position"] >= len(self.dataset) - self._share.largest_rest
+        if is_over and self._lead not in self._open_passes:  # a script would count an empty pass as an epoch
+            self._lead.move_to(state["epoch"] + 1, 0)
         if self.mark:
             self.mark.update(self.state_dict())
         if self._splits_stream and state["position"] and state.get("turn") != self._share.turn:
