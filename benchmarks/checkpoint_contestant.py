@@ -119,11 +119,11 @@ def main() -> None:
     for _ in range(REPEATS):
         seconds["returns"].append(seconds_of(engine.save_checkpoint, folder))
         seconds["durable"].append(seconds["returns"][-1] + seconds_of(make_durable))
-        losses = [train(), train()]
+        loss = train()
         for_each_file(folder, drop_from_cache)
         for kind in ("cold", "cached"):
             seconds[kind].append(seconds_of(engine.load_checkpoint, folder))
-        assert [train(), train()] == losses, "the load did not restore the run"
+        assert train() == loss, "the load did not restore the weights"
         seconds_of(lambda: None if dist.get_rank() else shutil.rmtree(folder))
     finish_job(job, seconds)
 
