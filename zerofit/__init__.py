@@ -6,6 +6,8 @@ Names load on first use, so that the command line starts without importing torch
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from zerofit.launcher.pulse import show_stack_on_request as _show_stack_on_request
+
 if TYPE_CHECKING:
     from zerofit.api import initialize
     from zerofit.config import Config
@@ -24,6 +26,8 @@ _HOMES = {
     "ZerofitError": "errors",
     "initialize": "api",
 }
+
+_show_stack_on_request()  # here, because a script can stall long before `initialize`
 
 
 def __getattr__(name: str) -> Any:

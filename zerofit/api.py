@@ -5,8 +5,10 @@ from pathlib import Path
 
 from torch import nn
 
-from zerofit.config import ConfigSource, load_config
+from zerofit.config import ConfigSource
+from zerofit.config.overriding import load_with_override
 from zerofit.engine import Engine, OptimizerSource, SchedulerSource, build_engine
+from zerofit.launcher import pulse
 from zerofit.training.console import print_progress
 
 
@@ -28,8 +30,9 @@ def initialize(
         weights: A safetensors file or a Hugging Face folder to stream in. The model may be on the meta device.
     """
     engine = build_engine(
-        model, load_config(config), optimizer, lr_scheduler, None if weights is None else Path(weights)
+        model, load_with_override(config), optimizer, lr_scheduler, None if weights is None else Path(weights)
     )
+    engine.add_step_observer(pulse.report_step)
     if engine.config.steps_per_print:
         engine.add_step_observer(print_progress)
     return engine

@@ -28,9 +28,9 @@ def load_config(source: ConfigSource) -> Config:
     if isinstance(source, Config):
         return source
     if isinstance(source, Mapping):
-        return _validate(source, "config")
+        return validate(source, "config")
     if isinstance(source, str | os.PathLike):
-        return _validate(_parse(Path(source)), str(source))
+        return validate(_parse(Path(source)), str(source))
     raise ConfigError(f"The config is a {type(source).__name__}. Pass a dict, a Config or the path of a file.")
 
 
@@ -69,7 +69,7 @@ def _plain(value: Any, name: str, path: tuple[str, ...] = ()) -> Any:
     return section
 
 
-def _validate(raw: Any, name: str) -> Config:
+def validate(raw: Any, name: str) -> Config:
     data = _plain(raw, name)
     valid = Config.spellings()
     # Real files carry top-level leftovers from other tools. One that is near a valid key is more likely a slip.
@@ -78,5 +78,10 @@ def _validate(raw: Any, name: str) -> Config:
         config = Config.model_validate({key: value for key, value in data.items() if key not in leftovers})
     except ValidationError as error:
         raise ConfigError("\n".join(f"{name}: {line}" for line in explain(error))) from None
-    config._source, config._leftovers = name, tuple(map(str, leftovers))
+    config._source, config._leftovers, config._settings = name, tuple(map(str, leftovers)), data
     return config
+
+
+def settings_of(config: Config) -> dict[str, Any]:
+    """As they were written, so that validating them again gives the same config."""
+    return config._settings or config.model_dump(exclude_unset=True)

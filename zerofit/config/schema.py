@@ -71,6 +71,7 @@ class Config(Section):
 
     _source: str = PrivateAttr("config")
     _leftovers: tuple[str, ...] = PrivateAttr(())
+    _settings: dict[str, Any] = PrivateAttr(default_factory=dict)
 
     @field_validator("compile", mode="before")
     @classmethod

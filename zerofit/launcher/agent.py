@@ -1,138 +1,130 @@
-"""The supervisor on one host. It starts the workers, relays their output, and ends them when its input ends."""
+"""The supervisor on one host. It obeys the launcher, and ends its workers when the launcher is gone or silent."""
 
 import contextlib
-import fcntl
+import dataclasses
+import ipaddress
 import os
-import pty
-import selectors
+import select
+import signal
 import socket
-import struct
 import subprocess
 import sys
-import termios
-import tty
+import time
 from typing import Any
 
-from zerofit.launcher import resources
+from zerofit.errors import ZerofitError
+from zerofit.launcher import checks
 from zerofit.launcher.process_group import KeptProcess
-from zerofit.launcher.protocol import HostJob, MessageReader, encode
+from zerofit.launcher.protocol import HEARTBEAT_SECONDS, LOOPBACK, HostJob, MessageReader, encode
+from zerofit.launcher.workers import Workers
 
-_LOOPBACK = "127.0.0.1"
-
-
-def _worker_environment(job: HostJob, rank: int, port: int) -> dict[str, str]:
-    loopback = resources.loopback_interface()
-    defaults = {
-        "OMP_NUM_THREADS": max(1, resources.usable_cores() // job.workers),
-        "GLOO_SOCKET_IFNAME": loopback,
-        "NCCL_SOCKET_IFNAME": loopback,
-        "PYTHONUNBUFFERED": 1,
-    }
-    place = {
-        **dict.fromkeys(("RANK", "LOCAL_RANK"), rank),
-        **dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCAL_SIZE"), job.workers),
-        **{"GROUP_RANK": 0, "CROSS_RANK": 0, "CROSS_SIZE": 1, "MASTER_ADDR": _LOOPBACK, "MASTER_PORT": port},
-        "TORCHELASTIC_USE_AGENT_STORE": True,  # tells torch that the store is already being served
-    }
-    return {name: str(value) for name, value in {**defaults, **os.environ, **job.environment, **place}.items()}
+_INPUT, _OUTPUT = 0, 1
+_MOST_UNSENT_BYTES = 1 << 20
+_CONNECT_SECONDS = 10
 
 
-def _output_channel(columns: int) -> tuple[int, int]:
-    """The reading and the writing end. Programs draw progress bars only on a terminal."""
-    if not columns:
-        return os.pipe()
-    reading, writing = pty.openpty()
-    tty.setraw(writing)
-    fcntl.ioctl(writing, termios.TIOCSWINSZ, struct.pack("4H", 24, columns, 0, 0))
-    return reading, writing
+def _listen(address: str, port: int) -> socket.socket:
+    """On that address alone if it is this host's. A name for it may resolve to loopback here, or to a proxy."""
+    family, own = socket.AF_INET, ""
+    with contextlib.suppress(OSError):
+        family, _, _, _, found = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)[0]
+        if address in (found[0], "localhost") or not ipaddress.ip_address(found[0]).is_loopback:
+            socket.create_server((str(found[0]), 0), family=family).close()
+            own = str(found[0])
+    try:
+        both = family == socket.AF_INET6 and not own and socket.has_dualstack_ipv6()
+        return socket.create_server((own, port), family=family, backlog=4096, dualstack_ipv6=both)
+    except OSError as error:
+        raise ZerofitError(f"cannot listen on port {port} ({error.strerror}). Pass another --master-port.") from None
 
 
-def _tell(message: dict[str, Any]) -> None:
-    sys.stdout.buffer.write(encode(message))
-    sys.stdout.buffer.flush()
+def _check_master(job: HostJob) -> None:
+    try:
+        socket.create_connection((job.master_address, job.master_port), _CONNECT_SECONDS).close()
+    except OSError as error:
+        raise ZerofitError(
+            f"cannot reach the first host at {job.master_address}, port {job.master_port} ({error.strerror or error}). "
+            "Pass an address that it can reach as --master-addr, or an open port as --master-port."
+        ) from None
 
 
 class Agent:
-    def __init__(self, orders: MessageReader, exits: contextlib.ExitStack) -> None:
-        self._orders, self._exits = orders, exits
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(orders.descriptor, selectors.EVENT_READ)
-        self._workers: dict[int, KeptProcess] = {}
+    def __init__(self, patience: float, exits: contextlib.ExitStack) -> None:
+        self._patience, self._exits = patience, exits
+        self._orders, self._unsent = MessageReader(_INPUT), bytearray()
+        self._workers = Workers(exits)
+        self._store: KeptProcess | None = None
+        self.signals: list[str] = []
+        self._last_heard, self._last_beat = time.monotonic(), 0.0
 
-    def _start(self, command: list[str], **options: Any) -> KeptProcess:
-        process = KeptProcess(command, **options)
-        self._exits.callback(process.end)
-        return process
-
-    def start(self, job: HostJob) -> None:
-        with socket.create_server((_LOOPBACK, job.master_port), backlog=4096) as listener:
-            port, descriptor = listener.getsockname()[1], listener.fileno()
-            server = [sys.executable, "-m", "zerofit.launcher.store_server", str(descriptor)]
-            self._start(server, pass_fds=[descriptor], stdout=subprocess.DEVNULL)
-        for rank in range(job.workers):
-            channels = {stream: _output_channel(job.terminal_columns) for stream in ("stdout", "stderr")}
-            ends = {stream: writing for stream, (_, writing) in channels.items()}
-            self._workers[rank] = self._start(job.command, env=_worker_environment(job, rank, port), **ends)
-            for stream, (reading, writing) in channels.items():
-                os.close(writing)
-                os.set_blocking(reading, False)
-                self._selector.register(reading, selectors.EVENT_READ, (rank, stream))
-
-    def supervise(self) -> None:
-        while self._workers:
-            for key, _ in self._selector.select(timeout=0.05):
-                if key.data:
-                    self._relay(key)
-                elif (orders := self._orders.read()) is None:
+    def run(self) -> None:
+        """It never blocks on its output: over a cut link that would keep the workers alive for good."""
+        os.set_blocking(_OUTPUT, False)
+        while True:
+            watcher = select.poll()
+            for descriptor in (_INPUT, *(self._workers.channels if len(self._unsent) < _MOST_UNSENT_BYTES else ())):
+                watcher.register(descriptor, select.POLLIN)
+            if self._unsent:
+                watcher.register(_OUTPUT, select.POLLOUT)
+            now, ready = time.monotonic(), {descriptor for descriptor, _ in watcher.poll(50)}
+            if _INPUT in ready:
+                if (orders := self._orders.read()) is None:
                     return
-                else:
-                    self.obey(orders)
-            for rank in [rank for rank, worker in self._workers.items() if worker.process.poll() is not None]:
-                self._report_exit(rank)
+                for order in orders:
+                    self._obey(order)
+                self._last_heard = time.monotonic()
+            elif self._patience and now - self._last_heard > self._patience:
+                return
+            self._tell(*filter(None, map(self._workers.read, ready)), *self._workers.exits())
+            while self.signals:
+                self._tell({"signalled": self.signals.pop(0)})
+            if self._store and (code := self._store.process.poll()) is not None:
+                self._store = None
+                self._tell({"error": f"lost the job's store, which ended with code {code}. Check that torch imports."})
+            if now - self._last_beat > HEARTBEAT_SECONDS and len(self._unsent) < _MOST_UNSENT_BYTES:
+                self._last_beat = now
+                self._tell({"stepped": self._workers.have_stepped()})
+            with contextlib.suppress(BlockingIOError):
+                del self._unsent[: os.write(_OUTPUT, self._unsent) if self._unsent else 0]
 
-    def obey(self, orders: list[dict[str, Any]]) -> None:
-        for order in orders:
-            for worker in self._workers.values():
-                worker.send_signal(order["signal"])
+    def _tell(self, *messages: dict[str, Any]) -> None:
+        self._unsent += b"".join(map(encode, messages))
 
-    def _relay(self, key: selectors.SelectorKey) -> bool:
-        """Whether there was output."""
+    def _obey(self, order: dict[str, Any]) -> None:
         try:
-            output = os.read(key.fd, 1 << 16)
-        except BlockingIOError:
-            return False
-        except OSError:  # how a terminal reports its end
-            output = b""
-        if output:
-            _tell({"rank": key.data[0], "stream": key.data[1], "output": output.decode("latin-1")})
-        else:
-            self._selector.unregister(key.fd)
-            os.close(key.fd)
-        return bool(output)
+            match order:
+                case {"check": question}:
+                    self._tell({"facts": dataclasses.asdict(checks.look_around(**question))})
+                case {"listen": [address, port]}:
+                    self._tell({"port": self._serve_store(address, port)})
+                case {"start": fields}:
+                    if (job := HostJob(**fields)).master_is_up and job.master_address != LOOPBACK:
+                        _check_master(job)
+                    self._workers.start(job)
+                case {"signal": name}:
+                    self._workers.send_signal(signal.Signals[name])
+                case {"stacks": _}:
+                    self._tell(*self._workers.show_stacks())
+        except ZerofitError as error:
+            self._tell({"error": str(error)})
+        except (OSError, subprocess.SubprocessError) as error:
+            self._tell({"error": f"could not start the job: {error}"})
 
-    def _report_exit(self, rank: int) -> None:
-        worker = self._workers.pop(rank)
-        worker.end()  # what it left running
-        for key in [key for key in self._selector.get_map().values() if key.data and key.data[0] == rank]:
-            while self._relay(key):
-                pass
-        _tell({"rank": rank, "exit": worker.process.returncode})
+    def _serve_store(self, address: str, port: int) -> int:
+        with _listen(address, port) as listener:
+            command = [sys.executable, "-m", "zerofit.launcher.store_server", str(listener.fileno())]
+            self._store = KeptProcess(command, pass_fds=[listener.fileno()], stdout=subprocess.DEVNULL)
+            self._exits.callback(self._store.end)
+            return int(listener.getsockname()[1])
 
 
 def main() -> None:
-    orders, first = MessageReader(sys.stdin.fileno()), None
-    while not first:
-        if (first := orders.read()) is None:
-            return
-    with contextlib.suppress(BrokenPipeError), contextlib.ExitStack() as exits:
-        agent = Agent(orders, exits)
-        try:
-            agent.start(HostJob(**first[0]))
-        except OSError as error:
-            _tell({"error": f"The job could not start: {error}"})
-            return
-        agent.obey(first[1:])
-        agent.supervise()
+    with contextlib.suppress(ConnectionError), contextlib.ExitStack() as exits:
+        agent = Agent(float(sys.argv[1]), exits)
+        # A scheduler may signal the agents, and the workers need theirs while they save.
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            signal.signal(number, lambda number, _: agent.signals.append(signal.Signals(number).name))
+        agent.run()
 
 
 if __name__ == "__main__":

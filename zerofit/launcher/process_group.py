@@ -11,15 +11,20 @@ _KEEPER = ["/bin/sh", "-c", "trap '' HUP INT TERM USR1 USR2; echo; read _; kill 
 
 
 class KeptProcess:
-    def __init__(self, command: list[str], **options: Any) -> None:
+    def __init__(self, command: list[str], cores: set[int] | None = None, **options: Any) -> None:
         self._keeper = subprocess.Popen(_KEEPER, stdin=subprocess.PIPE, stdout=subprocess.PIPE, preexec_fn=os.setpgrp)
         assert self._keeper.stdout
         with self._keeper.stdout as ready:
             ready.readline()
+
+        def prepare() -> None:
+            os.setpgid(0, self._keeper.pid)
+            signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # it asks for a save, and must not end one that cannot yet
+            if cores:
+                os.sched_setaffinity(0, cores)
+
         try:
-            self.process = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, preexec_fn=lambda: os.setpgid(0, self._keeper.pid), **options
-            )
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=prepare, **options)
         except BaseException:
             self._end_group()
             raise
@@ -38,4 +43,5 @@ class KeptProcess:
     def end(self) -> None:
         self._end_group()
         self.process.kill()  # in case it left the group
-        self.process.wait()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # one that hangs in a driver must not spare the others
+            self.process.wait(0.5)

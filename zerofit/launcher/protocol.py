@@ -1,29 +1,64 @@
-"""What the launcher and an agent say to each other: one JSON object a line."""
+"""What the launcher and an agent say to each other: one JSON object a line.
+
+    launcher                            agent
+    {"check": {"folder", "script"}}     {"facts": Facts}
+    {"listen": [address, port]}         {"port": number}, on the first host only
+    {"start": HostJob}                  {"rank", "stream", "output"}, and {"rank", "exit"} for each worker
+    {"signal": name}, {"stacks": 1}
+    {}, every second                    {"stepped": whether a worker has made a step}, every second
+                                        {"signalled": name}, if it got a signal itself
+                                        {"error": text}, if it cannot go on
+
+The end of the pipe, or silence on it, ends the job.
+"""
 
 import json
 import os
 from dataclasses import dataclass
 from typing import Any
 
+HEARTBEAT_SECONDS = 1.0
+LOOPBACK = "127.0.0.1"
+# A login shell may print before the agent does.
+_MARK = b"@zerofit "
+
+
+@dataclass(frozen=True)
+class Facts:
+    versions: dict[str, str]
+    gpus: int
+    problems: list[str]
+    ssh_addresses: list[str]
+    """The client's and the server's, if the agent was reached over ssh."""
+
 
 @dataclass(frozen=True)
 class HostJob:
-    """The launcher's first line. Later ones are {"signal": number}; the end of the pipe ends the job.
-
-    The agent answers with {"rank", "stream", "output"} and {"rank", "exit"}.
-    """
-
     command: list[str]
-    workers: int
-    environment: dict[str, str]
+    local_rank_at: int | None
+    """Where `--local_rank` goes into the command."""
+    slots: list[int]
+    first_rank: int
+    world_size: int
+    node: int
+    nodes: int
+    master_address: str
     master_port: int
-    """0 takes a free one."""
+    master_is_up: bool
+    run_id: str
+    restarts: int
+    max_restarts: int
+    bind_cores: bool
     terminal_columns: int
     """Above 0, the workers write to a terminal this wide."""
 
+    def command_of(self, local_rank: int) -> list[str]:
+        at = self.local_rank_at
+        return self.command if at is None else [*self.command[:at], f"--local_rank={local_rank}", *self.command[at:]]
+
 
 def encode(message: dict[str, Any]) -> bytes:
-    return json.dumps(message).encode() + b"\n"
+    return _MARK + json.dumps(message).encode() + b"\n"
 
 
 class MessageReader:
@@ -39,4 +74,4 @@ class MessageReader:
         if not chunk:
             return None
         *lines, self._partial = (self._partial + chunk).split(b"\n")
-        return [json.loads(line) for line in lines]
+        return [json.loads(line.partition(_MARK)[2]) for line in lines if _MARK in line]

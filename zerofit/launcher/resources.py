@@ -1,12 +1,17 @@
 """What a host has to share among its workers."""
 
+import itertools
 import math
 import os
+import re
 import shutil
 import subprocess
 from pathlib import Path
 
 import psutil
+
+_CPUS = Path("/sys/devices/system/cpu")
+_DEVICE = re.compile(r"[0-9]+|(GPU|MIG)-.+")
 
 
 def usable_cores() -> int:
@@ -22,13 +27,35 @@ def usable_cores() -> int:
     return max(cores, 1)
 
 
-def count_gpus() -> int:
+def share_cores(workers: int) -> list[set[int]]:
+    """Each worker's logical CPUs: neighbouring physical cores, with their siblings."""
+    cores: dict[tuple[int, int], set[int]] = {}
+    for cpu in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1):
+        cores.setdefault(_place_of(cpu), set()).add(cpu)
+    ordered = [cores[place] for place in sorted(cores)]
+    starts = [len(ordered) * worker // workers for worker in range(workers + 1)]
+    return [set().union(*ordered[start : max(stop, start + 1)]) for start, stop in itertools.pairwise(starts)]
+
+
+def _place_of(cpu: int) -> tuple[int, int]:
+    try:
+        package, core = (
+            int((_CPUS / f"cpu{cpu}/topology/{n}").read_text()) for n in ("physical_package_id", "core_id")
+        )
+    except (OSError, ValueError):
+        return 0, cpu
+    return package, core
+
+
+def visible_gpus() -> list[str]:
+    """As CUDA_VISIBLE_DEVICES names them: by number or by UUID."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return len([name for name in visible.split(",") if name.strip() not in ("", "-1")])
+        # CUDA stops at the first entry that is no device, such as -1.
+        return list(itertools.takewhile(_DEVICE.fullmatch, map(str.strip, visible.split(","))))
     if not (program := shutil.which("nvidia-smi")):
-        return 0
-    listed = subprocess.run([program, "--list-gpus"], capture_output=True, text=True)
-    return sum(line.startswith("GPU ") for line in listed.stdout.splitlines())
+        return []
+    listed = subprocess.run([program, "--list-gpus"], capture_output=True, text=True, timeout=120)
+    return [str(index) for index in range(sum(line.startswith("GPU ") for line in listed.stdout.splitlines()))]
 
 
 def loopback_interface() -> str:
