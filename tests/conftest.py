@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import hypothesis
@@ -11,10 +12,31 @@ from tests.support.ranks import DEVICE, Ranks
 from tests.support.transports import BOTH_KINDS
 
 REPOSITORY = Path(__file__).parent.parent
+LARGE_CATALOGUES = {"test_autograd", "test_modules", "test_parity", "test_transformers", "test_whole_tensors"}
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--whole-matrix", action="store_true", help="every case at every stage on both transports")
+
+
+def _is_the_other_half(item):
+    """Below stage 3, the large catalogues give each case one transport at one stage, and the other at the next."""
+    values = dict(item.callspec.params) if hasattr(item, "callspec") else {}
+    stage, transport = values.pop("stage", 3), values.pop("transport", None)
+    if stage == 3 or transport not in BOTH_KINDS or item.path.stem not in LARGE_CATALOGUES:
+        return False
+    case = zlib.crc32(repr([value for value in values.values() if isinstance(value, str | int)]).encode())
+    return (case + stage) % len(BOTH_KINDS) != BOTH_KINDS.index(transport)
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--whole-matrix"):
+        config.hook.pytest_deselected(items=list(filter(_is_the_other_half, items)))
+        items[:] = [item for item in items if not _is_the_other_half(item)]
 
 
 def pytest_configure(config):

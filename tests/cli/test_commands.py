@@ -65,10 +65,10 @@ def test_doctor_reports_the_state_of_the_ops(capsys, monkeypatch):
 
 
 def test_public_surface_is_deliberate():
-    assert zerofit.__all__ == ["Config", "ConfigError", "Engine", "RankError", "ZerofitError", "initialize"]
+    assert zerofit.__all__ == "CheckpointError Config ConfigError Engine RankError ZerofitError initialize".split()
     assert all(getattr(zerofit, name) for name in zerofit.__all__)
-    methods = """add_step_observer backward dataloader destroy forward full_state_dict full_tensor gathered
-        get_global_grad_norm gradient_accumulation_steps is_gradient_accumulation_boundary loss_scale memory_report
-        no_sync set_full_tensor set_gradient_accumulation_boundary step train_batch train_batch_size
-        train_micro_batch_size_per_gpu zero_grad"""
+    methods = """add_step_observer backward dataloader destroy export forward full_state_dict full_tensor gathered
+        get_global_grad_norm global_steps gradient_accumulation_steps is_gradient_accumulation_boundary load_checkpoint
+        loss_scale memory_report no_sync save_checkpoint set_full_tensor set_gradient_accumulation_boundary
+        skipped_steps step train_batch train_batch_size train_micro_batch_size_per_gpu wait_for_checkpoint zero_grad"""
     assert sorted(name for name in vars(zerofit.Engine) if not name.startswith("_")) == methods.split()

@@ -18,6 +18,7 @@ from zerofit.launcher.routes import Route, first_line
 
 # A jump host's sshd refuses some at random from the tenth on.
 _MOST_LOGINS_AT_ONCE = 9
+_LOGIN_SECONDS = 20
 _HINTS = {
     "Permission denied": "zerofit cannot type a password: put your key on that host, or into ssh-agent.",
     "Host key verification failed": "Connect once with ssh, and check its key.",
@@ -52,7 +53,7 @@ class Connection:
         assert self._process.stdout and self._process.stderr
         self._reader, self._errors = MessageReader(self._process.stdout.fileno()), self._process.stderr.fileno()
         self.descriptors = [self._reader.descriptor, self._errors]
-        self._complaints, self._last_heard = b"", time.monotonic()
+        self._complaints, self._last_heard = b"", time.monotonic() + _LOGIN_SECONDS
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._outbox.put(first_line(variables))
         # A thread, so that the heartbeat goes on while the launcher's own output is blocked.
@@ -83,11 +84,10 @@ class Connection:
             if self._patience and now - self._last_heard > self._patience:
                 self._lose(f"has not answered for {self._patience:g} s. Check its network, or raise --host-timeout.")
             return []
-        self._last_heard = now
         if (messages := self._reader.read()) is None:
             self._lose(self._why_it_ended())
         for message in messages or ():
-            self.has_answered = True
+            self.has_answered, self._last_heard = True, now
             if "error" in message:
                 self._lose(message["error"])
         return messages or []
