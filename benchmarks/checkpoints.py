@@ -27,7 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--folder", default=tempfile.gettempdir(), help="on the disk to measure")
-    for name, default in {"ranks": 2, "width": 768, "layers": 12, "rounds": 3}.items():
+    for name, default in {"ranks": 2, "width": 768, "layers": 12, "rounds": 2}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()

@@ -54,6 +54,12 @@ struct Bf16 {
     uint32_t rounded = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16;
     return (bits & 0x7FFFFFFF) > 0x7F800000 ? 0x7FC0 : rounded;
   }
+
+  // Faster than comparing with narrow(): it stays in 32 bits, and has no case for a NaN, which is lost anyway.
+  static ZF_INLINE bool is_rounding_of(uint32_t half, float value) {
+    uint32_t bits = bits_of(value);
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) & 0xFFFF0000) == half << 16;
+  }
 };
 
 struct Fp16 {
@@ -74,4 +80,6 @@ struct Fp16 {
     uint32_t half = magnitude < bits_of(0x1p-14f) ? subnormal : (normal < 0x7C00 ? normal : 0x7C00);
     return (magnitude > 0x7F800000 ? 0x7E00 : half) | (bits_of(value) >> 16 & 0x8000);
   }
+
+  static ZF_INLINE bool is_rounding_of(uint32_t half, float value) { return narrow(value) == half; }
 };

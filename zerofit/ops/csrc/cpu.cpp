@@ -4,12 +4,22 @@
 
 namespace {
 
+// With arithmetic between its loads, one core does not run far enough ahead to keep the memory busy.
+template <class T>
+ZF_INLINE void prefetch(const T* values, int count) {
+  constexpr uintptr_t AHEAD = 2048, LINE = 64;
+  for (uintptr_t at = 0; at < count * sizeof(T); at += LINE) {
+    __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(values) + AHEAD + at));
+  }
+}
+
 // In doubles, the squares of finite floats cannot overflow: the sum is finite exactly if all values are.
 double sum_chunk(const float* values, int64_t size) {
   constexpr int LANES = 32;
   double lanes[LANES] = {};
   int64_t at = 0;
   for (; at + LANES <= size; at += LANES) {
+    prefetch(values + at, LANES);
     for (int lane = 0; lane < LANES; ++lane) lanes[lane] += double(values[at + lane]) * values[at + lane];
   }
   double sum = 0;

@@ -64,7 +64,7 @@ ZF_INLINE void update_element(const Rule& rule, float scale, float gradient, flo
                               float& second, uint16_t& copy) {
   if constexpr (HAS_COPY<Copy>) {
     // A compute weight that is not the rounding of its master was written by the user, and wins.
-    weight = Copy::narrow(weight) == copy ? weight : Copy::widen(copy);
+    weight = Copy::is_rounding_of(copy, weight) ? weight : Copy::widen(copy);
   }
   rule(weight, gradient * scale, first, second);
   if constexpr (HAS_COPY<Copy>) copy = Copy::narrow(weight);
