@@ -48,10 +48,8 @@ class Output:
                 return self._held[rank][1].extend(output)
             output = self._waiting.pop((rank, stream), b"") + output
             if found := _TRACEBACK.search(output):
-                self._held[rank], output = (
-                    (time.monotonic(), bytearray(output[found.start() :])),
-                    output[: found.start()],
-                )
+                self._held[rank] = time.monotonic(), bytearray(output[found.start() :])
+                output = output[: found.start()]
         self._pass(rank, stream, output)
 
     def holds_traceback(self, rank: int) -> bool:
