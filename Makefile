@@ -2,19 +2,22 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-gpu lint bench docs
+.PHONY: demo test pytest test-gpu lint bench docs
 
 demo: .venv/core
 	$(BIN)/zerofit launch --num-procs 2 examples/pretrain_gpt.py
 
 # TEST holds flags for pytest. With TEST=--whole-matrix, every case runs at every stage on both transports.
-test: lint
+test: lint pytest
+
+pytest: .venv/dev
+	$(BIN)/python -m compileall -q zerofit
 	$(BIN)/pytest -q --numprocesses 2 --dist worksteal $(TEST)
 
 test-gpu: .venv/dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
 	$(BIN)/zerofit doctor | grep 'cuda kernels  ready' || { $(BIN)/zerofit doctor; exit 1; }
-	ZEROFIT_TEST_DEVICE=cuda $(BIN)/pytest -q tests/checkpoint tests/comm tests/engine tests/ops/test_kernels.py tests/optim tests/zero
+	ZEROFIT_TEST_DEVICE=cuda $(BIN)/pytest -q --whole-matrix tests/checkpoint tests/comm tests/engine tests/ops/test_kernels.py tests/optim tests/zero
 
 # RACE holds flags for the race, as in: make bench RACE="--device cuda --ranks 8"
 bench: .venv/bench

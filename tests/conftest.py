@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import zlib
+from collections import Counter
 from pathlib import Path
 
 import hypothesis
@@ -12,7 +13,7 @@ from tests.support.ranks import DEVICE, Ranks
 from tests.support.transports import BOTH_KINDS
 
 REPOSITORY = Path(__file__).parent.parent
-LARGE_CATALOGUES = {"test_autograd", "test_modules", "test_parity", "test_transformers", "test_whole_tensors"}
+LARGE_MATRIX = 40
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -23,20 +24,18 @@ def pytest_addoption(parser):
     parser.addoption("--whole-matrix", action="store_true", help="every case at every stage on both transports")
 
 
-def _is_the_other_half(item):
-    """Below stage 3, the large catalogues give each case one transport at one stage, and the other at the next."""
-    values = dict(item.callspec.params) if hasattr(item, "callspec") else {}
-    stage, transport = values.pop("stage", 3), values.pop("transport", None)
-    if stage == 3 or transport not in BOTH_KINDS or item.path.stem not in LARGE_CATALOGUES:
-        return False
-    case = zlib.crc32(repr([value for value in values.values() if isinstance(value, str | int)]).encode())
-    return (case + stage) % len(BOTH_KINDS) != BOTH_KINDS.index(transport)
-
-
 def pytest_collection_modifyitems(config, items):
+    """Of a large matrix, it keeps stage 3 on the transport that GPUs get, and a fixed third of the rest."""
+    sizes = Counter(item.function for item in items)
+
+    def is_kept(item):
+        values = item.callspec.params if sizes[item.function] >= LARGE_MATRIX else {}
+        is_hardest = (values.get("stage"), values.get("transport")) == (3, BOTH_KINDS[0])
+        return "stage" not in values or is_hardest or not zlib.crc32(item.name.encode()) % 3
+
     if not config.getoption("--whole-matrix"):
-        config.hook.pytest_deselected(items=list(filter(_is_the_other_half, items)))
-        items[:] = [item for item in items if not _is_the_other_half(item)]
+        config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
+        items[:] = filter(is_kept, items)
 
 
 def pytest_configure(config):
