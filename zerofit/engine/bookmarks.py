@@ -28,8 +28,7 @@ class Bookmarks:
         name = next(name for name in names if name not in self._live)
         self._live[name], self._marks[name] = loader, loader.mark
         if name in self._unclaimed:
-            loader.mark.update(self._unclaimed.pop(name))
-            loader.load_state_dict(dict(loader.mark))
+            loader.return_to(self._unclaimed.pop(name))
             loader.before_pass_from_mark = self._resume
         return loader
 
@@ -60,5 +59,4 @@ class Bookmarks:
         self._marks = {name: loader.mark for name, loader in self._live.items()}
         for name, loader in self._live.items():
             if name in marks or loader.mark:
-                loader.mark.update(self._unclaimed.pop(name, {"epoch": 0, "position": 0}))
-                loader.load_state_dict(dict(loader.mark))
+                loader.return_to(self._unclaimed.pop(name, {"epoch": 0, "position": 0}))

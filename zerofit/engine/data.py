@@ -178,6 +178,10 @@ class ShardedLoader:
         if self.mark and this is self._lead:
             self.mark.update(self.state_dict())
 
+    def return_to(self, mark: dict[str, int]) -> None:
+        self.mark.update(mark)
+        self.load_state_dict(mark)
+
     def move_mark(self) -> None:
         if self._open_passes:
             self._lead = self._open_passes[-1]

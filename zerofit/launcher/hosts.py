@@ -30,12 +30,12 @@ class Host:
         has = f"has {count} slot{'s' * (count > 1)}" if self.slots or not gpus else f"has {gpus} GPU{'s' * (gpus > 1)}"
         if unknown := [slot for slot in named if slot >= count]:
             raise ZerofitError(f"{has}, numbered from 0, so there is no slot {min(unknown)}. Correct the filter.")
-        slots = sorted(set(range(count) if self.only is None else self.only) - self.without)
+        slots = sorted(set(range(count) if self.only is None else self.only) - self.without)[: self.wanted]
         if len(slots) < (self.wanted or 0):
             raise ZerofitError(f"{has}, and {len(slots)} to use, but --num-procs is {self.wanted}. Ask for fewer.")
-        if gpus and (slots := slots[: self.wanted]) and slots[-1] >= gpus:
+        if gpus and slots and slots[-1] >= gpus:
             raise ZerofitError(f"needs {slots[-1] + 1} GPUs for its slots, and has {gpus}. Give it fewer slots.")
-        return slots[: self.wanted]
+        return slots
 
 
 def host_named(text: str, slots: int | None = None) -> Host:
@@ -57,7 +57,7 @@ def _parse_line(line: str) -> Host:
 def read_hostfile(path: Path) -> list[Host]:
     hosts: list[Host] = []
     lines: dict[str, int] = {}
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", read_text(path)), 1):
+    for number, line in enumerate(read_text(path).split("\n"), 1):
         if not (line := line.partition("#")[0].strip()):
             continue
         try:
@@ -75,16 +75,15 @@ def _parse_filter(flag: str, text: str, hosts: list[Host]) -> dict[str, frozense
     """By host, the slots that it names, or None for all."""
     known, found = [host.name for host in hosts], {}
     for part in map(str.strip, text.split("@")):
-        name, colon, slots = (
-            (part, "", "") if part in known else part.rpartition(":") if ":" in part else (part, "", "")
-        )
+        has_slots = ":" in part and part not in known  # an IPv6 address has colons of its own
+        name, _, slots = part.rpartition(":") if has_slots else (part, "", "")
         if name not in known:
             raise ZerofitError(f"{flag} names the unknown host {name!r}. The hosts are {some_of(known, 10)}.")
         if name in found:
             raise ZerofitError(f"{flag} names {name} twice. List its slots together, as in {name}:0,2.")
-        if colon and not re.fullmatch(r"[0-9]{1,3}(, *[0-9]{1,3})*", slots):
+        if has_slots and not re.fullmatch(r"[0-9]{1,3}(, *[0-9]{1,3})*", slots):
             raise ZerofitError(f"{flag} gives {name} the slots {slots!r}. Write numbers with commas, as in {name}:0,2.")
-        found[name] = frozenset(map(int, slots.split(","))) if colon else None
+        found[name] = frozenset(map(int, slots.split(","))) if has_slots else None
     return found
 
 

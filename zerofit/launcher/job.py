@@ -19,19 +19,19 @@ class Job:
     script: str
     arguments: list[str]
     hosts: list[Host]
-    kind: Literal["file", "module", "program"] = "file"
-    route: Route = field(default_factory=Route)
-    node_rank: int | None = None
+    kind: Literal["file", "module", "program"]
+    route: Route
+    node_rank: int | None
     """If set, each host has a launcher of its own, and this one starts only that host's workers."""
-    variables: dict[str, str] = field(default_factory=dict)
-    master_address: str | None = None
-    master_port: int = 0
-    pass_local_rank: bool = False
-    bind_cores: bool = False
-    log_dir: Path | None = None
-    max_restarts: int = 0
-    stall_seconds: float = 300
-    save_seconds: float = 300
+    variables: dict[str, str]
+    master_address: str | None
+    master_port: int
+    pass_local_rank: bool
+    bind_cores: bool
+    log_dir: Path | None
+    max_restarts: int
+    stall_seconds: float
+    save_seconds: float
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property

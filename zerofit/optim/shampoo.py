@@ -61,10 +61,9 @@ class Shampoo(torch.optim.Optimizer):
         """Takes the gradient into one side's statistics, and gives that side's current inverse root."""
         if key not in state:
             state[key] = gradient.new_zeros(len(gradient), len(gradient))
-        beta2, state[key] = group["betas"][1], state[key].to(gradient.device)  # a checkpoint knows no devices
+        beta2 = group["betas"][1]
         state[key].addmm_(gradient, gradient.T, beta=beta2, alpha=1 - beta2)
         if (state["step"] - 1) % group["root_interval"] == 0:
             state[f"{key}.root"] = _inverse_fourth_root(state[key], group["damping"])
-        root: Tensor = state[f"{key}.root"].to(gradient.device)
-        state[f"{key}.root"] = root
+        root: Tensor = state[f"{key}.root"]
         return root
