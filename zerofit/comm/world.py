@@ -35,6 +35,9 @@ class World:
         """The sharded models of this process, by the number that `join` gave out."""
         self._joined = self._users = 0
         self._device_groups: list[Any] = []
+        # gloo lets a rank go on while a peer is still connecting. If it then hung up, that peer would see only a
+        # closed socket, and not the error that both are about to raise.
+        self.sequencer.meet("zerofit.initialize()")
         self.transport = self._open_transport()
         atexit.register(self._at_exit)
 
