@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test pytest test-gpu lint bench docs
+.PHONY: demo test pytest test-gpu lint bench bench-autotune docs
 
 demo: .venv/core
 	$(BIN)/zerofit launch --num-procs 2 examples/pretrain_gpt.py
@@ -29,6 +29,9 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/disk_offload.py
 	$(BIN)/python benchmarks/disk_offload.py --tokens 128 --no-recompute
 	CUDA_VISIBLE_DEVICES= $(BIN)/zerofit launch --num-procs 2 benchmarks/scaling.py
+
+bench-autotune: .venv/dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/autotuning.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from torch import nn
 
+from zerofit.autotuning.findings import Order
+from zerofit.autotuning.probe import Probe
 from zerofit.config import ConfigSource
 from zerofit.config.overriding import load_with_override
 from zerofit.engine import Engine, OptimizerSource, SchedulerSource, build_engine
@@ -29,10 +31,20 @@ def initialize(
         lr_scheduler: A scheduler, or a function from the optimizer to one. The engine steps it.
         weights: A safetensors file or a Hugging Face folder to stream in. The model may be on the meta device.
     """
+    loaded, probe = load_with_override(config), None
+    if order := Order.received():  # this process is a trial of `zerofit autotune`
+        probe = Probe(order, loaded)
     engine = build_engine(
-        model, load_with_override(config), optimizer, lr_scheduler, None if weights is None else Path(weights)
+        model,
+        probe.config if probe else loaded,
+        optimizer,
+        lr_scheduler,
+        None if weights is None else Path(weights),
+        probe.inspect if probe else None,
     )
     engine.add_step_observer(pulse.report_step)
     if engine.config.steps_per_print:
         engine.add_step_observer(print_progress)
+    if probe:
+        probe.attach(engine)
     return engine

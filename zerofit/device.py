@@ -4,6 +4,7 @@ A buffer has one owner. It passes to a copy when that starts, and back when the 
 """
 
 import contextlib
+import ctypes
 import mmap
 import weakref
 from collections.abc import Callable
@@ -37,6 +38,12 @@ def allocate(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     if device.type != "cpu" or size * dtype.itemsize < _LARGE_BYTES:
         return torch.empty(size, dtype=dtype, device=device)
     return _mapped(size, dtype)[0]
+
+
+def release_free_heap() -> None:
+    """glibc keeps the freed memory that lies below anything still in use."""
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Transfer:

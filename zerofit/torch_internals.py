@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
 
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_map = _pytree.tree_map
 tree_leaves = _pytree.tree_leaves
 
@@ -22,6 +23,22 @@ reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduc
 def unguarded() -> AbstractContextManager[None]:
     """Inside, tensor subclasses do not see what is done to them."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def unseen_by_modes() -> AbstractContextManager[None]:
+    return torch._C._DisableTorchDispatch()
+
+
+def allocates_outputs(operation: Any) -> bool:
+    """False for a view, and for an operation in place."""
+    return all(result.alias_info is None for result in operation._schema.returns)
+
+
+def fake_tensors() -> Any:
+    """A mode in which new tensors have a shape and a device, and no memory. Its import takes seconds."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:

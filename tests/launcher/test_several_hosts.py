@@ -12,6 +12,8 @@ import psutil
 import pytest
 import torch
 
+from tests.autotuning.conftest import recorded_trials
+from tests.autotuning.test_tuning import FOLLOWS, SETUP, START
 from tests.launcher.test_launch import LINGER_WITH_A_CHILD, ODD_WORDS, SHOW_WEIGHT, TRAIN
 from tests.support.hosts import ADDRESSES, OTHER_PORT, Hosts, wait_until, why_not_here
 from tests.support.parity import assert_same_bits, assert_same_weights
@@ -197,3 +199,13 @@ def test_slurm_gives_the_hosts_and_starts_the_agents(hosts, script, tmp_path):
     allocation = {"SLURM_JOB_NODELIST": "gpu[1-2]", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     ran = run(hosts.on("head", sys.executable, "-m", "zerofit", "launch", path), env=os.environ | allocation)
     assert sorted(ran.stdout.splitlines()) == ["[0] 10.99.0.3 10.99.0.3", "[1] 10.99.0.2 10.99.0.3"], ran.stderr
+
+
+def test_autotuner_launches_its_trials_on_the_hostfile(hosts, script, tmp_path):
+    path = script(SETUP, "config['train_batch_size'], tuning['tuner_num_trials'] = 6, 1", START, FOLLOWS)
+    command = ["autotune" if word == "launch" else word for word in hosts.launch("-H", "hosts", path)]
+    ran = run(command)
+    assert ran.returncode == 0 and "--hostfile=hosts" in ran.stdout, ran.stderr
+    (findings,) = (trial["findings"] for trial in recorded_trials())
+    assert findings["survey"]["ranks"] == 3 and findings["calibration"]["rates"]["seconds"]["collectives"] > 0
+    assert not any(footprint["shares_memory"] for _, footprint in findings["survey"]["footprints"])

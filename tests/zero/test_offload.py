@@ -33,6 +33,7 @@ from tests.zero import test_autograd, test_diverging_ranks, test_gradients
 from zerofit import ConfigError, ZerofitError
 from zerofit.config import load_config
 from zerofit.device import Transfer
+from zerofit.launcher import memory
 from zerofit.zero import fit
 from zerofit.zero.streaming import round_stochastically
 
@@ -347,7 +348,7 @@ def test_plan_that_does_not_fit_is_refused_with_what_would(two, tmp_path, device
 
 @pytest.mark.parametrize("version", [0, 1])
 def test_containers_limit_counts_and_its_page_cache_does_not(tmp_path, monkeypatch, version):
-    limit, usage, statistics, *droppable = fit._CGROUP_FILES[version]
+    limit, usage, statistics, *droppable = memory._CGROUP_FILES[version]
     for name, text in {
         limit: 900 * MIB,
         usage: 500 * MIB,
@@ -355,7 +356,7 @@ def test_containers_limit_counts_and_its_page_cache_does_not(tmp_path, monkeypat
     }.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(str(text))
-    monkeypatch.setattr(fit, "_CGROUP", tmp_path)
+    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
     assert fit.free_host_bytes() == 600 * MIB
 
 

@@ -1,6 +1,9 @@
 """Argument types that several commands share."""
 
 import argparse
+import re
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600}
 
 
 def count(text: str) -> int:
@@ -25,3 +28,16 @@ def seconds(text: str) -> float:
     if not text.replace(".", "", 1).isdecimal() or not 0 < float(text) <= 10**6:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0, and up to a million")
     return float(text)
+
+
+def duration(text: str) -> float:
+    """In seconds, from `90`, `90s`, `10m` or `2h`."""
+    return seconds(text.removesuffix(text[-1:] * (text[-1:] in _SECONDS))) * _SECONDS.get(text[-1:], 1)
+
+
+def size(text: str) -> int:
+    """In bytes. GB is a power of 1000, and GiB and a bare G are powers of 1024."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([KMGT])(I?B)?", text.strip().upper())
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size with its unit, such as 80GiB or 500MB")
+    return int(float(found[1]) * (1000 if found[3] == "B" else 1024) ** ("KMGT".index(found[2]) + 1))

@@ -11,8 +11,6 @@ from zerofit.cli import arguments
 if TYPE_CHECKING:
     from zerofit.config import Config
 
-_BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser("config", help="check a config file, or print the schema")
@@ -30,22 +28,28 @@ def add_to(commands: Any) -> None:
 
 
 def _implied_ranks(config: "Config") -> int:
-    total, micro, accumulation = (getattr(config, key) for key in _BATCH_KEYS)
+    from zerofit.config.batch import BATCH_KEYS
+
+    total, micro, accumulation = (getattr(config, key) for key in BATCH_KEYS)
     return max(1, total // (micro * accumulation)) if total and micro and accumulation else 1
 
 
 def _settings(config: "Config", ranks: int) -> Iterator[tuple[str, str]]:
+    from zerofit.config.batch import BATCH_KEYS
     from zerofit.config.section import Kind, kind_of
 
     sizes = config.batch_sizes(ranks)
-    known = not set(_BATCH_KEYS) & set(config.unfilled)
-    resolved = dict(zip(_BATCH_KEYS, (sizes.total, sizes.micro, sizes.accumulation), strict=True)) if known else {}
+    known = not set(BATCH_KEYS) & set(config.unfilled)
+    resolved = dict(zip(BATCH_KEYS, (sizes.total, sizes.micro, sizes.accumulation), strict=True)) if known else {}
+    to_fill = config.keys_to_fill()
     yield "ranks", str(ranks)
     for path, section, name in config.walk():
         switched_off = getattr(section, "enabled", True) is False and "enabled" not in section.unfilled
         value = resolved.get(path, getattr(section, name))
+        if path.startswith("autotuning.") and name not in section.model_fields_set:
+            continue
         if name in section.unfilled:
-            yield path, "auto (still to be filled in)"
+            yield path, "auto (still to be filled in)" if path in to_fill else "auto (chosen at run time)"
         elif (
             kind_of(section.keys()[name]) is Kind.SETTING
             and value is not None

@@ -19,11 +19,12 @@ _DEEPSPEEDS_HOSTFILE = Path("/job/hostfile")
 _AGREED_PORT = 29500
 
 
-def _adder(group: Any) -> Any:
+def adder(group: Any, actions: list[argparse.Action]) -> Any:
     def add(names: str, text: str, metavar: str | None = None, **options: Any) -> None:
         """DeepSpeed's underscored spellings work too, but are left out of the help."""
         options |= {"metavar": metavar} if metavar else {"action": "store_true"}
         action = group.add_argument(*names.split(), help=text, **options)
+        actions.append(action)
         if underscored := [f"--{name[2:].replace('-', '_')}" for name in names.split() if "-" in name[2:]]:
             group.add_argument(*underscored, help=argparse.SUPPRESS, dest=action.dest, **options)
 
@@ -38,8 +39,21 @@ def add_to(commands: Any) -> None:
         usage="zerofit launch [options] SCRIPT [arguments ...]",
         allow_abbrev=False,
     )
+    add = adder(parser.add_argument_group("tuning"), [])
+    add(
+        "--autotuning",
+        "DeepSpeed's way to say `zerofit autotune`, without or with --run",
+        "MODE",
+        choices=("tune", "run"),
+    )
+    add_job_options(parser)
+    parser.set_defaults(run=_run)
+
+
+def add_job_options(parser: argparse.ArgumentParser) -> None:
+    actions: list[argparse.Action] = []
     count, seconds = {"type": arguments.count}, {"type": arguments.seconds}
-    add = _adder(parser.add_argument_group("where"))
+    add = adder(parser.add_argument_group("where"), actions)
     add("--hostfile -H", "lines of `host slots=N` (default: SLURM's hosts, or this one)", "FILE", type=Path)
     add("--include -i", "only these hosts and slots, as in h1@h2:0,2", "FILTER")
     add("--exclude -e", "all but these", "FILTER")
@@ -47,7 +61,7 @@ def add_to(commands: Any) -> None:
     add("--num-procs --num-gpus -n", "on each host (default: its slots, else its GPUs, else 1)", "N", **count)
     add("--dry-run", "print the ranks and the commands, and start nothing")
 
-    add = _adder(parser.add_argument_group("how the hosts are reached"))
+    add = adder(parser.add_argument_group("how the hosts are reached"), actions)
     add("--launcher", "ssh or slurm (default: slurm inside an allocation)", "KIND", type=str.lower)
     add("--launcher-args", 'more options for ssh or srun, as in --launcher-args="-F config"', "TEXT", default="")
     add("--ssh-port", "(default: as ssh's config has it)", "PORT", type=arguments.port)
@@ -56,7 +70,7 @@ def add_to(commands: Any) -> None:
     add("--master-addr", "the first host's address, as the others reach it", "ADDRESS")
     add("--master-port", "(default: a free port; 29500 with --no-ssh)", "PORT", type=arguments.port, default=0)
 
-    add = _adder(parser.add_argument_group("the workers"))
+    add = adder(parser.add_argument_group("the workers"), actions)
     add("--module -m", "SCRIPT is a module, as for `python -m`")
     add("--no-python", "SCRIPT is a program")
     add("--pass-local-rank", "give the script --local_rank=N")
@@ -66,14 +80,25 @@ def add_to(commands: Any) -> None:
     add("--bind-cores-to-rank", "keep each rank on its share of the cores")
     add("--log-dir", "also write each rank's output to a file here", "DIR", type=Path)
 
-    add = _adder(parser.add_argument_group("failures"))
+    add = adder(parser.add_argument_group("failures"), actions)
     add("--max-restarts", "start a failed job again, from its checkpoint", "N", type=arguments.index, default=0)
     add("--host-timeout", "a host that is silent this long is lost (default: 60)", "SECONDS", default=60, **seconds)
     add("--stall-timeout", "show stacks after no step or output (default: 300)", "SECONDS", default=300, **seconds)
     add("--save-timeout", "from SIGTERM to SIGKILL (default: 300)", "SECONDS", default=300, **seconds)
     # One list, because argparse would drop a `--` that follows a positional of its own.
     parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.set_defaults(run=_run)
+    parser.set_defaults(job_actions=actions)
+
+
+def job_flags(options: argparse.Namespace) -> list[str]:
+    """The flags that give these options again, but for --config."""
+    flags = []
+    for action in options.job_actions:
+        flag, value = action.option_strings[0], getattr(options, action.dest)
+        if value != action.default and flag != "--config":
+            values = value if isinstance(value, list) else [value]
+            flags += [flag] if value is True else [f"{flag}={each}" for each in values]
+    return flags
 
 
 def _refuse_contradictions(options: argparse.Namespace) -> None:
@@ -120,7 +145,7 @@ def _hosts_and_route(options: argparse.Namespace) -> tuple[list["Host"], "Route"
     return chosen, routes.Route("slurm" if in_slurm else "ssh", [*port, *extra], options.host_timeout)
 
 
-def _job(options: argparse.Namespace) -> "Job":
+def job_of(options: argparse.Namespace) -> "Job":
     from zerofit.launcher import environment
     from zerofit.launcher.job import Job
 
@@ -153,17 +178,23 @@ def _job(options: argparse.Namespace) -> "Job":
     )
 
 
+def run_job(job: "Job") -> int:
+    from zerofit.launcher.launch import launch
+
+    outcome = launch(job)
+    if outcome.explanation:
+        print(f"zerofit launch: {outcome.explanation}", file=sys.stderr)
+    return outcome.code
+
+
 def _run(options: argparse.Namespace) -> int:
-    from zerofit.launcher.launch import dry_run, launch
+    from zerofit.launcher.launch import dry_run
 
     try:
-        job = _job(options)
+        job = job_of(options)
         if options.dry_run:
             print(dry_run(job))
             return 0
     except ZerofitError as error:
         raise ZerofitError(f"zerofit launch: {error}") from None
-    outcome = launch(job)
-    if outcome.explanation:
-        print(f"zerofit launch: {outcome.explanation}", file=sys.stderr)
-    return outcome.code
+    return run_job(job)

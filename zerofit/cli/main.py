@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from zerofit import __version__
-from zerofit.cli import checkpoint, config, doctor, launch
+from zerofit.cli import autotune, checkpoint, config, doctor, launch, plan
 from zerofit.errors import ZerofitError
 
 
@@ -13,11 +13,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="zerofit", description="Train PyTorch models with ZeRO sharding.")
     parser.add_argument("--version", action="version", version=f"zerofit {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (launch, config, checkpoint, doctor):
+    for command in (launch, autotune, plan, config, checkpoint, doctor):
         command.add_to(commands)
     options = parser.parse_args(arguments)
     try:
-        return int(options.run(options))
+        run = autotune.run_as_deepspeed_does if getattr(options, "autotuning", None) else options.run
+        return int(run(options))
     except ZerofitError as error:
         print(error, file=sys.stderr)
         return 1

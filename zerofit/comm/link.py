@@ -94,6 +94,17 @@ class Link:
             with contextlib.suppress(RuntimeError):
                 self._append({"rank": self.rank, "error": summarize(error)})
 
+    def take_back_word(self) -> None:
+        """This rank has got over its error."""
+        if self.size > 1:
+            self._append({"rank": self.rank, "error": None})
+
+    def abandon(self, error: BaseException, activity: str) -> None:
+        """This rank can no longer keep in step with the others."""
+        self.leave_word(error)
+        self.hang_up()
+        self.failure = RankError(f"Rank {self.rank} could not start {activity}. {summarize(error)}")
+
     def hang_up(self) -> None:
         """Close all connections, so that no peer goes on waiting for this rank."""
         # gloo's abort() does nothing, but a receive that times out closes every socket of its group.
@@ -136,7 +147,7 @@ class Link:
         errors = {entry["rank"]: entry["error"] for entry in log if "error" in entry}
         culprits = sorted(gone or absent)
         who = f"Rank {', '.join(map(str, culprits[:8]))}" + (" and more" if len(culprits) > 8 else "")
-        if raised := [rank for rank in culprits if rank in errors]:
+        if raised := [rank for rank in culprits if errors.get(rank)]:
             return f"Rank {raised[0]} stopped after this error: {errors[raised[0]]}"
         if any(entry["timed_out"] for entry in reports) and not gone:
             return (

@@ -25,6 +25,8 @@ from zerofit.comm.link import Link
 from zerofit.comm.script import Scripts, Step, write_script
 from zerofit.errors import RankError, ZerofitError, summarize
 
+_ANNOUNCED = "announced_to_ranks"
+
 
 class Operation(Protocol):
     activity: str
@@ -165,6 +167,9 @@ class Sequencer:
         self._link.leave_word(error)
         if isinstance(error, RankError) or self._link.failure or not self.exchanges_intents:
             return
+        if vars(error).get(_ANNOUNCED):
+            return
+        vars(error)[_ANNOUNCED] = True
         try:
             self._round(Intent("failed", summarize(error)))
         except RankError:
@@ -192,7 +197,12 @@ class Sequencer:
         for number in numbers:
             operation = self._operation(number)
             self.at_end(operation.settle)
-            operation.issue(number == self._wanted)
+            try:
+                operation.issue(number == self._wanted)
+            except Exception as error:
+                if self._link.size > 1 and not self._link.failure:  # the others have started it, and cannot go back
+                    self._link.abandon(error, operation.activity)
+                raise
 
     def _gathers_for(self, entry: int) -> list[int] | None:
         """None for a reduction. Without a script, the last call of this kind is the guess at what comes next."""

@@ -1,5 +1,6 @@
 """The sections for offload and for recomputation."""
 
+import math
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -10,11 +11,11 @@ _CHUNKS = "update_chunk_size and prefetch_units bound the buffers."
 _PIPELINED = "Reading, updating and writing always overlap."
 _WHOLE_BLOCKS = "Whole blocks are recomputed, with torch.utils.checkpoint."
 
+OffloadDevice = Annotated[Literal["none", "cpu", "nvme"], any_case("none", "cpu", "nvme")]
+
 
 class OffloadConfig(Section):
-    device: Annotated[Literal["none", "cpu", "nvme"], any_case("none", "cpu", "nvme")] = Field(
-        "none", description="`none`, `cpu` for host memory, or `nvme` for a disk."
-    )
+    device: OffloadDevice = Field("none", description="`none`, `cpu` for host memory, or `nvme` for a disk.")
     nvme_path: str | None = Field(None, description="For `nvme`: an existing folder on a local disk.")
     pin_memory: bool = Field(True, description="Page-lock host buffers. False in either section turns it off for both.")
     buffer_count: Any = hint(_CHUNKS)
@@ -65,3 +66,7 @@ class RecomputationConfig(Section):
         if self.fraction < 1 and not {"enabled"} & {*self.model_fields_set, *self.unfilled}:
             raise BadKey("fraction", self.fraction, 'Add "enabled": true beside it.')
         return self
+
+
+def count_recomputed(fraction: float, blocks: int) -> int:
+    return math.ceil(fraction * blocks - 1e-9)

@@ -4,6 +4,7 @@ import json
 import os
 from pathlib import Path
 
+from zerofit.config.batch import BATCH_KEYS
 from zerofit.config.loading import ConfigSource, load_config, settings_of, validate
 from zerofit.config.schema import Config
 
@@ -11,7 +12,7 @@ from zerofit.config.schema import Config
 _VARIABLE = "_ZEROFIT_CONFIG"
 # Half of such a set from each side would contradict itself.
 _TOGETHER = (
-    {"train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"},
+    set(BATCH_KEYS),
     {"fp16", "bf16", "bfloat16", "torch_autocast"},
 )
 

@@ -11,6 +11,7 @@ from zerofit.config.offload import AioConfig, RecomputationConfig
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp16Config
 from zerofit.config.section import BadKey, Count, Real, Section, hint, refused
+from zerofit.config.tuning import AutotuningConfig
 from zerofit.config.zero import CommunicationConfig, ZeroConfig
 from zerofit.errors import ConfigError
 
@@ -22,7 +23,9 @@ class Config(Section):
     """A checked config. `zerofit.initialize` also takes a dict, or the path of a JSON or Hjson file."""
 
     train_batch_size: Count | None = Field(None, description="Samples in one optimizer step, over all ranks.")
-    train_micro_batch_size_per_gpu: Count | None = Field(None, description="Samples in one forward pass on one rank.")
+    train_micro_batch_size_per_gpu: Count | None = Field(
+        None, description='Samples in one forward pass on one rank. With `"auto"`, `train_batch` finds it.'
+    )
     gradient_accumulation_steps: Count | None = Field(
         None, description="Micro-batches in one optimizer step; 1 unless the two batch sizes say otherwise."
     )
@@ -48,6 +51,7 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     data_types: DataTypesConfig = DataTypesConfig()
     communication: CommunicationConfig = CommunicationConfig()
+    autotuning: AutotuningConfig = Field(AutotuningConfig(), description="Read by `zerofit autotune` alone: see below.")
 
     prescale_gradients: Any = hint(_SCALED_ONCE)
     gradient_predivide_factor: Any = hint(_SCALED_ONCE)
@@ -59,7 +63,6 @@ class Config(Section):
     wall_clock_breakdown: Any = hint("Use torch.profiler to time a step.")
 
     amp: Any = refused("Use bf16, fp16 or torch_autocast.")
-    autotuning: Any = refused("Remove the section or disable it.")
     compression_training: Any = refused("Remove the section or disable it.")
     elasticity: Any = refused("Remove the section or disable it.")
     pipeline: Any = refused("Use stage 3 for a model that does not fit one device.")
@@ -79,15 +82,29 @@ class Config(Section):
         return {"enabled": value} if isinstance(value, bool | str) else value
 
     @model_validator(mode="after")
-    def _one_precision(self) -> "Config":
+    def _keys_agree(self) -> "Config":
         if self.fp16.enabled and self.bf16.enabled:
             raise BadKey("fp16.enabled", True, "bf16.enabled is true as well. Turn one of the two off.")
+        if self.splits_batches and not self.communication.exchange_intents:
+            fix = 'A micro-batch size of "auto" needs it, to tell the other ranks when one runs out of memory.'
+            raise BadKey("communication.exchange_intents", False, fix)
         return self
 
     @property
     def source(self) -> str:
         """What errors call this config: the path of its file, if it has one."""
         return self._source
+
+    @property
+    def splits_batches(self) -> bool:
+        """Whether `train_batch` chooses the micro-batch size."""
+        return bool(self.train_batch_size) and "train_micro_batch_size_per_gpu" in self.unfilled
+
+    def keys_to_fill(self) -> list[str]:
+        """Those that are "auto" and that the engine cannot work out."""
+        batch = {"train_micro_batch_size_per_gpu", "gradient_accumulation_steps"} if self.splits_batches else set()
+        known = {"zero_optimization.stage", *batch}
+        return [key for key in self.unfilled_keys() if key not in known and not key.startswith("autotuning.")]
 
     def batch_sizes(self, ranks: int) -> BatchSizes:
         sizes = self.train_batch_size, self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps
@@ -101,6 +118,8 @@ class Config(Section):
         lines = []
         if self._leftovers:
             lines.append(f"{self.source}: unknown keys, ignored: {', '.join(self._leftovers)}")
+        if self.autotuning.model_fields_set - {"unfilled"}:
+            lines.append(f"{self.source}: `autotuning` is read by `zerofit autotune` alone.")
         if hints := self.unused_hints():
             lines.append(f"{self.source}: DeepSpeed tuning hints, not needed here: {', '.join(hints)}")
         return lines

@@ -18,7 +18,10 @@ def _stage3_hint(name: str, why_unused: str) -> Any:
 
 class ZeroConfig(Section):
     stage: Whole = Field(
-        0, le=3, description="0 shards nothing; 1 the optimizer state; 2 gradients too; 3 weights too."
+        0,
+        le=3,
+        description="0 shards nothing; 1 the optimizer state; 2 gradients too; 3 weights too. "
+        '`"auto"` is the lowest that fits.',
     )
     prefetch_units: Whole = Field(1, le=16, description="At stage 3, blocks gathered ahead of the running one.")
 
@@ -57,6 +60,11 @@ class ZeroConfig(Section):
     def optimizer_offload(self) -> OffloadConfig:
         older = self.cpu_offload and self.offload_optimizer.device == "none"
         return OffloadConfig(device="cpu") if older else self.offload_optimizer
+
+    @property
+    def lowest_stage(self) -> int:
+        """That can have this offload."""
+        return 3 if self.offload_param.device != "none" else int(self.optimizer_offload.device != "none")
 
     @property
     def swap_folder(self) -> Path | None:

@@ -18,13 +18,9 @@ from zerofit.zero.released import Released
 _OF_EACH_HOST = ("nvme_path", "checkpoint.dir")
 
 
-def check_model(model: nn.Module, world: World, config: Config) -> None:
+def check_model(model: nn.Module, world: World) -> None:
     if not isinstance(model, nn.Module):
         raise ZerofitError(f"zerofit.initialize needs a torch.nn.Module, but got a {type(model).__name__}.")
-    if isinstance(model, torch.jit.ScriptModule) and config.zero_optimization.stage == 3:
-        raise ZerofitError(
-            "A TorchScript model takes no hooks, which stage 3 needs. Pass the original, or use stage 2."
-        )
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if isinstance(tensor, Released) or any(tensor in other.places for other in world.models.values()):
             raise ZerofitError(
@@ -34,6 +30,13 @@ def check_model(model: nn.Module, world: World, config: Config) -> None:
         if nn.parameter.is_lazy(tensor):
             raise ZerofitError(f"{name} has no shape yet. Run one forward pass before zerofit.initialize.")
     _check_no_shared_memory(model)
+
+
+def check_takes_hooks(model: nn.Module, config: Config) -> None:
+    if isinstance(model, torch.jit.ScriptModule) and config.zero_optimization.stage == 3:
+        raise ZerofitError(
+            "A TorchScript model takes no hooks, which stage 3 needs. Pass the original, or use stage 2."
+        )
 
 
 def _check_no_shared_memory(model: nn.Module) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,8 @@ from zerofit.engine import batches, precision
 from zerofit.engine.autosave import Autosave, outlive_sigterm
 from zerofit.engine.checkpoints import Checkpoints, PathLike
 from zerofit.engine.data import ShardedLoader, Share
+from zerofit.engine.micro_batching import MicroBatching
+from zerofit.engine.phases import Phases
 from zerofit.engine.progress import Progress
 from zerofit.engine.step import OptimizerStep, StepResult, Weighting
 from zerofit.errors import ConfigError, ZerofitError
@@ -46,6 +48,8 @@ class Engine(nn.Module):
 
         self._live_model: ShardedModel | None = model
         self._batch_sizes = batch_sizes
+        self._splitter = MicroBatching(batch_sizes.micro) if config.splits_batches and batch_sizes.micro else None
+        self._phases = Phases()
         self._scaler = precision.LossScaler(config)
         self._step = model.updater and OptimizerStep(model, model.updater, self._scaler, config.gradient_clipping)
         self._progress = Progress(self._scaler, batch_sizes.accumulation)
@@ -73,6 +77,11 @@ class Engine(nn.Module):
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Add the gradient of `loss`, divided by the accumulation steps unless `scale_wrt_gas` is false."""
+        if self._splitter and self.gradient_accumulation_steps() > 1:
+            raise ConfigError(
+                f'{self.config.source}: a micro-batch size of "auto" is for engine.train_batch(). For a loop that '
+                "calls engine.backward(), write a number or leave the key out."
+            )
         weight = 1 / self._batch_sizes.accumulation if scale_wrt_gas else 1.0
         self._backward(loss, weight, self.is_gradient_accumulation_boundary(), retain_graph)
         return loss
@@ -94,7 +103,16 @@ class Engine(nn.Module):
         if self._progress.micro_steps:
             raise ZerofitError("engine.train_batch() is a whole step. Finish the accumulation that is under way first.")
         samples = batches.count_samples(batch)
-        size = self._batch_sizes.micro or math.ceil(samples / self._batch_sizes.accumulation) or 1
+        passes = functools.partial(self._passes, batch, samples, loss_fn)
+        if self._splitter:
+            weighting = self._splitter.run(self._model(), passes)
+        else:
+            weighting = passes(self._batch_sizes.micro or math.ceil(samples / self._batch_sizes.accumulation) or 1)
+        mean_loss = self._update(weighting).mean_loss
+        assert mean_loss is not None
+        return mean_loss
+
+    def _passes(self, batch: Any, samples: int, loss_fn: LossFunction, size: int) -> Weighting:
         weights, losses = torch.zeros(2, dtype=torch.float64, device=self.device)
         for start in range(0, samples, size):
             micro_batch = batches.to_device(batches.take_samples(batch, slice(start, start + size)), self.device)
@@ -105,9 +123,7 @@ class Engine(nn.Module):
             weights, losses = (weights + weight, losses + torch.where(weight > 0, loss.detach().sum() * weight, 0))
         if not samples:
             self._unit_of_weight(0, 0)
-        mean_loss = self._update(Weighting(weights, losses)).mean_loss
-        assert mean_loss is not None
-        return mean_loss
+        return Weighting(weights, losses)
 
     def _unit_of_weight(self, count: Tensor | float, start: int) -> float:
         """fp16 gradients overflow if weighted by thousands of tokens, so ranks agree on a unit for the counts."""
@@ -115,7 +131,7 @@ class Engine(nn.Module):
             return 1.0
         if not start:
             largest = max(1.0, *self._model().meet("engine.train_batch()", float(count)).values())
-            self._weight_unit = 2.0 ** math.ceil(math.log2(largest * self._batch_sizes.accumulation))
+            self._weight_unit = 2.0 ** math.ceil(math.log2(largest * self.gradient_accumulation_steps()))
         return self._weight_unit
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -149,15 +165,22 @@ class Engine(nn.Module):
         return self._scaler.scale
 
     def gradient_accumulation_steps(self) -> int:
-        return self._batch_sizes.accumulation
+        return (
+            math.ceil(self._share_of_batch() / self._splitter.size)
+            if self._splitter
+            else self._batch_sizes.accumulation
+        )
 
     def train_micro_batch_size_per_gpu(self) -> int:
-        if self._batch_sizes.micro is None:
-            raise ConfigError(f"{self.config.source}: has no batch size. Add train_micro_batch_size_per_gpu.")
-        return self._batch_sizes.micro
+        return self._splitter.size if self._splitter else self._share_of_batch() // self._batch_sizes.accumulation
 
     def train_batch_size(self) -> int:
-        return self.train_micro_batch_size_per_gpu() * self._batch_sizes.accumulation * self.data_parallel_size
+        if self._batch_sizes.total is None:
+            raise ConfigError(f"{self.config.source}: has no batch size. Add train_micro_batch_size_per_gpu.")
+        return self._batch_sizes.total
+
+    def _share_of_batch(self) -> int:
+        return self.train_batch_size() // self.data_parallel_size
 
     def dataloader(
         self,
@@ -169,8 +192,11 @@ class Engine(nn.Module):
         drop_last: bool = True,
         **options: Any,
     ) -> ShardedLoader:
-        """This rank's micro-batches, on its device. Other options go to torch's DataLoader."""
-        size = batch_size or self.train_micro_batch_size_per_gpu()
+        """This rank's micro-batches, on its device. Other options go to torch's DataLoader.
+
+        Where the micro-batch size is "auto", it gives this rank's share of the global batch, for `train_batch`.
+        """
+        size = batch_size or (self._share_of_batch() if self._splitter else self.train_micro_batch_size_per_gpu())
         share = Share(self.data_parallel_rank, self.data_parallel_size, size, drop_last)
         if self._autosave:
             options["worker_init_fn"] = functools.partial(outlive_sigterm, options.get("worker_init_fn"))
@@ -285,7 +311,7 @@ class Engine(nn.Module):
     def _backward(self, loss: Tensor, weight: Tensor | float, before_step: bool, retain_graph: bool = False) -> None:
         self._optimizer_step()
         self._progress.bookmarks.note_backward()
-        with self._model().backward(before_step=before_step and self._syncs):
+        with self._phases.during("backward"), self._model().backward(before_step=before_step and self._syncs):
             if not isinstance(loss, Tensor) or loss.numel() != 1:
                 found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
                 raise ZerofitError(f"The loss must be a tensor with one value, but got {found}.")
@@ -293,7 +319,7 @@ class Engine(nn.Module):
             (wide * (weight * self._scaler.scale)).backward(retain_graph=retain_graph)
 
     def _update(self, weighting: Weighting | None = None) -> StepResult:
-        with self._model().reporting_errors():
+        with self._phases.during("update"), self._model().reporting_errors():
             result = self._optimizer_step().run(weighting)
         self._progress.micro_steps = 0
         self._progress.grad_norm = result.norm
@@ -308,3 +334,14 @@ class Engine(nn.Module):
         if self._autosave:
             self._autosave.after_step(self.global_steps)
         return result
+
+
+class Insides(NamedTuple):
+    model: ShardedModel
+    phases: Phases
+    splitter: MicroBatching | None
+
+
+def insides_of(engine: Engine) -> Insides:
+    """For the code in this package that measures an engine."""
+    return Insides(engine._model(), engine._phases, engine._splitter)

@@ -2,49 +2,35 @@
 
 import functools
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from zerofit.config.offload import count_recomputed
+from zerofit.engine.buffers import buffers_of, copied, install
 from zerofit.zero.hooks import WrappedMethod
 from zerofit.zero.model import ShardedModel
-
-Buffers = list[tuple[nn.Module, str, Tensor]]
-
-
-def _buffers_of(block: nn.Module) -> Buffers:
-    return [(module, *named) for module in block.modules() for named in module.named_buffers(recurse=False)]
-
-
-def _copied(buffers: Buffers) -> Buffers:
-    return [(module, name, buffer.clone()) for module, name, buffer in buffers]
-
-
-def _install(buffers: Buffers) -> None:
-    for module, name, buffer in buffers:
-        setattr(module, name, buffer)
 
 
 def _recomputed(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return forward(*args, **kwargs)
-        before, passes = _copied(_buffers_of(block)), itertools.count()
+        before, passes = copied(buffers_of(block)), itertools.count()
 
         def once(keywords: dict[str, Any], *positional: Any) -> Any:
             if not next(passes):
                 return forward(*positional, **keywords)
             # A forward may change its buffers. The second must see what the first saw, and leave no trace.
-            live = _buffers_of(block)
-            _install(_copied(before))
+            live = buffers_of(block)
+            install(copied(before))
             try:
                 return forward(*positional, **keywords)
             finally:
-                _install(live)
+                install(live)
 
         # torch keeps the random state of the devices that it finds among the arguments, so the keywords are one.
         return checkpoint(once, kwargs, *args, use_reentrant=False)
@@ -67,11 +53,13 @@ class _HuggingFaceSwitch:
 
 def recompute_blocks(model: ShardedModel, fraction: float) -> int:
     """The first blocks, whose activations would be held the longest. Gives how many."""
+    while model.recomputing:
+        model.recomputing.pop().remove()
     blocks = [unit.module for unit in model.units[1:]]
-    chosen = blocks[: math.ceil(fraction * len(blocks) - 1e-9)]
+    chosen = blocks[: count_recomputed(fraction, len(blocks))]
     for block in chosen:
         if any(cls.__name__ == "GradientCheckpointingLayer" for cls in type(block).__mro__):
-            model.handles.append(_HuggingFaceSwitch(block))
+            model.recomputing.append(_HuggingFaceSwitch(block))
         else:
-            model.handles.append(WrappedMethod(block, "forward", functools.partial(_recomputed, block)))
+            model.recomputing.append(WrappedMethod(block, "forward", functools.partial(_recomputed, block)))
     return len(chosen)

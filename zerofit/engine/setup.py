@@ -11,12 +11,13 @@ from torch.optim import Optimizer
 
 from zerofit.comm.world import World
 from zerofit.config import Config
-from zerofit.device import CPU, open_device
+from zerofit.device import CPU, Device, open_device
 from zerofit.engine import placement
-from zerofit.engine.agreement import check_model, check_ranks_agree
+from zerofit.engine.agreement import check_model, check_ranks_agree, check_takes_hooks
 from zerofit.engine.compiling import check_backend, compile_blocks
 from zerofit.engine.engine import Engine
 from zerofit.engine.recomputation import recompute_blocks
+from zerofit.engine.sizing import Sizing
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.ops.kernels import Kernels, load_kernels, ops_are_off
 from zerofit.ops.toolchain import OpUnavailable
@@ -25,13 +26,15 @@ from zerofit.optim.factory import build_optimizer
 from zerofit.optim.kinds import Reach, reach_of
 from zerofit.optim.schedules import Schedule
 from zerofit.zero.construction import Construction
+from zerofit.zero.fit import Room
 from zerofit.zero.model import ShardedModel, check_in_model
-from zerofit.zero.plan import make_plan
 from zerofit.zero.policy import Policy
 
 Optimizers = Optimizer | Sequence[Optimizer]
 OptimizerSource = Optimizers | Callable[[list[nn.Parameter]], Optimizers] | None
 SchedulerSource = Any
+Inspector = Callable[[Config, Sizing, Room, World], None]
+"""Runs on every rank, just before anything is allocated."""
 
 _log = logging.getLogger("zerofit")
 
@@ -105,23 +108,43 @@ def _notices(config: Config, optimizer: OptimizerSource, lr_scheduler: Scheduler
     return notices
 
 
-def _shard(
-    model: nn.Module, config: Config, optimizer: Optimizer | None, weights: Path | None, world: World, number: int
-) -> tuple[ShardedModel, list[str]]:
-    """Gives the notices too. A model that has values is not touched until nothing is left to refuse."""
+def _sizing(model: nn.Module, optimizer: Optimizer | None, world: World, device: Device) -> Sizing:
     reaches = {part: reach_of(part) for part in (parts_of(optimizer) if optimizer else ())}
+    on_cpu, needs_inbox = world.device.type == "cpu", world.transport.needs_inbox
+    return Sizing(model, reaches, world.size, world.rank, device.has_host_tier, on_cpu, needs_inbox)
+
+
+def _shard(
+    model: nn.Module,
+    config: Config,
+    optimizer: Optimizer | None,
+    weights: Path | None,
+    world: World,
+    number: int,
+    inspect: Inspector | None,
+) -> tuple[ShardedModel, Config, list[str]]:
+    """Gives the config with its stage, and the notices. A model that has values is not touched until nothing is left
+    to refuse."""
+    device = open_device(world.device)
+    sizing = _sizing(model, optimizer, world, device)
+    reaches = sizing.reaches
     notices = [
         f"{type(part).__name__} may couple its tensors, so rank 0 alone holds its state and computes its update."
         for part, reach in reaches.items()
         if reach is Reach.MODEL and world.size > 1
     ]
-    device = open_device(world.device)
-    policy = placement.policy_for(config, reaches, world, device)
-    placement.check_optimizers(policy, reaches, config.source)
-    plan = make_plan(model, policy, world.size, trains=bool(optimizer), needs_inbox=world.transport.needs_inbox)
+    placement.check_optimizers(sizing.policy(config), reaches, config.source)
     check_ranks_agree(world, model, config, optimizer)
-    placement.check_fit(plan, config, reaches, world, device)
-    kernels = _agree_on_kernels(world, policy, notices) if optimizer else None
+    room = placement.room_of(sizing, config, world, device)
+    if "stage" in config.zero_optimization.unfilled:
+        config = placement.with_lowest_stage(config, sizing, room, world)
+        notices.append(f"{config.source}: stage {config.zero_optimization.stage} is the lowest whose state fits.")
+    check_takes_hooks(model, config)
+    plan = sizing.plan(config)
+    if inspect:
+        inspect(config, sizing, room, world)
+    placement.check_fit(plan, config, sizing, room, world)
+    kernels = _agree_on_kernels(world, plan.policy, notices) if optimizer else None
     with world.failing_together():
         construction = Construction(model, weights, world.device)
         tiers = placement.open_tiers(plan, config, reaches, device)
@@ -129,13 +152,18 @@ def _shard(
     sharded = ShardedModel(plan, world, number, tiers, construction)
     if optimizer:
         sharded.attach_optimizer(optimizer, reaches, kernels)
-    return sharded, notices + construction.notices
+    return sharded, config, notices + construction.notices
 
 
 def build_engine(
-    model: nn.Module, config: Config, optimizer: OptimizerSource, lr_scheduler: SchedulerSource, weights: Path | None
+    model: nn.Module,
+    config: Config,
+    optimizer: OptimizerSource,
+    lr_scheduler: SchedulerSource,
+    weights: Path | None,
+    inspect: Inspector | None = None,
 ) -> Engine:
-    if unfilled := config.unfilled_keys():
+    if unfilled := config.keys_to_fill():
         raise ConfigError(
             f'{config.source}: {", ".join(unfilled)} {"is" if len(unfilled) == 1 else "are"} still "auto". '
             "Write the values in, or leave the keys out to get their defaults."
@@ -147,10 +175,10 @@ def build_engine(
     world, number = World.join(config.communication.timeout_seconds, config.communication.exchange_intents)
     try:
         batch_sizes = config.batch_sizes(world.size)
-        check_model(model, world, config)
+        check_model(model, world)
         optimizer = _make_optimizer(optimizer, model, config)
         scheduler = _make_scheduler(lr_scheduler, optimizer, config)
-        sharded, more_notices = _shard(model, config, optimizer, weights, world, number)
+        sharded, config, more_notices = _shard(model, config, optimizer, weights, world, number, inspect)
         if compiles:
             compile_blocks(sharded, compiles)
         recomputes = config.activation_checkpointing

@@ -75,7 +75,8 @@ class Agent:
                 self._last_heard = time.monotonic()
             elif self._patience and now - self._last_heard > self._patience:
                 return
-            self._tell(*filter(None, map(self._workers.read, ready)), *self._workers.exits())
+            self._tell(*filter(None, map(self._workers.read, ready)))
+            self._tell(*self._workers.kill_oversized(), *self._workers.exits())
             while self.signals:
                 self._tell({"signalled": self.signals.pop(0)})
             if self._store and (code := self._store.process.poll()) is not None:

@@ -2,6 +2,7 @@
 
 import ipaddress
 import itertools
+import math
 import shlex
 import sys
 import uuid
@@ -32,6 +33,9 @@ class Job:
     max_restarts: int
     stall_seconds: float
     save_seconds: float
+    deadline_seconds: float = math.inf
+    memory_limit: int | None = None
+    """As in HostJob."""
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
@@ -71,6 +75,7 @@ class Job:
                 max_restarts=self.max_restarts,
                 bind_cores=self.bind_cores,
                 terminal_columns=columns,
+                memory_limit=self.memory_limit,
             )
             for node in range(len(self.hosts))
         ]

@@ -15,7 +15,7 @@ from zerofit.errors import ZerofitError
 from zerofit.launcher import checks
 from zerofit.launcher.connection import Connection, ask, connected
 from zerofit.launcher.job import Job
-from zerofit.launcher.output import Output
+from zerofit.launcher.output import Output, Sink
 from zerofit.launcher.protocol import Facts
 from zerofit.launcher.supervision import Supervision
 from zerofit.launcher.verdict import Outcome
@@ -64,15 +64,14 @@ def dry_run(job: Job) -> str:
         return job.describe(_check(job, connections)[0])
 
 
-def _attempt(job: Job, restarts: int) -> tuple[Outcome, bool]:
-    """The outcome, and whether the user stopped the job."""
+def _attempt(job: Job, restarts: int, sink: Sink | None) -> Outcome:
     with _connected(job) as connections:
         slots, facts = _check(job, connections)
         address, port, first = job.meeting_address(facts), job.master_port, connections[0]
         if not job.node_rank and not (port := ask([first], {"listen": [address, port]}, "port").get(first, 0)):
             raise ZerofitError(f"{first.host.name} {first.problem}")
-        interactive = sys.stdout.isatty() and sys.stderr.isatty()
-        output = Output(sum(map(len, slots)), job.log_dir, interactive=interactive)
+        interactive = not sink and sys.stdout.isatty() and sys.stderr.isatty()
+        output = Output(sum(map(len, slots)), job.log_dir, sink, interactive=interactive)
         columns = max(shutil.get_terminal_size().columns - len(output.prefix(0)), 20) if interactive else 0
         parts = job.parts(slots, address, port, restarts, columns)
         mine = {connection: parts[node] for connection, node in zip(connections, job.nodes, strict=True)}
@@ -81,15 +80,17 @@ def _attempt(job: Job, restarts: int) -> tuple[Outcome, bool]:
         with _handling_signals(supervision.pass_on):
             for connection, part in mine.items():
                 connection.send({"start": dataclasses.asdict(part)})
-            return supervision.follow(), supervision.stopped_by is not None
+            outcome = supervision.follow()
+        return dataclasses.replace(outcome, cause="signal") if supervision.stopped_by else outcome
 
 
-def _attempts(job: Job) -> Outcome:
+def _attempts(job: Job, sink: Sink | None) -> Outcome:
     for restarts in itertools.count():
         try:
-            outcome, is_final = _attempt(job, restarts)
+            outcome = _attempt(job, restarts, sink)
+            is_final = outcome.cause == "signal"
         except ZerofitError as error:
-            outcome, is_final = Outcome(1, str(error)), not restarts
+            outcome, is_final = Outcome(1, str(error), "hosts"), not restarts
             time.sleep(_RETRY_SECONDS if 0 < restarts < job.max_restarts else 0)  # a lost host may be on its way back
         if is_final or not outcome.code or restarts == job.max_restarts:
             break
@@ -97,9 +98,10 @@ def _attempts(job: Job) -> Outcome:
     return outcome
 
 
-def launch(job: Job) -> Outcome:
+def launch(job: Job, sink: Sink | None = None) -> Outcome:
+    """With a `sink`, the workers' output goes there and not to the terminal."""
     try:
         with _handling_signals(_stop):
-            return _attempts(job)
+            return _attempts(job, sink)
     except _Stopped as stopped:
-        return Outcome(128 + stopped.args[0], f"Stopped by {stopped.args[0].name}.")
+        return Outcome(128 + stopped.args[0], f"Stopped by {stopped.args[0].name}.", "signal")

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from zerofit.errors import ZerofitError
@@ -18,10 +19,14 @@ _TRACEBACK = re.compile(rb"^(\[rank\d+\]: )?Traceback \(most recent call last\):
 _TAIL_BYTES = 1 << 14
 _HOLD_SECONDS = 5
 
+Sink = Callable[[str, bytes], None]
+"""Takes the name of a stream, and text for it."""
+
 
 class Output:
-    def __init__(self, ranks: int, log_dir: Path | None, *, interactive: bool) -> None:
+    def __init__(self, ranks: int, log_dir: Path | None, sink: Sink | None = None, *, interactive: bool) -> None:
         self._ranks, self._log_dir, self._interactive = ranks, log_dir, interactive
+        self._emit = sink or _to_own_stream
         self._held: dict[int, tuple[float, bytearray]] = {}
         self._waiting: dict[tuple[int, str], bytes] = defaultdict(bytes)
         self._open_line: tuple[int, str] | None = None
@@ -38,7 +43,7 @@ class Output:
 
     def say(self, text: str) -> None:
         self._end_open_line()
-        _emit("stderr", f"zerofit launch: {text}\n".encode())
+        self._emit("stderr", f"zerofit launch: {text}\n".encode())
 
     def write(self, rank: int, stream: str, output: bytes) -> None:
         self._log(rank, output)
@@ -95,7 +100,7 @@ class Output:
 
     def _end_open_line(self) -> None:
         if self._open_line:
-            _emit(self._open_line[1], b"\n")
+            self._emit(self._open_line[1], b"\n")
         self._open_line = None
 
     def _show(self, source: tuple[int, str], text: bytes) -> None:
@@ -110,10 +115,10 @@ class Output:
             shown += content + ending
             if ending:
                 self._open_line = None
-        _emit(source[1], shown)
+        self._emit(source[1], shown)
 
 
-def _emit(stream: str, text: bytes) -> None:
+def _to_own_stream(stream: str, text: bytes) -> None:
     file = getattr(sys, stream).buffer
     file.write(text)
     file.flush()

@@ -4,6 +4,7 @@
     {"check": {"folder", "script"}}     {"facts": Facts}
     {"listen": [address, port]}         {"port": number}, on the first host only
     {"start": HostJob}                  {"rank", "stream", "output"}, and {"rank", "exit"} for each worker
+                                        {"rank", "outgrew": bytes}, for a worker that it kills for its memory
     {"signal": name}, {"stacks": 1}
     {}, every second                    {"stepped": whether a worker has made a step}, every second
                                         {"signalled": name}, if it got a signal itself
@@ -51,6 +52,8 @@ class HostJob:
     bind_cores: bool
     terminal_columns: int
     """Above 0, the workers write to a terminal this wide."""
+    memory_limit: int | None
+    """If set, the agent kills a CPU worker whose RSS passes it, unless it is 0, and one that endangers the host."""
 
     def command_of(self, local_rank: int) -> list[str]:
         at = self.local_rank_at

@@ -5,6 +5,7 @@ import signal
 import time
 from typing import Any
 
+from zerofit.errors import size_text
 from zerofit.launcher import verdict
 from zerofit.launcher.connection import Connection, poll
 from zerofit.launcher.job import Job
@@ -26,6 +27,8 @@ class Supervision:
         self._due = {signal.SIGTERM: math.inf, signal.SIGKILL: math.inf}
         self._gives_up_at, self._is_ending_them = math.inf, False
         self._stalls_at = time.monotonic() + job.stall_seconds
+        self._deadline = time.monotonic() + job.deadline_seconds
+        self._cut_short: Outcome | None = None
         self.stopped_by: signal.Signals | None = None
 
     def pass_on(self, number: int, _frame: Any) -> None:
@@ -67,6 +70,11 @@ class Supervision:
             self._stalls_at = max(self._stalls_at, time.monotonic() + self._job.stall_seconds)
         if "signalled" in message and not self.stopped_by:
             self.pass_on(signal.Signals[message["signalled"]], None)
+        if "outgrew" in message:
+            who = f"Rank {message['rank']} on {connection.host.name}"
+            self._cut(
+                Outcome(1, f"{who} was stopped at {size_text(message['outgrew'])}.", "memory", message["outgrew"])
+            )
         if "exit" not in message:
             return
         rank, code, was_ended = message["rank"], message["exit"], self._is_ending_them
@@ -76,6 +84,10 @@ class Supervision:
             if "did not take part" in self._failures[-1].error and len(self._failures) == 1:
                 self._show_stacks("A rank did not answer the others.")
         self._end_of(rank, failed=bool(code))
+
+    def _cut(self, outcome: Outcome) -> None:
+        self._cut_short = self._cut_short or outcome
+        self._plan(signal.SIGKILL, 0)
 
     def _end_of(self, rank: int, *, failed: bool) -> None:
         del self._running[rank]
@@ -89,6 +101,9 @@ class Supervision:
         self._order({"stacks": 1})
 
     def _act_on_deadlines(self) -> None:
+        if time.monotonic() > self._deadline and not self._failures:
+            self._deadline = math.inf
+            self._cut(Outcome(1, f"It was stopped after {self._job.deadline_seconds:.0f} s.", "deadline"))
         now = time.monotonic()
         for name in [name for name, due in self._due.items() if now > due]:
             self._due[name], self._is_ending_them = math.inf, True
@@ -106,11 +121,13 @@ class Supervision:
             for failure in self._failures[:1]:
                 self._output.show_traceback(failure.rank)
             return Outcome(128 + signal.SIGINT, "Interrupted.")
+        if self._cut_short and not self.stopped_by:
+            return self._cut_short
         stopped = (128 + signal.SIGTERM, -signal.SIGTERM) if self.stopped_by else ()
         failures = [failure for failure in self._failures if failure.code not in stopped]
         found = verdict.causes(failures) if failures else []
         if self._lost and (not found or found[0].is_echo):
-            return Outcome(1, f"{self._lost.host.name} {self._lost.problem}")
+            return Outcome(1, f"{self._lost.host.name} {self._lost.problem}", "hosts")
         if found and not (self.stopped_by and found[0].is_echo):
             self._output.show_traceback(found[0].rank)
             return verdict.outcome_of(found)

@@ -3,6 +3,7 @@
 import re
 import signal
 from dataclasses import dataclass
+from typing import Literal
 
 _TRACEBACK = "Traceback (most recent call last):"
 _ECHO = re.compile(r"RankError|Dist(Network|Store)Error|gloo.*(Connection (closed|reset)|Broken pipe)")
@@ -13,6 +14,10 @@ _NCCLS_ECHO = b"remote process exited"
 class Outcome:
     code: int
     explanation: str = ""
+    cause: Literal["signal", "deadline", "memory", "hosts"] | None = None
+    """If it was not the workers' own doing."""
+    memory: int = 0
+    """What the worker that was killed for its memory had."""
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from zerofit.launcher import environment, pulse, resources
+from zerofit.launcher.memory import MemoryWatch
 from zerofit.launcher.process_group import KeptProcess
 from zerofit.launcher.protocol import LOOPBACK, HostJob
 
@@ -41,12 +42,15 @@ class Workers:
         self._running: dict[int, KeptProcess] = {}
         self.channels: dict[int, tuple[int, str]] = {}
         """By descriptor, the rank and the stream that it brings."""
+        self._watch: MemoryWatch | None = None
         self._pulses, self._pulse = os.pipe()
         for end in (self._pulses, self._pulse):
             os.set_blocking(end, False)
 
     def start(self, job: HostJob) -> None:
         variables = _host_variables(job) | pulse.variable_for(self._pulse)
+        if job.memory_limit is not None:
+            self._watch = MemoryWatch(0 if variables.get("CUDA_VISIBLE_DEVICES") else job.memory_limit)
         for local_rank, cores in enumerate(resources.share_cores(len(job.slots))):
             rank, ends = job.first_rank + local_rank, {}
             for stream in ("stdout", "stderr"):
@@ -73,6 +77,12 @@ class Workers:
             worker.send_signal(pulse.STACK_SIGNAL)
             time.sleep(0.05)  # so that one rank's lines stay together
             yield from self._drain(rank)
+
+    def kill_oversized(self) -> Iterator[dict[str, Any]]:
+        pids = {rank: worker.process.pid for rank, worker in self._running.items()}
+        for rank, peak in self._watch.offenders(pids).items() if self._watch else ():
+            self._running[rank].end()
+            yield {"rank": rank, "outgrew": peak}
 
     def have_stepped(self) -> bool:
         """Since the last call."""

@@ -1,44 +1,15 @@
 """Whether a plan fits the device, the host and the disk."""
 
-import contextlib
 import shutil
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from zerofit.comm.bootstrap import find_place
 from zerofit.device import Tier
+from zerofit.errors import size_text
+from zerofit.launcher.memory import free_host_bytes
 from zerofit.zero.plan import Bytes
-
-_CGROUP = Path("/sys/fs/cgroup")
-# The limit, the usage, and the entry of memory.stat for file pages that can be dropped: cgroup v2, then v1.
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat", "inactive_file", "active_file"),
-    (
-        "memory/memory.limit_in_bytes",
-        "memory/memory.usage_in_bytes",
-        "memory/memory.stat",
-        "total_inactive_file",
-        "total_active_file",
-    ),
-)
-
-
-def size_text(count: int) -> str:
-    return f"{count / 2**30:,.1f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
-
-
-def free_host_bytes() -> int:
-    """Within the container's limit, if there is one."""
-    free = psutil.virtual_memory().available
-    for limit, usage, statistics, *droppable in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            entries = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
-            used = int((_CGROUP / usage).read_text()) - sum(int(entries[name]) for name in droppable)
-            free = min(free, int((_CGROUP / limit).read_text()) - used)
-    return free
 
 
 def can_spare(size: int, ranks: int) -> bool:
@@ -57,6 +28,8 @@ class Room:
     device: int | None
     host: int
     disk: int | None
+    neighbours: int = 1
+    """The ranks on this host, among which its memory and disk were divided."""
 
     def shortage(self, need: Bytes) -> str | None:
         """What does not fit, with its bytes by kind."""

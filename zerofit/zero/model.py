@@ -13,6 +13,7 @@ from zerofit import torch_internals
 from zerofit.comm.sequencer import CallKey
 from zerofit.comm.shared_transport import SharedTransport
 from zerofit.comm.world import World
+from zerofit.device import release_free_heap
 from zerofit.errors import ZerofitError
 from zerofit.ops.kernels import Kernels
 from zerofit.zero.accumulator import Accumulator, ShardedAccumulator, WholeAccumulator
@@ -53,7 +54,7 @@ class ShardedModel:
             construction.fill_the_rest(self.unmanaged, makes_them=world.rank == 0)
         replicate(self.module, self.unmanaged, transport, world.device)
 
-        self.pools = Pools(plan.pools(), transport, world.device)
+        self.pools = Pools(plan, transport, world.device)
         accumulators = {flat: self._accumulator(flat) for flat in self.flats if flat.plan.trainable}
         self.gradients = Gradients(self.units, accumulators, world.sequencer, sharded=self.policy.shard_gradients)
         self.updater: Updater | None = None
@@ -73,6 +74,8 @@ class ShardedModel:
             for unit in self.units
             if world.size > 1 and takes_hooks(unit.module)
         ]
+        self.recomputing: list[Any] = []
+        """The handles of the blocks that are recomputed."""
         self.writes = Writes(self.module, {parameter: self.name_of(parameter) for parameter in self.places}, transport)
         self.handles += self.writes.handles
         for unit in dict.fromkeys(self.places[parameter][0] for parameter in self.writes.merged):
@@ -88,12 +91,9 @@ class ShardedModel:
         with self.world.failing_together() if construction.has_work else nullcontext():
             values = construction.values_for(parameters, makes_them=self.world.rank == 0)
         kind = MappedFlat if self.policy.maps_weights else Flat
-        return Unit(
-            index,
-            plan.name,
-            plan.module,
-            [kind(flat, self.policy, self.transport, self.tiers, values) for flat in plan.flats],
-        )
+        flats = [kind(flat, self.policy, self.transport, self.tiers, values) for flat in plan.flats]
+        release_free_heap()  # or the model would be in memory twice
+        return Unit(index, plan.name, plan.module, flats)
 
     def _accumulator(self, flat: Flat) -> Accumulator:
         if self.policy.shard_gradients:
@@ -254,7 +254,7 @@ class ShardedModel:
             self.weights.residency.release_all()
 
     def close(self) -> None:
-        for handle in reversed(self.handles):
+        for handle in reversed(self.handles + self.recomputing):
             handle.remove()
         self.gradients.close()
         if self.updater:

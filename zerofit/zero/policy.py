@@ -28,6 +28,8 @@ class Policy:
     wire_dtype: torch.dtype | None = None
     """The type in which gradients travel. None is that of the compute weights."""
     prefetch: int = 1
+    reserves_pool: bool = False
+    """On a GPU too, the pool is allocated once: a rank that has run out of memory must still serve the others."""
 
     @property
     def gradient_tier(self) -> Tier:

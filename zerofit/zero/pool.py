@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from zerofit import torch_internals
 from zerofit.comm.transport import Transport
 from zerofit.device import Transfer
-from zerofit.zero.plan import FlatPlan, PoolKey, PoolPlan, Purpose
+from zerofit.zero.plan import FlatPlan, Plan, PoolPlan, Purpose
 
 
 class Pool:
@@ -15,16 +16,17 @@ class Pool:
     A GPU's caching allocator is a pool already, and lets activations use the memory in between.
     """
 
-    def __init__(self, plan: PoolPlan, transport: Transport, device: torch.device) -> None:
+    def __init__(self, plan: PoolPlan, transport: Transport, device: torch.device, *, reserved: bool) -> None:
         self._dtype, self._device = plan.dtype, device
-        slots = plan.slots if device.type == "cpu" else 0
+        slots = plan.slots if reserved or device.type == "cpu" else 0
         self._free = [transport.allocate(plan.size, plan.dtype, device) for _ in range(slots)]
         self._leaving: list[tuple[Tensor, Transfer]] = []
         self._slots = plan.slots
         self._lent: dict[int, tuple[Tensor, bool]] = {}
 
     def _allocate(self, size: int) -> Tensor:
-        with torch.inference_mode(False):  # it outlives an evaluation
+        # It outlives an evaluation, and is not an activation to whoever counts those.
+        with torch.inference_mode(False), torch_internals.unseen_by_modes():
             return torch.empty(size, dtype=self._dtype, device=self._device)
 
     def take(self, size: int, *, briefly: bool = True) -> Tensor:
@@ -52,8 +54,9 @@ class Pool:
 
 
 class Pools:
-    def __init__(self, plans: dict[PoolKey, PoolPlan], transport: Transport, device: torch.device) -> None:
-        self._pools = {key: Pool(plan, transport, device) for key, plan in plans.items()}
+    def __init__(self, plan: Plan, transport: Transport, device: torch.device) -> None:
+        reserved = plan.policy.reserves_pool
+        self._pools = {key: Pool(each, transport, device, reserved=reserved) for key, each in plan.pools().items()}
 
     def find(self, flat: FlatPlan, purpose: Purpose) -> Pool | None:
         """None if the plan has no such flat borrow for this purpose."""

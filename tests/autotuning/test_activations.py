@@ -1,0 +1,72 @@
+"""One traced pass must predict other sizes and other amounts of recomputation. The oracle is torch's profiler."""
+
+import itertools
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.models import Block, Stack
+from zerofit.autotuning.activations import Trace
+
+
+def build():
+    def run(stack, x, recomputed):
+        for index, block in enumerate(stack.blocks):
+            block.recomputes = index < recomputed
+            x = block(x)
+        return x
+
+    class Recomputable(Block):
+        def forward(self, x):
+            return checkpoint(super().forward, x, use_reentrant=False) if self.recomputes else super().forward(x)
+
+    model = Stack(run, depth=6, block=lambda: Recomputable(128, 1024), width=128)
+    for parameter in model.parameters():  # as the engine does
+        parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
+    return model
+
+
+def one_pass(model, size, recomputed, autocast):
+    with torch.autocast("cpu", enabled=autocast):
+        loss = model(torch.ones(size, 32, 7), recomputed).square().mean()
+    loss.backward()
+
+
+def profiled_peak(*arguments):
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        one_pass(*arguments)
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def traced(model, size, recomputed, autocast=False):
+    unit_of = dict.fromkeys(model.parameters(), 0)
+    unit_of |= {p: index for index, block in enumerate(model.blocks, 1) for p in block.parameters()}
+    trace = Trace(list(model.blocks), unit_of, torch.device("cpu"))
+    trace.begin()
+    one_pass(model, size, recomputed, autocast)
+    trace.end()
+    return trace.summary(size, recomputed)
+
+
+@pytest.mark.parametrize(("size", "recomputed"), [(1, 6), (2, 3), (4, 0)])
+def test_peak_is_predicted_for_passes_that_were_not_traced(size, recomputed):
+    model = build()
+    activations = traced(model, size, recomputed)
+    for other in itertools.product((1, 16), (0, 2, 6)):
+        assert activations.peak(*other, sharded=False) == pytest.approx(profiled_peak(model, *other, False), rel=0.05)
+
+
+def test_autocasts_copies_of_the_weights_do_not_grow_with_the_batch():
+    activations = traced(build(), 1, 0, autocast=True)
+    copies = 6 * 2 * 128 * 1024 * 2
+    one, two = (activations.peak(size, 0, sharded=False) for size in (64, 128))
+    assert 2 * one - two == pytest.approx(copies, rel=0.2)
+
+
+def test_sharded_gradients_wait_for_the_end_of_their_block():
+    activations, matrix = traced(build(), 1, 6), 128 * 1024 * 4
+    assert activations.peak(0, 6, sharded=False) == pytest.approx(matrix, rel=0.02)
+    assert activations.peak(0, 6, sharded=True) == pytest.approx(2 * matrix, rel=0.02)

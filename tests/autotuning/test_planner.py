@@ -1,0 +1,109 @@
+import json
+from unittest import mock
+
+import pytest
+import torch
+from transformers import LlamaConfig
+
+from tests.support.models import Block, Stack
+from tests.support.ranks import start
+from tests.support.tiers import LateDevice, offloading, play_a_gpu
+from tests.support.transports import LateTransport, use_transport
+from zerofit.cli.main import main
+
+SETTINGS = {"gradient_accumulation_steps": 3, "optimizer": {"type": "AdamW"}}
+
+
+def stack():
+    return Stack(depth=6, block=lambda: Block(64, 1024), width=64)
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(model, *flags):
+        code = main(["plan", "--model", str(model), *map(str, flags)])
+        out, err = capsys.readouterr()
+        return code, json.loads(out) if "--json" in flags else out + err
+
+    return run
+
+
+def row_of(answer, stage, state="none", weights="none", micro_batch=1, recomputation=False):
+    keys = "stage", "offload_optimizer", "offload_param", "micro_batch", "recomputation"
+    return next(
+        r for r in answer["rows"] if [r[key] for key in keys] == [stage, state, weights, micro_batch, recomputation]
+    )
+
+
+@pytest.mark.parametrize(
+    ("stage", "state", "weights"),
+    [*((stage, "none", "none") for stage in range(4)), (2, "cpu", "none"), (3, "cpu", "cpu"), (3, "nvme", "nvme")],
+)
+def test_bytes_and_traffic_are_those_of_a_real_step(two, plan, tmp_path, stage, state, weights):
+    (tmp_path / "ds.json").write_text(json.dumps(SETTINGS))
+    flags = "--world-size=2", "--device-memory=8GiB", "--input-shape=7", "--config", tmp_path / "ds.json", "--json"
+    row = row_of(plan(f"{__name__}:stack", *flags)[1], stage, state, weights)
+
+    def run(rank):
+        play_a_gpu()
+        config = SETTINGS | offloading(state, weights, tmp_path, stage=stage) | {"communication": use_transport("late")}
+        engine, moved = start(stack(), config), []
+        swap = engine._model().tiers.swap or mock.Mock(bytes_read=0, bytes_written=0)
+        with (
+            mock.patch.object(
+                LateTransport, "all_gather", autospec=True, side_effect=LateTransport.all_gather
+            ) as gather,
+            mock.patch.object(
+                LateTransport, "reduce_scatter", autospec=True, side_effect=LateTransport.reduce_scatter
+            ) as reduce,
+        ):
+            for _ in range(3):
+                for _ in range(3):
+                    engine.backward(engine(torch.ones(1, 7)).sum())
+                    engine.step()
+                sent = sum(call.args[1].nbytes for call in gather.mock_calls + reduce.mock_calls) // 2
+                moved.append(torch.tensor([sent, LateDevice.copied_bytes, swap.bytes_read + swap.bytes_written]))
+        return (moved[2] - moved[1]).tolist(), {(r.tier, r.kind): r.measured for r in engine.memory_report().rows}
+
+    (traffic, held), _ = two.run(run)
+    assert list(row["traffic_per_step"].values()) == pytest.approx(traffic, rel=0.05)
+    for (tier, kind), count in held.items():
+        assert kind == "pool" or row[tier][kind] == pytest.approx(count, rel=0.05)
+
+
+def test_llama_from_its_config_alone(plan, tmp_path):
+    width, layers, tokens, vocabulary = 8192, 4, 4096, 32000
+    sizes = {"hidden_size": width, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    LlamaConfig(num_hidden_layers=layers, architectures=["LlamaForCausalLM"], **sizes).save_pretrained(tmp_path)
+    flags = "--world-size=8", "--device-memory=24GiB", f"--seq-len={tokens}"
+    code, answer = plan(tmp_path / "config.json", *flags, "--json")
+    parameters = layers * (width * (2 * width + 2 * 1024 + 3 * 28672 + 2)) + width * (2 * vocabulary + 1)
+    assert (code, answer["parameters"], answer["notes"]) == (0, parameters, [])
+    state = [row_of(answer, 3)["device"][kind] for kind in ("weights", "gradients", "master", "optimizer")]
+    assert state == pytest.approx([size * parameters / 8 for size in (2, 4, 4, 8)], rel=1e-4)
+    # Of a block, autograd keeps four tensors as wide as the MLP, and about a dozen as wide as the model.
+    plain, recomputed = (
+        row_of(answer, 1, micro_batch=8, recomputation=on)["device"]["activations"] for on in (False, True)
+    )
+    assert 4 * 28672 + 8 * width < (plain - recomputed) / ((layers - 1) * 8 * tokens * 2) < 5 * 28672 + 20 * width
+    assert not row_of(answer, 0)["fits"] and answer["recommended"]["fits"] and "activations" in answer["estimated"]
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "code", "says"),
+    [
+        (
+            f"{__name__}:stack",
+            ["--input-shape=7", "--device-memory=8G"],
+            0,
+            "It fits. Start with stage 2, micro-batch 8",
+        ),
+        (f"{__name__}:stack", ["--input-shape=7", "--device-memory=1GB"], 1, "Nothing fits"),
+        (f"{__name__}:stack", ["--seq-len=9", "--device-memory=8G"], 0, "Activations are NOT counted"),
+        ("absent:model", ["--seq-len=9", "--device-memory=8G"], 1, "cannot be built. ModuleNotFoundError"),
+        ("builtins:dict", ["--seq-len=9", "--device-memory=8G"], 1, "it gave a dict"),
+    ],
+)
+def test_table_ends_with_a_verdict(plan, model, flags, code, says):
+    found, text = plan(model, "--world-size=4", *flags)
+    assert found == code and says in text

@@ -1,0 +1,221 @@
+"""`zerofit autotune` on real scripts."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.autotuning.conftest import recorded_trials
+from zerofit.autotuning import trials
+from zerofit.cli.main import main
+from zerofit.config import load_config
+from zerofit.launcher.verdict import Outcome
+
+SETUP = """
+import argparse, os, torch, zerofit
+from torch import nn
+parser = argparse.ArgumentParser()
+parser.add_argument("--batch", type=int, default=1)
+parser.add_argument("--name")
+options = parser.parse_args()
+
+class Model(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(8))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x.square().mean()
+
+model, steps = Model(width := 16), 20
+config = {"train_batch_size": 16, "train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "AdamW"}}
+config["autotuning"] = tuning = {"start_profile_step": 1, "end_profile_step": 4, "tuner_num_trials": 3}
+"""
+START = "engine = zerofit.initialize(model, config)"
+LOOP = """
+while engine.global_steps < steps:
+    engine.backward(engine(torch.ones({size}, width)))
+    engine.step()
+"""
+FOLLOWS = LOOP.format(size="engine.train_micro_batch_size_per_gpu()")
+TAKES_A_FLAG = LOOP.format(size="options.batch")
+TWO_SIZES = ["--fix=micro_batch=8", "--fix=stage", "--fix=recomputation", "--fix=shared_memory"]
+
+
+def test_real_launches_tune_and_then_train_with_the_winner(script, autotune):
+    path = script(
+        SETUP,
+        """
+        tuning["arg_mappings"] = {"train_micro_batch_size_per_gpu": "--batch"}
+        config["checkpoint"] = {"dir": "saves", "every_steps": 1}
+        print("error: none, and no out of memory either")
+        """,
+        START,
+        TAKES_A_FLAG,
+        "print(repr(options.name), options.batch, engine.gradient_accumulation_steps(), engine.global_steps)",
+    )
+    flags = ["-n", 2, "--env", "HF_TOKEN=hush", "--log-dir", "logs", "--run", *TWO_SIZES]
+    code, out, err = autotune(*flags, path, "--name", "$(a b)")
+    # Checkpoints that a trial had left would have stopped the last run.
+    assert code == 0 and "[1] '$(a b)' 8 1 20" in out, err
+    assert [(trial["result"], trial["candidate"]["micro_batch"]) for trial in recorded_trials()] == [
+        ("ok", 1),
+        ("ok", 8),
+    ]
+    best = load_config("best.json")
+    assert (best.batch_sizes(2).micro, best.checkpoint.dir, best.optimizer.type) == (8, "saves", "AdamW")
+    command = "launch --num-procs=2 --env=HF_TOKEN --log-dir=logs --config=best.json train.py --name '$(a b)' --batch 8"
+    assert command in out and command in Path("best.command.sh").read_text()
+    assert not any("hush" in file.read_text() for file in Path().glob("best.*"))
+    assert "error: none" in Path("logs/trial2/rank1.log").read_text()
+
+
+def test_memory_limit_is_enforced_from_start_up_and_the_old_output_stays(script, autotune):
+    path = script(
+        "import time\nheld = []\nwhile len(held) < 400:\n    held.append(b'x' * 2**21)\n    time.sleep(0.005)"
+    )
+    Path("best.json").write_text("mine")
+    code, _, err = autotune("--memory-limit", "100MiB", path)
+    (trial,) = recorded_trials()
+    assert (code, trial["result"], Path("best.json").read_text()) == (1, "out of memory", "mine")
+    assert 100 * 2**20 < trial["peak"] < 800 * 2**20 and "Nothing fits" in err and "MiB over the limit" in err
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "result", "says"),
+    [
+        ("import time; time.sleep(99)", ["--trial-timeout=0.3"], "time-out", "--trial-timeout sets"),
+        ("def load(): raise KeyError('data')\nload()", [], "error", "in load\n"),
+        ("print('error')", [], "error", "It must call zerofit.initialize"),
+    ],
+)
+def test_first_trial_that_fails_shows_its_cause(script, autotune, text, flags, result, says):
+    code, _, err = autotune(*flags, script(text))
+    assert (code, recorded_trials()[0]["result"]) == (1, result) and says in err and not Path("best.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["--output=."], "is a folder"),
+        (["--output=train.py/best.json"], "cannot be written"),
+        (["--no-ssh", "--node-rank=0"], "--no-ssh cannot work"),
+        (["--time-limit=0.2s"], "No trial had fitted when --time-limit came"),
+    ],
+)
+def test_request_that_cannot_be_served_is_refused(script, autotune, flags, says):
+    code, _, err = autotune(*flags, script("import time; time.sleep(99)"))
+    assert code == 1 and says in err
+
+
+def test_trials_keep_no_checkpoints_and_one_that_raises_does_not_end_the_search(script, autotune, forked_launches):
+    path = script(
+        SETUP,
+        START,
+        """
+        assert engine.load_checkpoint("saves") == (None, None) and os.environ["WANDB_MODE"] == "disabled"
+        engine.save_checkpoint("saves"), engine.export("exported")
+        if engine.train_micro_batch_size_per_gpu() == 8:
+            raise KeyError("too large for me")
+        """,
+        FOLLOWS,
+    )
+    Path("saves").mkdir()
+    Path("saves/latest").write_text("absent")
+    code, out, _ = autotune("--fix=micro_batch=2,8", *TWO_SIZES[1:], path)
+    assert code == 0 and "Trial 2: KeyError: 'too large for me'" in out and "Best: stage 0, micro-batch 2 x 4" in out
+    assert [trial["result"] for trial in recorded_trials()] == ["ok", "error", "ok"]
+    assert "Traceback" in recorded_trials()[1]["output"] and "too large for me" in Path("best.report.html").read_text()
+    assert [file.name for file in Path("saves").iterdir()] == ["latest"] and not Path("exported").exists()
+
+
+def test_model_that_fits_only_with_offload_is_found(script, autotune, forked_launches):
+    # As on a GPU, the limit is on the engine's device memory, and passing it raises.
+    path = script(
+        SETUP,
+        """
+        from zerofit.autotuning.gauge import Gauge
+        def held(_gauge):
+            rows = engine.memory_report().rows if "engine" in globals() else ()
+            return sum(row.measured for row in rows if row.tier == "device") or 2**20
+        Gauge.used = Gauge.peak = held
+        with torch.device("meta"):
+            model = Model(width := 512)
+        config["zero_optimization"] = {"update_chunk_size": 8192}
+        """,
+        START,
+        FOLLOWS,
+    )
+    code, out, _ = autotune("--memory-limit=12MiB", "--nvme-path=.", "--fix=micro_batch=8", path)
+    assert code == 0 and "The starting config did not fit" in out and "It swaps to ." in out
+    assert load_config("best.json").zero_optimization.offload_optimizer.device == "nvme"
+    assert recorded_trials()[0]["result"] == "out of memory"
+
+
+WHOLE_SHARES = (
+    "for x in engine.dataloader(torch.ones(320, width)):\n    engine.train_batch(x, lambda engine, x: engine(x))"
+)
+
+
+@pytest.mark.parametrize(
+    ("parts", "says"),
+    [
+        (["steps = 3", START, FOLLOWS], "ended after 3 optimizer steps, before the trial was over. Let it train"),
+        ([START, TAKES_A_FLAG], "ignores the micro-batch size: asked for 8, it gave the model 1 rows"),
+        (
+            [START, TAKES_A_FLAG.replace("engine(", "model.blocks[0](").replace(")))", ")).sum())")],
+            "asked for 8, it gave",
+        ),
+        ([START, WHOLE_SHARES], "asked for 8 micro-batches in a step, it made 1 backward"),
+    ],
+)
+def test_script_that_cannot_be_tuned_is_told_the_fix(script, autotune, forked_launches, parts, says):
+    code, _, err = autotune(*TWO_SIZES, script(SETUP, *parts))
+    assert code == 1 and says in err and not Path("best.json").exists()
+
+
+def test_automatic_micro_batching_stays_automatic_and_starts_from_the_winner(script, autotune, forked_launches):
+    path = script(SETUP, 'config["train_micro_batch_size_per_gpu"] = "auto"', START, WHOLE_SHARES)
+    assert autotune("--fix=micro_batch=2", *TWO_SIZES[1:], path)[0] == 0
+    best = json.loads(Path("best.json").read_text())
+    assert (best["train_micro_batch_size_per_gpu"], best["gradient_accumulation_steps"]) == ("auto", 4)
+
+
+def test_interrupted_search_resumes_unless_the_script_has_changed(script, autotune, forked_launches, monkeypatch):
+    launch, stops = trials.launch, [Outcome(1, "", "deadline"), Outcome(130, "", "signal")]
+    monkeypatch.setattr(trials, "launch", lambda *each: stops.pop() if forked_launches and stops else launch(*each))
+    arguments = ["--fix=micro_batch=1,8", *TWO_SIZES[1:], script(SETUP, START, FOLLOWS)]
+    assert autotune(*arguments)[0] == 130 and not Path("best.json").exists()
+    code, out, _ = autotune("--time-limit=100", *arguments)
+    assert code == 0 and "best so far" in out and load_config("best.json").train_micro_batch_size_per_gpu == 1
+    unfinished = Path("best.trials.json").read_text()
+    code, out, _ = autotune(*arguments)
+    assert code == 0 and "Going on" in out and len(forked_launches) == len(recorded_trials()) == 2
+
+    Path("best.trials.json").write_text(unfinished)
+    script(SETUP, "raise KeyError")
+    assert "Going on" not in autotune(*arguments)[1] and len(recorded_trials()) == 1
+
+
+def test_deepspeeds_flag_and_section_are_understood(script, forked_launches, capfd):
+    section = {"enabled": True, "fast": False, "metric": "FLOPS", "results_dir": "out", "tuner_type": "gridsearch"}
+    section |= {"mp_size": 1, "tuner_num_trials": 1, "start_profile_step": 1, "end_profile_step": 2}
+    Path("ds.json").write_text(json.dumps({"autotuning": section}))
+    assert main(["launch", "--autotuning", "tune", "--config", "ds.json", script(SETUP, START, FOLLOWS)]) == 0
+    assert "not needed here: autotuning.enabled, autotuning.fast, autotuning.tuner_type" in capfd.readouterr().out
+    assert (
+        load_config("out/ds_config_optimal.json") and len(recorded_trials("autotuning_results/ds_config_optimal")) == 1
+    )
+    assert subprocess.run(["sh", "-n", "autotuning_results/ds_config_optimal.command.sh"]).returncode == 0
+
+
+def test_other_engines_get_only_the_tuned_sections(script, autotune, forked_launches):
+    reference = 'reference = zerofit.initialize(Model(width).requires_grad_(False), {"train_batch_size": 16})'
+    code, out, _ = autotune(*TWO_SIZES, script(SETUP, reference, START, FOLLOWS))
+    assert code == 0 and "--config=best.sections.json" in out and load_config("best.json").optimizer
+    assert (
+        not load_config("best.sections.json").optimizer and load_config("best.sections.json").batch_sizes(2).micro == 8
+    )

@@ -1,0 +1,11 @@
+"""`zerofit autotune` and `zerofit plan`. docs/autotuning.md explains the models and the search.
+
+The vocabulary:
+
+- A **sharding** is a stage with its tiers and prefetch. A **candidate** adds the batch sizes and recomputation.
+- A **trial** is one launch of the user's script with a candidate. The **base** is the user's own config.
+- The **probe** runs inside a trial's workers and reports its **findings**. The **survey** is what the engine's plan
+  says of each sharding. A **profile** is a trial that also measures what the two models need.
+
+Only the probe, with what it imports, and the planner load torch.
+"""

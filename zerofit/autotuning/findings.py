@@ -1,0 +1,205 @@
+"""What the tuner tells a trial's workers, and what they answer.
+
+The order travels in a variable. Findings travel in rank 0's output, since hosts may share no file system.
+"""
+
+import base64
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
+
+from zerofit.autotuning.candidates import Candidate, Sharding
+
+ORDER_VARIABLE = "ZEROFIT_TRIAL"
+_MARK = "@zerofit-trial"
+_PIECE = re.compile(rf"{_MARK} (\S+?)(\.|,)$".encode())
+# A step also waits for memory, so a busy neighbour slows it less than it slows a matrix product.
+_SLOWS_WITH_THE_PACE = 0.7
+_PIECE_BYTES = 3000  # a pipe keeps a write of this size in one piece
+
+
+@dataclass(frozen=True)
+class Order:
+    candidate: Candidate | None = None
+    """None is the base as it stands."""
+    ranks: int = 1
+    profile: bool = False
+    memory_limit: int | None = None
+    swap_folder: str | None = None
+    prefetches: tuple[int, ...] = ()
+    """To survey, beyond the usual ones."""
+    timed_steps: int | None = None
+
+    def as_variable(self) -> dict[str, str]:
+        return {ORDER_VARIABLE: json.dumps(to_jsonable_python(self))}
+
+    @staticmethod
+    def received() -> "Order | None":
+        text = os.environ.get(ORDER_VARIABLE)
+        return TypeAdapter(Order).validate_json(text) if text else None
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What the engine's plan says of a sharding, for one rank. Shardings that come to the same have equal ones."""
+
+    device: int
+    host: int
+    disk: int
+    per_pass: dict[str, int]
+    once: dict[str, int]
+    update: dict[str, int]
+    """These three are as in zero/traffic.py."""
+    shards_gradients: bool
+    shares_memory: bool
+    prefetches: bool
+    updates_on_host: bool
+
+
+@dataclass(frozen=True)
+class Survey:
+    settings: dict[str, Any]
+    source: str
+    candidate: Candidate
+    device: str
+    ranks: int
+    blocks: int
+    swap_folder: str
+    default_limit: int
+    host_room: int
+    disk_room: int | None
+    startup_peak: int
+    """Predicted."""
+    without_model: int
+    """What the process holds at `initialize`, less the model."""
+    footprints: list[tuple[Sharding, Footprint]]
+
+
+@dataclass(frozen=True)
+class Fed:
+    """The largest input of the model's first forward pass."""
+
+    rows: int
+    elements: int
+
+
+@dataclass(frozen=True)
+class Timing:
+    steps: list[float]
+    updates: list[float]
+    passes: int
+    """Backward passes in a step."""
+    startup_peak: int
+    steady_peak: int
+    paces: list[float]
+    """Around each step, the slowest rank's."""
+
+
+def at_pace(seconds: float, pace: float, wanted: float) -> float:
+    """What something would have taken, had the machine been at another pace."""
+    return float(seconds * (wanted / pace) ** _SLOWS_WITH_THE_PACE)
+
+
+class Peak(NamedTuple):
+    fixed: int
+    per_sample: int
+
+
+@dataclass(frozen=True)
+class Activations:
+    """For each number of recomputed blocks, the moments of a pass that are the peak at some micro-batch size."""
+
+    whole_gradients: list[list[Peak]]
+    sharded_gradients: list[list[Peak]]
+    """With the gradients that wait for their unit's reduction."""
+
+    def peak(self, micro_batch: int, recomputed: int, *, sharded: bool) -> int:
+        peaks = (self.sharded_gradients if sharded else self.whole_gradients)[recomputed]
+        return max(fixed + per_sample * micro_batch for fixed, per_sample in peaks)
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Seconds for one unit of each move in zero/traffic.py."""
+
+    seconds: dict[str, float]
+    shared_seconds: dict[str, float]
+    """Those that differ in shared memory."""
+    host_update_seconds: float
+    overlap: float
+    """The share of a collective's time that computation hides."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    activations: Activations
+    overhead: int
+    """Memory that is neither the engine's state nor activations."""
+    rates: Rates
+
+
+class Pass(NamedTuple):
+    """One forward and backward pass, replayed."""
+
+    micro_batch: int
+    recomputes: bool
+    seconds: float
+
+
+@dataclass
+class Findings:
+    survey: Survey | None = None
+    fed: Fed | None = None
+    has_other_engines: bool = False
+    steps_made: int = 0
+    timing: Timing | None = None
+    calibration: Calibration | None = None
+    passes: list[Pass] = field(default_factory=list)
+
+
+def report(**findings: Any) -> None:
+    # Straight to the descriptor, since a script may have replaced sys.stdout.
+    text = base64.b64encode(zlib.compress(json.dumps(to_jsonable_python(findings, fallback=str)).encode())).decode()
+    for start in range(0, len(text), _PIECE_BYTES):
+        end = start + _PIECE_BYTES
+        os.write(1, f"{_MARK} {text[start:end]}{',' if end < len(text) else '.'}\n".encode())
+
+
+class Listener:
+    """Takes a trial's output, and parts the findings from the rest."""
+
+    _TAIL_BYTES = 1 << 14
+
+    def __init__(self, on_progress: Callable[[str], None] | None = None) -> None:
+        self._on_progress = on_progress
+        self._found: dict[str, Any] = {}
+        self._lines = {"stdout": b"", "stderr": b""}
+        self._pieces = b""
+        self.tail = b""
+
+    @property
+    def findings(self) -> Findings:
+        return TypeAdapter(Findings).validate_python(self._found)
+
+    def __call__(self, stream: str, text: bytes) -> None:
+        *lines, rest = (self._lines[stream] + text).split(b"\n")
+        self._lines[stream] = rest[-self._TAIL_BYTES :]
+        for line in lines:
+            if not (piece := _PIECE.search(line)):
+                self.tail = (self.tail + line + b"\n")[-self._TAIL_BYTES :]
+                continue
+            self._pieces += piece[1]
+            if piece[2] == b".":
+                self._found |= json.loads(zlib.decompress(base64.b64decode(self._pieces)))
+                self._pieces = b""
+                if self._on_progress:
+                    self._on_progress(
+                        "profiling" if "timing" in self._found else f"step {self._found.get('steps_made', 0) + 1}"
+                    )

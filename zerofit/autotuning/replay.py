@@ -1,0 +1,71 @@
+"""Runs the model on more or fewer copies of a batch that the script gave it, to time other micro-batch sizes."""
+
+import itertools
+import statistics
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zerofit import torch_internals
+from zerofit.autotuning.findings import Pass, at_pace
+from zerofit.autotuning.gauge import Gauge
+from zerofit.engine.engine import Engine, insides_of
+from zerofit.engine.recomputation import recompute_blocks
+from zerofit.zero.hooks import tensors_in
+
+Inputs = tuple[tuple[Any, ...], dict[str, Any]]
+_REPEATS = 3
+
+
+def _resized(inputs: Inputs, given: int, wanted: int) -> Inputs | None:
+    """None if no input has the samples along its first dimension."""
+    found = []
+
+    def resize(value: Any) -> Any:
+        if not isinstance(value, Tensor) or not value.dim() or len(value) != given:
+            return value
+        found.append(value)
+        return value.detach()[torch.arange(wanted, device=value.device) % given]
+
+    resized: Inputs = torch_internals.tree_map(resize, inputs)
+    return resized if found else None
+
+
+def _one_pass(engine: Engine, inputs: Inputs) -> None:
+    outputs = [tensor for tensor in tensors_in(engine(*inputs[0], **inputs[1])) if tensor.requires_grad]
+    losses = [tensor for tensor in outputs if not tensor.dim()] or [tensor.mean() for tensor in outputs[:1]]
+    del outputs
+    with insides_of(engine).model.backward(before_step=False):
+        losses[0].backward()
+
+
+def _time_a_pass(engine: Engine, inputs: Inputs, gauge: Gauge, wanted_pace: float) -> float:
+    model, runs = insides_of(engine).model, []
+    for _ in range(1 + _REPEATS):
+        start = gauge.now()
+        _one_pass(engine, inputs)
+        seconds = gauge.now() - start
+        runs.append([*map(max, zip(*model.meet("the profile", [seconds, gauge.pace(seconds)]).values(), strict=True))])
+    pairs = itertools.pairwise(runs)  # the first only warms up
+    return statistics.median(
+        at_pace(seconds, (before + after) / 2, wanted_pace) for (_, before), (seconds, after) in pairs
+    )
+
+
+def replay(
+    engine: Engine, inputs: Inputs, sizes: list[int], fits: Callable[[int, bool], bool], gauge: Gauge, pace: float
+) -> Iterator[Pass]:
+    """Call it on every rank. It stops at the first size that any rank cannot run, and spoils the gradients."""
+    model, given = insides_of(engine).model, engine.train_micro_batch_size_per_gpu()
+    for size in sizes:
+        resized = _resized(inputs, given, size)
+        if not all(model.meet("the profile", resized is not None).values()) or not resized:
+            return
+        for recomputes in (False, True)[: 1 + (len(model.units) > 1)]:
+            if not fits(size, recomputes):
+                continue
+            recompute_blocks(model, float(recomputes))
+            gauge.release()
+            yield Pass(size, recomputes, _time_a_pass(engine, resized, gauge, pace))

@@ -1,0 +1,124 @@
+"""`zerofit plan`."""
+
+import argparse
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from zerofit.cli import arguments
+from zerofit.errors import size_text
+
+if TYPE_CHECKING:
+    from zerofit.autotuning.planner import Answer, Question, Row
+
+_HEADER = (
+    ("micro-", "", "", "master,", "", "activa-", "device", "recom-", "on", "on", "sent to", "to and from", ""),
+    (
+        "batch",
+        "weights",
+        "grads",
+        "optim.",
+        "pool",
+        "tions*",
+        "total*",
+        "puted*",
+        "host",
+        "disk",
+        "ranks",
+        "host, disk",
+        "fits",
+    ),
+)
+_FOOTNOTE = """\
+GiB for each rank. The last three figures are the traffic of one optimizer step.
+* Estimated: activations are traced on fake tensors, and the totals include {runtime} for CUDA and NCCL.
+  "recomputed" is the total with every block recomputed. All else is the engine's own plan."""
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    return tuple(map(arguments.count, text.split("x")))
+
+
+def add_to(commands: Any) -> None:
+    summary = "say whether a model will fit and how, with no GPU and no weights"
+    parser = commands.add_parser("plan", help=summary, description=summary.capitalize() + ".", allow_abbrev=False)
+    add = parser.add_argument
+    add("--model", required=True, help="a Hugging Face name, folder or config.json; or module:factory")
+    add("--world-size", required=True, type=arguments.count, metavar="N", help="GPUs in all")
+    add("--device-memory", required=True, type=arguments.size, metavar="SIZE", help="of each GPU, as in 80GiB")
+    add("--host-memory", type=arguments.size, metavar="SIZE", help="for each rank (default: enough)")
+    sample = parser.add_mutually_exclusive_group(required=True).add_argument
+    sample("--seq-len", type=arguments.count, metavar="N", help="tokens in a sample")
+    sample("--input-shape", type=_shape, metavar="SHAPE", help="of a sample that is not tokens, as in 3x224x224")
+    add("--config", type=Path, metavar="FILE", help="for the precision, optimizer and batch (default: bf16 and AdamW)")
+    add("--json", action="store_true", help="print JSON, in bytes")
+    parser.set_defaults(run=_run)
+
+
+def _gib(*counts: int) -> str:
+    return f"{sum(counts) / 2**30:,.{1 if sum(counts) >= 10 * 2**30 else 2}f}" if sum(counts) else "-"
+
+
+def _cells(plain: "Row", recomputed: "Row") -> tuple[str, ...]:
+    def of(*kinds: str) -> str:
+        return _gib(*(plain.device.get(kind, 0) for kind in kinds))
+
+    traffic = plain.traffic_per_step
+    return (
+        f"{plain.micro_batch} x {plain.accumulation}",
+        *(
+            of(*kinds.split(","))
+            for kinds in ("weights", "gradients", "master,optimizer", "pool,whole tensors", "activations")
+        ),
+        *(_gib(*tier.values()) for tier in (plain.device, recomputed.device, plain.host, plain.disk)),
+        _gib(traffic["network"]),
+        f"{_gib(traffic['host'])}, {_gib(traffic['disk'])}",
+        "yes" if plain.fits else "if recomputed" if recomputed.fits else "no",
+    )
+
+
+def _lines(question: "Question", answer: "Answer") -> Iterator[str]:
+    from zerofit.autotuning.planner import RUNTIME_BYTES
+
+    pairs = list(zip(answer.rows[::2], answer.rows[1::2], strict=True))
+    widths = [max(map(len, column)) for column in zip(*_HEADER, *(_cells(*pair) for pair in pairs), strict=True)]
+
+    def line(cells: tuple[str, ...]) -> str:
+        return "  " + "  ".join([*map(str.rjust, cells[:-1], widths), cells[-1]]).rstrip()
+
+    yield (
+        f"{question.model}: {answer.parameters:,} parameters, {answer.trainable_parameters:,} trainable, "
+        f"on {question.ranks:,} x {size_text(question.device_memory)}\n"
+    )
+    yield from map(line, _HEADER)
+    for index, pair in enumerate(pairs):
+        if not index or pair[0].candidate.sharding != pairs[index - 1][0].candidate.sharding:
+            yield str(pair[0].candidate.sharding)
+        yield line(_cells(*pair))
+    yield "\n" + _FOOTNOTE.format(runtime=size_text(RUNTIME_BYTES))
+    yield from answer.notes
+    if row := answer.recommended:
+        yield f"\nIt fits. Start with {row.candidate}: about {size_text(sum(row.device.values()))} on each GPU."
+    elif not any(row.fits for row in answer.rows):
+        least = min(sum(row.device.values()) for row in answer.rows)
+        yield f"\nNothing fits. The most frugal row takes about {size_text(least)} on each GPU."
+
+
+def _run(options: argparse.Namespace) -> int:
+    from zerofit.autotuning import planner
+    from zerofit.config import load_config
+
+    question = planner.Question(
+        model=options.model,
+        ranks=options.world_size,
+        device_memory=options.device_memory,
+        host_memory=options.host_memory,
+        sample_shape=options.input_shape or (options.seq_len,),
+        takes_tokens=not options.input_shape,
+        config=load_config(options.config or planner.USUAL_SETTINGS),
+    )
+    answer = planner.answer(question)
+    print(json.dumps(dataclasses.asdict(answer), indent=1) if options.json else "\n".join(_lines(question, answer)))
+    return 0 if any(row.fits for row in answer.rows) else 1

@@ -1,0 +1,88 @@
+"""What one rank moves under a plan, in each micro-batch and once in a step. Pure arithmetic."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from zerofit.device import Tier
+from zerofit.zero.plan import FlatPlan, Plan
+from zerofit.zero.units import ROOT
+
+Move = Literal["collectives", "gather", "reduce", "host", "disk", "copy", "update", "rebinds"]
+"""The count of collectives; bytes sent to other ranks by gathers and by reductions; bytes between the device and the
+host, and to and from the disk; bytes read and written by copies on the device, and by the optimizer; and the count
+of parameters that are pointed at gathered weights."""
+
+
+class Traffic(NamedTuple):
+    per_pass: Counter[Move]
+    once: Counter[Move]
+    """In one of a step's passes."""
+    update: Counter[Move]
+
+    def in_a_step(self, move: Move, passes: int) -> int:
+        return passes * self.per_pass[move] + self.once[move] + self.update[move]
+
+
+def _fetch(moves: Counter[Move], tier: Tier, size: int, has_host_tier: bool) -> None:
+    moves["host"] += size * (tier != "device" and has_host_tier)
+    moves["disk"] += size * (tier == "disk")
+
+
+def _collective(moves: Counter[Move], kind: Move, flat: FlatPlan, width: int) -> None:
+    moves["collectives"] += flat.layout.ranks > 1
+    moves[kind] += (flat.layout.size - flat.layout.shard_size) * width
+
+
+def _weights(plan: Plan, traffic: Traffic, has_host_tier: bool) -> None:
+    for index, unit in enumerate(plan.units):
+        for flat in unit.flats:
+            # The root stays until the step, and the last block from its forward to its backward.
+            last = index == len(plan.units) - 1
+            for moves in [traffic.once] if index == ROOT else [traffic.per_pass] * (2 - last):
+                shard = flat.layout.shard_size * flat.dtype.itemsize
+                _collective(moves, "gather", flat, flat.dtype.itemsize)
+                _fetch(moves, plan.policy.weights_tier, shard, has_host_tier)
+                moves["rebinds"] += len(flat.parameters)
+                moves["copy"] += 3 * shard  # into the buffer, and after a forward pass back again
+
+
+def _gradients(plan: Plan, flat: FlatPlan, traffic: Traffic, has_host_tier: bool) -> None:
+    policy, layout = plan.policy, flat.layout
+    wide, wire = policy.master_dtype(flat.dtype).itemsize, policy.wire_dtype_for(flat.dtype).itemsize
+    moves = traffic.per_pass if policy.shard_gradients else traffic.once
+    _collective(moves, "reduce", flat, wire)
+    moves["copy"] += layout.shard_size * (wire + 2 * wide)
+    traffic.per_pass["copy"] += layout.size * (flat.dtype.itemsize + (wire if policy.shard_gradients else 2 * wide))
+    # Each pass reads the sum so far and writes it back. The first has nothing to read.
+    _fetch(traffic.per_pass, policy.gradient_tier, 2 * layout.shard_size * wide, has_host_tier)
+    _fetch(traffic.once, policy.gradient_tier, -layout.shard_size * wide, has_host_tier)
+
+
+def _update(plan: Plan, flat: FlatPlan, moves: Counter[Move], state: int) -> None:
+    policy, layout = plan.policy, flat.layout
+    owned = layout.shard_size if policy.shard_optimizer else layout.size
+    wide = policy.master_dtype(flat.dtype).itemsize
+    master = wide * (wide != flat.dtype.itemsize)
+    arrays = (policy.weights_tier, 2 * flat.dtype.itemsize), (policy.gradient_tier, wide)
+    for tier, width in (*arrays, (policy.state_tier, 2 * (state + master))):
+        moves["update"] += owned * width
+        moves["disk"] += owned * width * (tier == "disk")
+        moves["host"] += owned * width * (tier == "device" != policy.update_tier)
+    if not policy.shard_optimizer:
+        _collective(moves, "gather", flat, wide)
+    elif not (policy.shard_weights or policy.maps_weights):
+        _collective(moves, "gather", flat, flat.dtype.itemsize)
+
+
+def traffic_of(plan: Plan, state_bytes: Mapping[Tensor, int], *, has_host_tier: bool) -> Traffic:
+    traffic = Traffic(Counter(), Counter(), Counter())
+    if plan.policy.releases_weights:
+        _weights(plan, traffic, has_host_tier)
+    for flat in plan.flats():
+        if flat.trainable:
+            _gradients(plan, flat, traffic, has_host_tier)
+            _update(plan, flat, traffic.update, max(state_bytes.get(p, 0) for p in flat.parameters.values()))
+    return traffic
