@@ -35,9 +35,9 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "gpt": Case("stage=1,3 offload_optimizer=none,nvme micro_batch=2,4,8 recomputation=0,1", (1000, 700)),
-    "convnet": Case("stage=0,3 offload_optimizer shared_memory recomputation=0,0.5,1", (800, 450)),
-    "lora": Case("stage=1,3 offload_optimizer recomputation=0,1", (900, 600)),
+    "gpt": Case("stage=1,3 offload_optimizer=none,nvme micro_batch=2,4,8 recomputation=0,1", (1000, 760, 630)),
+    "convnet": Case("stage=0,3 offload_optimizer shared_memory recomputation=0,0.5,1", (800, 420)),
+    "lora": Case("stage=1,3 offload_optimizer recomputation=0,1", (680, 490)),
 }
 
 

@@ -6,7 +6,6 @@ from pathlib import Path
 from torch import nn
 
 from zerofit.autotuning.findings import Order
-from zerofit.autotuning.probe import Probe
 from zerofit.config import ConfigSource
 from zerofit.config.overriding import load_with_override
 from zerofit.engine import Engine, OptimizerSource, SchedulerSource, build_engine
@@ -33,6 +32,8 @@ def initialize(
     """
     loaded, probe = load_with_override(config), None
     if order := Order.received():  # this process is a trial of `zerofit autotune`
+        from zerofit.autotuning.probe import Probe
+
         probe = Probe(order, loaded)
     engine = build_engine(
         model,

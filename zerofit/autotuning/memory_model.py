@@ -3,21 +3,23 @@
 from collections.abc import Sequence
 
 from zerofit.autotuning.candidates import Candidate
-from zerofit.autotuning.findings import Calibration, Survey
+from zerofit.autotuning.findings import Activations, Calibration, Survey
 from zerofit.autotuning.refit import Estimate, Observation, Prior, Refit
 from zerofit.autotuning.trials import Trial
 from zerofit.config.offload import count_recomputed
 
-SLACK = {"cpu": 1.3, "cuda": 1.02}
-"""Memory taken for each byte of activations. malloc's heap has holes, and kernels have workspaces."""
 _MIB = 2**20
+# Memory beyond the activations, as a multiple of the working set, and the doubt about it. What a block makes and frees
+# leaves holes in malloc's heap, and a GPU's kernels have workspaces.
+_SLACK = {"cpu": (1.5, 0.4), "cuda": (0.1, 1.0)}
 
 
-def peak_of(overhead: int, state: int, activations: int, device: str) -> Prior:
-    peak = Prior(overhead, {"overhead": 10 * _MIB})
-    peak.add("state", state, 0.015)
-    peak.add("activations", activations * SLACK[device], 0.15 if device == "cpu" else 0.05)
-    return peak
+def activation_bytes(activations: Activations, size: int, recomputed: int, *, sharded: bool, device: str) -> Prior:
+    """With the allocator's slack. The working set is the peak that remains when every block is recomputed."""
+    taken, (slack, doubt) = Prior(), _SLACK[device]
+    taken.add("activations", activations.peak(size, recomputed, sharded=sharded), 0.08)
+    taken.add("slack", slack * activations.peak(size, -1, sharded=False), doubt)
+    return taken
 
 
 class MemoryModel:
@@ -35,17 +37,25 @@ class MemoryModel:
             [Observation(self._prior(c), peak, 3 * _MIB + 0.03 * self.activations(c)) for c, peak in peaks.items()]
         )
 
-    def activations(self, candidate: Candidate) -> int:
-        recomputed = count_recomputed(candidate.recomputation, self._survey.blocks)
-        sharded = self._footprints[candidate.sharding].shards_gradients
-        return self._calibration.activations.peak(candidate.micro_batch or 1, recomputed, sharded=sharded)
+    def _activations(self, candidate: Candidate) -> Prior:
+        return activation_bytes(
+            self._calibration.activations,
+            candidate.micro_batch or 1,
+            count_recomputed(candidate.recomputation, self._survey.blocks),
+            sharded=self._footprints[candidate.sharding].shards_gradients,
+            device=self._survey.device,
+        )
+
+    def activations(self, candidate: Candidate) -> float:
+        return self._activations(candidate).value
 
     def _prior(self, candidate: Candidate) -> Prior:
-        state, activations = self._footprints[candidate.sharding].device, self.activations(candidate)
-        peak = peak_of(self._calibration.overhead, state, activations, self._survey.device)
+        state, activations = self._footprints[candidate.sharding].device, self._activations(candidate)
+        peak = Prior(self._calibration.overhead, {"overhead": 10 * _MIB}).combined(activations)
+        peak.add("state", state, 0.015)
         peak.doubt(str(candidate.sharding), 0.01 * state)
-        peak.doubt(f"micro-batch {candidate.micro_batch}", 0.05 * activations)
-        peak.doubt("recomputation", 0.15 * activations * candidate.recomputation)
+        peak.doubt(f"micro-batch {candidate.micro_batch}", 0.04 * activations.value)
+        peak.doubt("recomputation", 0.1 * activations.value * candidate.recomputation)
         return peak
 
     def peak(self, candidate: Candidate) -> Estimate:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from zerofit.autotuning.candidates import Candidate, Sharding, with_sharding
 from zerofit.autotuning.findings import Activations
-from zerofit.autotuning.memory_model import peak_of
+from zerofit.autotuning.memory_model import activation_bytes
 from zerofit.autotuning.planned_model import build_model, trace_activations
 from zerofit.config import Config
 from zerofit.config.loading import validate
@@ -99,12 +99,11 @@ def _rows(question: Question, sizing: Sizing, base: Plan, activations: Activatio
         for micro, accumulation in _splits(question.config, question.ranks):
             moved = {move: traffic.in_a_step(move, accumulation) for move in ("gather", "reduce", "host", "disk")}
             for recomputes in (False, True):
-                traced = (
-                    activations.peak(micro, blocks * recomputes, sharded=plan.policy.shard_gradients)
-                    if activations
-                    else 0
-                )
-                peak = int(peak_of(RUNTIME_BYTES, state, traced, "cuda").value)
+                peak, sharded = state + RUNTIME_BYTES, plan.policy.shard_gradients
+                if activations:
+                    peak += int(
+                        activation_bytes(activations, micro, blocks * recomputes, sharded=sharded, device="cuda").value
+                    )
                 yield Row(
                     stage=sharding.stage,
                     offload_optimizer=sharding.offload_optimizer,

@@ -10,7 +10,7 @@ from torch import nn
 from zerofit.autotuning.activations import Trace
 from zerofit.autotuning.findings import Calibration, Pass, Survey
 from zerofit.autotuning.gauge import Gauge
-from zerofit.autotuning.memory_model import SLACK
+from zerofit.autotuning.memory_model import activation_bytes
 from zerofit.autotuning.rates import measure_rates
 from zerofit.autotuning.replay import Inputs, replay
 from zerofit.autotuning.space import base_of, batch_splits
@@ -77,10 +77,9 @@ class Profile:
         yield {"calibration": Calibration(activations, at_rest - footprint.device - self._carried, rates)}
 
         def fits(size: int, recomputes: bool) -> bool:
-            peak = activations.peak(size, survey.blocks * recomputes, sharded=footprint.shards_gradients)
-            return all(
-                self._model.meet(_MEETING, gauge.used() + 1.2 * SLACK[survey.device] * peak < self._limit).values()
-            )
+            recomputed, sharded = survey.blocks * recomputes, footprint.shards_gradients
+            need = activation_bytes(activations, size, recomputed, sharded=sharded, device=survey.device).value
+            return all(self._model.meet(_MEETING, bool(at_rest + 1.2 * need < self._limit)).values())
 
         if all(self._model.meet(_MEETING, bool(self._inputs and survey.candidate.micro_batch)).values()):
             assert self._inputs

@@ -12,7 +12,7 @@ from zerofit.autotuning.trials import Trial
 from zerofit.errors import size_text
 
 # A long run's peak creeps above a trial's, as the allocator's holes fall differently.
-_CREEP_OF_ACTIVATIONS, _CREEP_OF_ALL = 0.12, 0.01
+_CREEP_OF_ACTIVATIONS, _CREEP_OF_ALL = 0.1, 0.01
 
 
 def _traits(candidate: Candidate) -> set[tuple[str, object]]:
@@ -66,10 +66,14 @@ class Search:
 
     @functools.cached_property
     def winner(self) -> Trial | None:
-        """One that is close to the limit wins only if no other has fitted."""
-        ran = [trial for trial in self.trials if trial.result == "ok" and trial.peak <= self.limit]
-        ran = [trial for trial in ran if trial.candidate in self.candidates]
-        return min(ran, key=lambda trial: (not self.has_margin(trial), self.cost(trial)), default=None)
+        """One that is close to the limit wins only if no other has fitted. The models settle what noise leaves open."""
+        ran = [t for t in self.trials if t.result == "ok" and t.peak <= self.limit and t.candidate in self.candidates]
+        ran = [trial for trial in ran if self.has_margin(trial)] or ran
+        fastest = min(ran, key=self.cost, default=None)
+        if not fastest or not self.is_calibrated:
+            return fastest
+        close = {t.candidate: t for t in ran if t.candidate and self.cost(t) <= (1 + 2 * NOISE) * self.cost(fastest)}
+        return close[min(close, key=self._cost_of)]
 
     def lacks_room(self, candidate: Candidate) -> str | None:
         footprint, survey = self._footprints[candidate.sharding], self.survey
@@ -112,12 +116,12 @@ class Search:
         return (mean - hope * deviation) / self._work(candidate)
 
     def _could_win(self, candidate: Candidate) -> bool:
-        """By more than the noise, if the models are off by one standard deviation in its favour."""
+        """By more than the noise, if the models are off by two standard deviations in its favour."""
         if not (self.winner and self.winner.candidate and self.has_margin(self.winner)):
             return True
         best = self.winner.candidate
         mean, deviation = self.time.lead(candidate, best, self._work(candidate) / self._work(best))
-        return mean + deviation > NOISE * self.time.seconds(candidate).mean
+        return mean + 2 * deviation > NOISE * self.time.seconds(candidate).mean
 
     def frugal(self, allowed: Callable[[Candidate], bool] = lambda _: True) -> Candidate | None:
         def need(candidate: Candidate) -> tuple[float, ...]:
@@ -168,7 +172,9 @@ class Search:
             slower = self.cost(trial) / self.cost(winner) - 1
             if candidate not in self.candidates:
                 return "the starting config, which is outside the search"
-            return f"measured {slower:.0%} slower" if slower >= 0 else "measured too close to the limit for a long run"
+            if not self.has_margin(trial) and self.has_margin(winner):
+                return "measured too close to the limit for a long run"
+            return f"measured {slower:.0%} slower" if slower > NOISE else "measured within the noise of the winner"
         slower = self._cost_of(candidate) / self._cost_of(winner.candidate) - 1
         if self._could_win(candidate):
             return f"predicted {abs(slower):.0%} {'slower' if slower > 0 else 'faster'}, but the search ended first"

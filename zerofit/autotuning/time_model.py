@@ -15,7 +15,7 @@ NOISE = 0.03
 """Between two launches of one config."""
 # How far each measured rate may be from what a step gets. An optimizer may do much more than touch its memory.
 _DOUBTS = {
-    "collectives": 0.6,
+    "collectives": 1.0,
     "gather": 0.4,
     "reduce": 0.4,
     "host": 0.3,
@@ -24,8 +24,40 @@ _DOUBTS = {
     "update": 1.0,
     "rebinds": 0.7,
 }
+# Ranks that meet in every block wait for the slowest each time. This is that time, as a share of the computation.
+_WAITING = {"cpu": 0.08, "cuda": 0.01}
 # Where nothing could be replayed: a second forward is a third of a pass, and a pass costs a sample more than it has.
 _RECOMPUTING, _FIXED_SAMPLES = 1.3, 1.0
+
+
+def noise_of(trial: Trial) -> float:
+    """Of its step time, in seconds."""
+    seconds, steps = trial.step_seconds, trial.scaled_steps
+    spread = 1.5 * statistics.median(abs(step - seconds) for step in steps)
+    return float(np.hypot(NOISE * seconds, spread / len(steps) ** 0.5))
+
+
+def _smoothed(curve: dict[int, float]) -> dict[int, float]:
+    """Halfway to a straight line, since each size was timed only a few times."""
+    if len(curve) < 3:
+        return curve
+    sizes, seconds = np.array(list(curve)), np.array(list(curve.values()))
+    line = np.polyval(np.polyfit(sizes, seconds, 1, w=1 / seconds), sizes)
+    return dict(zip(curve, (seconds + line.clip(seconds / 2)) / 2, strict=True))
+
+
+def _reconciled(plain: dict[int, float], recomputed: dict[int, float]) -> dict[bool, dict[int, float]]:
+    """Both curves at all sizes. What recomputing adds is a small difference of noisy times, so it is pooled."""
+    plain, recomputed = _smoothed(plain), _smoothed(recomputed)
+    ratios = {size: recomputed[size] / plain[size] for size in plain if size in recomputed}
+    usual = statistics.mean([_RECOMPUTING, *ratios.values()])
+    curves: dict[bool, dict[int, float]] = {False: {}, True: {}}
+    for size in sorted({*plain, *recomputed}):
+        ratio = max((usual + ratios.get(size, usual)) / 2, 1.02)
+        timed = [curve[size] / ratio**on for on, curve in enumerate((plain, recomputed)) if size in curve]
+        curves[False][size] = float(statistics.mean(timed))
+        curves[True][size] = ratio * curves[False][size]
+    return curves
 
 
 class TimeModel:
@@ -33,11 +65,12 @@ class TimeModel:
         assert profile.candidate and profile.findings.calibration
         self._blocks, self._footprints = survey.blocks, dict(survey.footprints)
         self._rates, self._profiled = profile.findings.calibration.rates, profile.candidate
+        self._waiting = _WAITING[survey.device]
         self._curves = self._compute_curves(profile)
         observations = []
         for trial in trials:
             if trial.candidate and trial.findings.timing:
-                update, noise = statistics.median(trial.timing.updates), NOISE * trial.step_seconds
+                update, noise = statistics.median(trial.timing.updates), noise_of(trial)
                 observations.append(Observation(self._prior(trial.candidate), trial.step_seconds, noise))
                 observations.append(Observation(self._update(trial.candidate), update, 0.1 * update + 1e-4))
         self._refit = Refit(observations)
@@ -54,6 +87,8 @@ class TimeModel:
             elif move == "reduce" or (move in ("gather", "host") and footprint.prefetches):
                 hideable += count * rate
             time.add(name, count * rate, _DOUBTS[move])
+        if "collectives" in moves:
+            time.add("waiting", self._waiting * beside, 1.0)
         time.value -= rates.overlap * min(hideable, beside)
         time.doubt("overlap", 0.25 * min(hideable, beside))
         return time
@@ -76,15 +111,7 @@ class TimeModel:
             seconds = (profile.step_seconds - statistics.median(profile.timing.updates)) / candidate.accumulation
             plain = computing(seconds) / (1 + (_RECOMPUTING - 1) * candidate.recomputation)
             curves[False] = {each: plain * (each + _FIXED_SAMPLES) / (size + _FIXED_SAMPLES) for each in (1, 2**20)}
-        ratios = [curves[True][size] / curves[False][size] for size in curves[True] if size in curves[False]]
-        ratio = max(statistics.median(ratios), 1.0) if ratios else _RECOMPUTING
-        # Each size was timed only a few times, so the two curves are made to agree on what recomputing costs.
-        plain_sizes = {*curves[False], *curves[True]}
-        plain_curve = {
-            size: statistics.mean(curves[on][size] / ratio**on for on in curves if size in curves[on])
-            for size in sorted(plain_sizes)
-        }
-        return {False: plain_curve, True: {size: ratio * time for size, time in plain_curve.items()}}
+        return _reconciled(curves[False], curves[True])
 
     def _pass_seconds(self, size: int, *, recomputes: bool) -> float:
         sizes, seconds = map(list, zip(*self._curves[recomputes].items(), strict=True))
@@ -112,7 +139,7 @@ class TimeModel:
         time.add("compute", passes * plain, 0.2)
         time.add("recomputation", passes * again, 0.25)
         time.doubt("recomputing at all", 0.02 * passes * plain * share)
-        time.doubt(f"micro-batch {size}", (0.04 if size <= max(self._curves[False]) < 2**20 else 0.08) * passes * plain)
+        time.doubt(f"micro-batch {size}", (0.05 if size <= max(self._curves[False]) < 2**20 else 0.1) * passes * plain)
         time.doubt(str(candidate.sharding), 0.02 * time.value)
         return time
 

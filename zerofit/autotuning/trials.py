@@ -62,9 +62,13 @@ class Trial:
         return self.findings.timing
 
     @property
-    def step_seconds(self) -> float:
+    def scaled_steps(self) -> list[float]:
         pairs = zip(self.timing.steps, self.timing.paces, strict=True)
-        return statistics.median(at_pace(seconds, pace, self.common_pace or pace) for seconds, pace in pairs)
+        return [at_pace(seconds, pace, self.common_pace or pace) for seconds, pace in pairs]
+
+    @property
+    def step_seconds(self) -> float:
+        return statistics.median(self.scaled_steps)
 
 
 def with_flags(arguments: list[str], values: dict[str, int]) -> list[str]:

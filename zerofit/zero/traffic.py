@@ -54,8 +54,9 @@ def _gradients(plan: Plan, flat: FlatPlan, traffic: Traffic, has_host_tier: bool
     wide, wire = policy.master_dtype(flat.dtype).itemsize, policy.wire_dtype_for(flat.dtype).itemsize
     moves = traffic.per_pass if policy.shard_gradients else traffic.once
     _collective(moves, "reduce", flat, wire)
-    moves["copy"] += layout.shard_size * (wire + 2 * wide)
-    traffic.per_pass["copy"] += layout.size * (flat.dtype.itemsize + (wire if policy.shard_gradients else 2 * wide))
+    moves["copy"] += layout.size * wire * plan.needs_inbox + layout.shard_size * (wire + 2 * wide)
+    # A sharded gradient waits and is then copied to be sent. A whole one is added up while it is still in the cache.
+    traffic.per_pass["copy"] += layout.size * (flat.dtype.itemsize + wire if policy.shard_gradients else 2 * wide)
     # Each pass reads the sum so far and writes it back. The first has nothing to read.
     _fetch(traffic.per_pass, policy.gradient_tier, 2 * layout.shard_size * wide, has_host_tier)
     _fetch(traffic.once, policy.gradient_tier, -layout.shard_size * wide, has_host_tier)
