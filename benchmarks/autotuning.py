@@ -4,11 +4,16 @@ python benchmarks/autotuning.py [--only gpt] [--reuse-sweep]
 """
 
 import argparse
+import contextlib
 import dataclasses
+import itertools
 import operator
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,9 +76,17 @@ def tune(name: str, limit: int, folder: Path) -> Search:
 
 
 def side_by_side(name: str, search: Search, candidates: list[Candidate]) -> list[list[float]]:
-    configs = [with_candidate(search.base, candidate, RANKS, search.survey.swap_folder) for candidate in candidates]
-    job = {"ranks": RANKS, "device": "cpu", "workload": name, "configs": configs}
-    return list(run_job("tuning_duel.py", job, {}).values())
+    def contend(place: int) -> list[float]:
+        config = with_candidate(search.base, candidates[place], RANKS, str(Path.cwd()))
+        job = {"ranks": RANKS, "device": "cpu", "workload": name, "config": config, "pipes": pipes}
+        return list(run_job("tuning_duel.py", job | {"places": [place, (place + 1) % count]}, {})["seconds"])
+
+    count = len(candidates)
+    with tempfile.TemporaryDirectory() as pipes, ThreadPoolExecutor(count) as threads, contextlib.ExitStack() as exits:
+        for place, rank in itertools.product(range(count), range(RANKS)):
+            os.mkfifo(pipe := Path(pipes, f"{place}-{rank}"))
+            exits.callback(os.close, os.open(pipe, os.O_RDWR))  # or a token would go with the job that left it
+        return list(threads.map(contend, range(count)))
 
 
 def judge(name: str, search: Search, swept: dict[Candidate, Trial]) -> list[object]:

@@ -1,30 +1,43 @@
-"""One rank of benchmarks/autotuning.py's comparison: an engine for each config, taking turns step by step."""
+"""One rank of one contender in benchmarks/autotuning.py's comparison.
 
-import functools
-from typing import Any
+The contenders are separate jobs, since one heap would change their page faults. They take turns step by step, passing
+a token round a ring of pipes, so that a slow minute hits all alike.
+"""
+
+import os
+import select
+import time
+from pathlib import Path
 
 import torch
-from measuring import alternate, finish_job, join_job
-from tuning_workloads import WORKLOADS, Workload
+from measuring import finish_job, join_job
+from tuning_workloads import WORKLOADS
 
 import zerofit
 
-STEPS = 25
+WARM_UP, STEPS = 2, 20
 
 
-def step(engine: zerofit.Engine, workload: Workload) -> None:
-    for _ in range(engine.gradient_accumulation_steps()):
-        engine.backward(workload.loss(engine, *workload.sample(engine.train_micro_batch_size_per_gpu())))
-        engine.step()
-
-
-def stepper(name: str, config: dict[str, Any]) -> Any:
+def main() -> None:
+    job, _ = join_job()
     torch.manual_seed(0)
-    workload = WORKLOADS[name]()
-    return functools.partial(step, zerofit.initialize(workload.model, config), workload)
+    workload = WORKLOADS[job["workload"]]()
+    engine = zerofit.initialize(workload.model, job["config"])
+    mine, following = (os.open(Path(job["pipes"], f"{place}-{engine.rank}"), os.O_RDWR) for place in job["places"])
+    seconds = []
+    for turn in range(WARM_UP + STEPS + 1):  # in the last, others are already exiting
+        if turn or job["places"][0]:
+            if not select.select([mine], [], [], 300)[0]:
+                raise SystemExit("Another contender has stopped.")
+            os.read(mine, 1)
+        start = time.perf_counter()
+        for _ in range(engine.gradient_accumulation_steps()):
+            engine.backward(workload.loss(engine, *workload.sample(engine.train_micro_batch_size_per_gpu())))
+            engine.step()
+        seconds.append(time.perf_counter() - start)
+        os.write(following, b".")
+    finish_job(job, {"seconds": seconds[WARM_UP:-1]})
 
 
 if __name__ == "__main__":
-    job, _ = join_job()
-    steppers = {str(index): stepper(job["workload"], config) for index, config in enumerate(job["configs"])}
-    finish_job(job, alternate(steppers, STEPS))
+    main()

@@ -2,15 +2,17 @@
 
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from zerofit import ConfigError
+from zerofit import ConfigError, ZerofitError
 from zerofit.autotuning.candidates import all_shardings, candidate_in, with_sharding
 from zerofit.autotuning.conclusion import best_settings, why_nothing_won
 from zerofit.autotuning.findings import Activations, Calibration, Findings, Pass, Peak, Rates, Survey, Timing
+from zerofit.autotuning.record import Files
 from zerofit.autotuning.report import report
 from zerofit.autotuning.search import Search
 from zerofit.autotuning.space import candidates_of, read_fixes
@@ -186,3 +188,13 @@ def test_trial_on_a_machine_that_has_slowed_down_does_not_lose_for_that(cluster)
     delayed = replace(fast, findings=replace(fast.findings, timing=replace(fast.timing, steps=steps, paces=[1.8])))
     assert delayed.step_seconds > slow.step_seconds
     assert replace(delayed, common_pace=1.0).step_seconds == pytest.approx(fast.step_seconds, rel=0.02)
+
+
+def test_record_of_format_1_still_opens_and_a_newer_or_damaged_one_is_refused(tmp_path):
+    record = Files(Path(__file__).parent / "fixtures/format1.json").unfinished("a digest")
+    winner = Search(record.trials, {}, 760 * 2**20).winner
+    assert str(winner.candidate) == "stage 1, optimizer on disk, no shared memory, micro-batch 8 x 1"
+    for text, says in (('{"format": 2}', "from a newer zerofit"), ('{"format": 1, "tri', "not a record of trials")):
+        (tmp_path / "best.trials.json").write_text(text)
+        with pytest.raises(ZerofitError, match=says):
+            Files(tmp_path / "best.json").unfinished("a digest")

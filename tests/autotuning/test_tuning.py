@@ -219,3 +219,15 @@ def test_other_engines_get_only_the_tuned_sections(script, autotune, forked_laun
     assert (
         not load_config("best.sections.json").optimizer and load_config("best.sections.json").batch_sizes(2).micro == 8
     )
+
+
+def test_host_offload_is_profiled_and_tried_where_the_host_is_a_tier(script, autotune, forked_launches):
+    gpu = "from tests.support.tiers import play_a_gpu\nplay_a_gpu()"
+    fp16 = (
+        'config["fp16"] = {"enabled": True, "auto_cast": True, "initial_scale_power": 24, "hysteresis": 1}\nsteps = 60'
+    )
+    flags = "--fix=offload_optimizer=cpu", "--fix=offload_param=cpu", "--fix=micro_batch=8", "--fix=prefetch_units"
+    assert autotune(*flags, "--fix=recomputation=1", script(SETUP, gpu, fp16, START, FOLLOWS))[0] == 0
+    profile, trial = recorded_trials()
+    assert profile["findings"]["calibration"]["rates"]["seconds"]["host"] > 0 and profile["findings"]["passes"]
+    assert trial["result"] == "ok" and load_config("best.json").zero_optimization.offload_param.device == "cpu"

@@ -1,3 +1,4 @@
+import time
 from unittest import mock
 
 import pytest
@@ -6,7 +7,9 @@ from tests.support.models import Weights
 from tests.support.parity import Case, every_stage, start_case, train_engine
 from tests.support.ranks import start
 from tests.support.transports import TRANSPORTS
-from zerofit.comm import bootstrap, control
+from zerofit import ZerofitError
+from zerofit.comm import bootstrap, control, world
+from zerofit.comm.link import Link
 from zerofit.comm.script import write_script
 
 
@@ -29,6 +32,21 @@ def test_steady_step_talks_no_more_for_a_deep_model_than_for_a_shallow_one(two, 
         return exchange.call_count - 1  # one is full_state_dict()'s
 
     assert two.run(lambda rank: [exchanges(rank, depth) for depth in (3, 20)]) == [[5 if stage == 3 else 3] * 2] * 2
+
+
+def test_no_rank_can_refuse_and_hang_up_before_the_others_have_connected(two, tmp_path):
+    def connect_slowly(timeout):
+        link = Link(timeout)
+        time.sleep(0.3 * link.rank)
+        (tmp_path / f"connected{link.rank}").touch()
+        return link
+
+    def run(rank):
+        with mock.patch.object(world, "Link", connect_slowly), pytest.raises(ZerofitError, match="but got a str"):
+            start("no model", {})
+        return len(list(tmp_path.iterdir()))
+
+    assert two.run(run) == [2, 2]
 
 
 def test_script_moves_gathers_ahead_and_leaves_reductions():
