@@ -1,6 +1,7 @@
 """The search on simulated GPUs, whose truth differs from what the profile measures."""
 
 import random
+import statistics
 from dataclasses import replace
 from pathlib import Path
 
@@ -193,8 +194,19 @@ def test_trial_on_a_machine_that_has_slowed_down_does_not_lose_for_that(cluster)
 def test_record_of_format_1_still_opens_and_a_newer_or_damaged_one_is_refused(tmp_path):
     record = Files(Path(__file__).parent / "fixtures/format1.json").unfinished("a digest")
     winner = Search(record.trials, {}, 760 * 2**20).winner
-    assert str(winner.candidate) == "stage 1, optimizer on disk, no shared memory, micro-batch 8 x 1"
+    assert str(winner.candidate) == "stage 3, no shared memory, micro-batch 8 x 1"
     for text, says in (('{"format": 2}', "from a newer zerofit"), ('{"format": 1, "tri', "not a record of trials")):
         (tmp_path / "best.trials.json").write_text(text)
         with pytest.raises(ZerofitError, match=says):
             Files(tmp_path / "best.json").unfinished("a digest")
+
+
+def test_time_that_the_script_spends_elsewhere_is_not_blamed_on_a_rate():
+    class SlowLoader(Cluster):
+        def seconds(self, candidate):
+            step, update = super().seconds(candidate)
+            return step + 20, update
+
+    search = (cluster := SlowLoader()).search(140 * GIB)
+    errors = [abs(search.time.seconds(c).mean / cluster.seconds(c)[0] - 1) for c in search.candidates]
+    assert statistics.median(errors) < 0.1 and search.cost(search.winner) <= search.cost(search.trials[0])

@@ -212,6 +212,12 @@ def test_deepspeeds_flag_and_section_are_understood(script, forked_launches, cap
     assert subprocess.run(["sh", "-n", "autotuning_results/ds_config_optimal.command.sh"]).returncode == 0
 
 
+def test_size_that_the_model_cannot_take_is_left_out_of_the_replay(script, autotune, forked_launches):
+    norm = "model.blocks[0].append(nn.BatchNorm1d(width))\nconfig['train_micro_batch_size_per_gpu'] = 4"
+    assert autotune(script(SETUP, norm, "tuning['tuner_num_trials'] = 1", START, FOLLOWS))[0] == 0
+    assert {size for size, *_ in recorded_trials()[0]["findings"]["passes"]} == {2, 4, 8}
+
+
 def test_other_engines_get_only_the_tuned_sections(script, autotune, forked_launches):
     reference = 'reference = zerofit.initialize(Model(width).requires_grad_(False), {"train_batch_size": 16})'
     code, out, _ = autotune(*TWO_SIZES, script(SETUP, reference, START, FOLLOWS))

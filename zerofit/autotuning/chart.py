@@ -75,10 +75,11 @@ def chart(search: Search) -> str:
 
     parts = list(_frame(x, y, search.limit, "samples" if search.survey.candidate.micro_batch else "micro-batches"))
     parts += [dot("untried", point, 3, candidate) for candidate, point in untried.items()]
+    for number, guess in before.items():
+        *_, point = ran[number]
+        parts.append(f'<path class="miss" d="M{x(guess[0])} {y(guess[1])}L{x(point[0])} {y(point[1])}"/>')
+        parts.append(dot("before", guess, 4, f"predicted for trial {number}"))
     for number, (trial, candidate, point) in sorted(ran.items(), key=lambda entry: entry[1][0] is search.winner):
-        if guess := before.get(number):
-            parts.append(f'<path class="miss" d="M{x(guess[0])} {y(guess[1])}L{x(point[0])} {y(point[1])}"/>')
-            parts.append(dot("before", guess, 4, f"predicted for trial {number}"))
         parts.append(dot("winner" if trial is search.winner else "ran", point, 9, candidate))
         parts.append(f'<text class="number" x="{x(point[0])}" y="{y(point[1])}" dy="4">{number}</text>')
     opening = f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="throughput against memory">'

@@ -13,7 +13,6 @@ from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.trials import Trial
 from zerofit.errors import size_text
 
-HEADER = ("trial", "config", "step, predicted", "measured", "peak, predicted", "measured", "outcome")
 _STYLES = {"ok": "green", "out of memory": "yellow", "error": "red", "time-out": "red"}
 
 
@@ -27,6 +26,7 @@ def _row(number: int, candidate: Candidate | None, seconds: float | None, peak: 
 
 
 def row_of(number: int, trial: Trial) -> list[str]:
+    """The number, the config, the step and the peak, each as predicted and as measured, and the outcome."""
     row = _row(number, trial.candidate, trial.predicted_seconds, trial.predicted_peak)
     row[3] = seconds_text(trial.step_seconds) if trial.findings.timing else ""
     row[5] = ("" if trial.findings.timing else "over ") + size_text(trial.peak) if trial.peak else ""
@@ -80,14 +80,10 @@ class Display:
     def _draw(self) -> None:
         if not self._console.is_terminal or not (self._trials or self._running):
             return
-        table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-        for index, title in enumerate(HEADER):
-            table.add_column(
-                title.replace(", ", "\n"), justify="right" if 1 < index < 6 else "left", no_wrap=index != 1
-            )
-        for number, trial in enumerate(self._trials, 1):
-            *cells, result = row_of(number, trial)
-            table.add_row(*cells, Text(result, _STYLES[trial.result]))
-        if self._running:
-            table.add_row(*self._running, style="dim")
+        table = Table("", "config", "step\n(predicted)", "peak\n(predicted)", "outcome", box=box.SIMPLE_HEAD)
+        rows = [(row_of(number, trial), _STYLES[trial.result]) for number, trial in enumerate(self._trials, 1)]
+        for (number, name, *figures, result), style in rows + ([(self._running, "dim")] if self._running else []):
+            pairs = zip(figures[1::2], figures[::2], strict=True)
+            cells = (Text.assemble(real, (f"\n({guess})" * bool(guess), "dim")) for real, guess in pairs)
+            table.add_row(number, name, *cells, Text(result, style))
         self._live.update(table, refresh=True)

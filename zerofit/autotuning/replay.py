@@ -1,6 +1,6 @@
 """Runs the model on more or fewer copies of a batch that the script gave it, to time other micro-batch sizes."""
 
-import itertools
+import contextlib
 import statistics
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -16,7 +16,7 @@ from zerofit.engine.recomputation import recompute_blocks
 from zerofit.zero.hooks import tensors_in
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
-_REPEATS = 3
+_MEETING, _REPEATS = "the profile", 3
 
 
 def _resized(inputs: Inputs, given: int, wanted: int) -> Inputs | None:
@@ -41,31 +41,43 @@ def _one_pass(engine: Engine, inputs: Inputs) -> None:
         losses[0].backward()
 
 
+def _warms_up(engine: Engine, inputs: Inputs) -> bool:
+    """False for a size that the model cannot take, as batch normalisation cannot take one sample."""
+    model, has_run = insides_of(engine).model, False
+    with contextlib.suppress(Exception):
+        _one_pass(engine, inputs)
+        has_run = True
+    return all(model.meet(_MEETING, has_run).values())
+
+
 def _time_a_pass(engine: Engine, inputs: Inputs, gauge: Gauge, wanted_pace: float) -> float:
-    model, runs = insides_of(engine).model, []
-    for _ in range(1 + _REPEATS):
+    def slowest(seconds: float) -> list[float]:
+        ranks = insides_of(engine).model.meet(_MEETING, [seconds, gauge.pace(seconds)]).values()
+        return list(map(max, zip(*ranks, strict=True)))
+
+    scaled, (_, before) = [], slowest(0.1)
+    for _ in range(_REPEATS):
         start = gauge.now()
         _one_pass(engine, inputs)
-        seconds = gauge.now() - start
-        runs.append([*map(max, zip(*model.meet("the profile", [seconds, gauge.pace(seconds)]).values(), strict=True))])
-    pairs = itertools.pairwise(runs)  # the first only warms up
-    return statistics.median(
-        at_pace(seconds, (before + after) / 2, wanted_pace) for (_, before), (seconds, after) in pairs
-    )
+        seconds, after = slowest(gauge.now() - start)
+        scaled.append(at_pace(seconds, (before + after) / 2, wanted_pace))
+        before = after
+    return statistics.median(scaled)
 
 
 def replay(
     engine: Engine, inputs: Inputs, sizes: list[int], fits: Callable[[int, bool], bool], gauge: Gauge, pace: float
 ) -> Iterator[Pass]:
-    """Call it on every rank. It stops at the first size that any rank cannot run, and spoils the gradients."""
+    """Call it on every rank. It spoils the gradients."""
     model, given = insides_of(engine).model, engine.train_micro_batch_size_per_gpu()
     for size in sizes:
         resized = _resized(inputs, given, size)
-        if not all(model.meet("the profile", resized is not None).values()) or not resized:
+        if not all(model.meet(_MEETING, resized is not None).values()) or not resized:
             return
         for recomputes in (False, True)[: 1 + (len(model.units) > 1)]:
             if not fits(size, recomputes):
                 continue
             recompute_blocks(model, float(recomputes))
             gauge.release()
-            yield Pass(size, recomputes, _time_a_pass(engine, resized, gauge, pace))
+            if _warms_up(engine, resized):
+                yield Pass(size, recomputes, _time_a_pass(engine, resized, gauge, pace))

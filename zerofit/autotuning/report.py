@@ -7,7 +7,7 @@ from html import escape
 from zerofit.autotuning import conclusion
 from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.chart import chart
-from zerofit.autotuning.display import HEADER, row_of, seconds_text
+from zerofit.autotuning.display import row_of, seconds_text
 from zerofit.autotuning.search import Search
 from zerofit.errors import size_text
 
@@ -35,6 +35,7 @@ _LEGEND = (
     "Numbers are trials as measured, and the winner is green. A ring is what was predicted before that trial. Grey "
     "dots are the predictions for candidates that did not run."
 )
+_HEADER = ("trial", "config", "step, predicted", "measured", "peak, predicted", "measured", "outcome")
 _SHOWN_CANDIDATES = 15
 
 
@@ -56,7 +57,7 @@ def _folded(summary: str, content: str) -> str:
 
 def _trials(search: Search) -> str:
     numbered = list(enumerate(search.trials, 1))
-    table = _table(HEADER, ((row_of(*each), each[1] is search.winner) for each in numbered), range(2, 6))
+    table = _table(_HEADER, ((row_of(*each), each[1] is search.winner) for each in numbered), range(2, 6))
     failed = [(number, trial) for number, trial in numbered if trial.result != "ok"]
     return table + "".join(_folded(f"Trial {n}: {t.cause}", _tag("pre", t.output or "No output.")) for n, t in failed)
 

@@ -1,13 +1,14 @@
 """Decides, from the trials so far, what to try next, what has won, and why the others lost. It launches nothing."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
 
 from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.memory_model import MemoryModel
 from zerofit.autotuning.space import Fixes, base_of, candidates_of
-from zerofit.autotuning.time_model import NOISE, TimeModel
+from zerofit.autotuning.time_model import NOISE, TimeModel, noise_of
 from zerofit.autotuning.trials import Trial
 from zerofit.errors import size_text
 
@@ -16,8 +17,12 @@ _CREEP_OF_ACTIVATIONS, _CREEP_OF_ALL = 0.1, 0.01
 
 
 def _traits(candidate: Candidate) -> set[tuple[str, object]]:
-    batch = {("micro_batch", candidate.micro_batch), ("recomputes", candidate.recomputation > 0)}
-    return {*asdict(candidate.sharding).items(), *batch}
+    """What could make a script fail. A feature that is off cannot."""
+    traits = asdict(candidate.sharding) | {
+        "micro_batch": candidate.micro_batch,
+        "recomputes": candidate.recomputation > 0,
+    }
+    return {(name, value) for name, value in traits.items() if value is not False and value != "none"}
 
 
 class Search:
@@ -64,15 +69,26 @@ class Search:
         assert trial.candidate
         return self._with_creep(trial.candidate, trial.timing.steady_peak) <= self.limit
 
+    def _is_as_fast(self, trial: Trial, other: Trial) -> bool:
+        """Within two standard deviations, and never slower than a starting config that could win."""
+        if self.trials[0] in self._eligible and self.cost(trial) > self.cost(self.trials[0]):
+            return False
+        noise = math.hypot(*(noise_of(each) / each.step_seconds for each in (trial, other)))
+        return self.cost(trial) <= (1 + 2 * noise) * self.cost(other)
+
+    @functools.cached_property
+    def _eligible(self) -> list[Trial]:
+        """One that is close to the limit can win only if no other has fitted."""
+        ran = [t for t in self.trials if t.result == "ok" and t.peak <= self.limit and t.candidate in self.candidates]
+        return [trial for trial in ran if self.has_margin(trial)] or ran
+
     @functools.cached_property
     def winner(self) -> Trial | None:
-        """One that is close to the limit wins only if no other has fitted. The models settle what noise leaves open."""
-        ran = [t for t in self.trials if t.result == "ok" and t.peak <= self.limit and t.candidate in self.candidates]
-        ran = [trial for trial in ran if self.has_margin(trial)] or ran
-        fastest = min(ran, key=self.cost, default=None)
+        """The models settle what the noise leaves open."""
+        fastest = min(self._eligible, key=self.cost, default=None)
         if not fastest or not self.is_calibrated:
             return fastest
-        close = {t.candidate: t for t in ran if t.candidate and self.cost(t) <= (1 + 2 * NOISE) * self.cost(fastest)}
+        close = {t.candidate: t for t in self._eligible if t.candidate and self._is_as_fast(t, fastest)}
         return close[min(close, key=self._cost_of)]
 
     def lacks_room(self, candidate: Candidate) -> str | None:
@@ -113,7 +129,7 @@ class Search:
 
     def _cost_of(self, candidate: Candidate, hope: float = 0.0) -> float:
         mean, deviation = self.time.seconds(candidate)
-        return (mean - hope * deviation) / self._work(candidate)
+        return (mean - hope * min(deviation, mean / 10)) / self._work(candidate)
 
     def _could_win(self, candidate: Candidate) -> bool:
         """By more than the noise, if the models are off by two standard deviations in its favour."""

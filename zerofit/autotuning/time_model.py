@@ -24,6 +24,7 @@ _DOUBTS = {
     "update": 1.0,
     "rebinds": 0.7,
 }
+_COMPUTE_DOUBT = 0.2
 # Ranks that meet in every block wait for the slowest each time. This is that time, as a share of the computation.
 _WAITING = {"cpu": 0.08, "cuda": 0.01}
 # Where nothing could be replayed: a second forward is a third of a pass, and a pass costs a sample more than it has.
@@ -67,6 +68,10 @@ class TimeModel:
         self._rates, self._profiled = profile.findings.calibration.rates, profile.candidate
         self._waiting = _WAITING[survey.device]
         self._curves = self._compute_curves(profile)
+        # What the replay cannot account for is the script's own work, such as loading data. No rate may take the blame.
+        self._unexplained = 0.0
+        self._unexplained = max(profile.step_seconds - (1 + _COMPUTE_DOUBT) * self._prior(self._profiled).value, 0.0)
+        self._as_profiled = profile.step_seconds / self._prior(self._profiled).value
         observations = []
         for trial in trials:
             if trial.candidate and trial.findings.timing:
@@ -136,7 +141,8 @@ class TimeModel:
         profiled = self._footprints[self._profiled.sharding]
         for name, amount in self._moving(profiled, profiled.per_pass, plain + again).doubts.items():
             time.doubt(name, -passes * amount)
-        time.add("compute", passes * plain, 0.2)
+        time.add("compute", passes * plain, _COMPUTE_DOUBT)
+        time.add("the script", self._unexplained * candidate.samples / self._profiled.samples, 0.5)
         time.add("recomputation", passes * again, 0.25)
         time.doubt("recomputing at all", 0.02 * passes * plain * share)
         time.doubt(f"micro-batch {size}", (0.05 if size <= max(self._curves[False]) < 2**20 else 0.1) * passes * plain)
@@ -146,7 +152,8 @@ class TimeModel:
     def seconds(self, candidate: Candidate) -> Estimate:
         prior = self._prior(candidate)
         mean, deviation = self._refit.estimate(prior)
-        return Estimate(max(mean, prior.value / 10), deviation)
+        # Far from the trials, a linear correction can make a part cost less than nothing.
+        return Estimate(max(mean, prior.value * min(self._as_profiled, 1) / 2), deviation)
 
     def lead(self, candidate: Candidate, other: Candidate, ratio: float) -> Estimate:
         """`ratio` times the other's time, less the candidate's. What the two share does not make it less sure."""
