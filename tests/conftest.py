@@ -25,13 +25,13 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a large matrix, it keeps stage 3 on the transport that GPUs get, and a fixed third of the rest."""
+    """Of a large matrix, it keeps stage 3 on the transport that GPUs get, and a fixed fifth of the rest."""
     sizes = Counter(item.function for item in items)
 
     def is_kept(item):
         values = item.callspec.params if sizes[item.function] >= LARGE_MATRIX else {}
         is_hardest = (values.get("stage"), values.get("transport")) == (3, BOTH_KINDS[0])
-        return "stage" not in values or is_hardest or not zlib.crc32(item.name.encode()) % 3
+        return "stage" not in values or is_hardest or not zlib.crc32(item.name.encode()) % 5
 
     if not config.getoption("--whole-matrix"):
         config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
@@ -39,6 +39,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_configure(config):
+    os.environ["GENERATED_MODELS"] = "150" if config.getoption("--whole-matrix") else "60"
     if DEVICE == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

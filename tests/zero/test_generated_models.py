@@ -1,5 +1,6 @@
 """Random models and policies against plain PyTorch."""
 
+import os
 import random
 from functools import partial
 
@@ -65,7 +66,7 @@ def build(tree, made):
     return leaf
 
 
-@settings(max_examples=150, suppress_health_check=list(HealthCheck))
+@settings(max_examples=int(os.environ["GENERATED_MODELS"]), suppress_health_check=list(HealthCheck))
 @given(
     blocks=st.lists(trees, min_size=2, max_size=5),
     how=st.sampled_from(HOW),
