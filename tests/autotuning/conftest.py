@@ -21,6 +21,8 @@ def forked_launches(monkeypatch, tmp_path):
     def launch(job, sink):
         output, folder = tmp_path / f"output{len(jobs)}", Path.cwd()
         jobs.append(job)
+        if job.log_dir:
+            job.log_dir.mkdir(parents=True)
 
         def run(_rank):
             os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT | os.O_APPEND), 1)

@@ -8,6 +8,7 @@ import pytest
 
 from tests.autotuning.conftest import recorded_trials
 from zerofit.autotuning import trials
+from zerofit.autotuning.search import Search
 from zerofit.cli.main import main
 from zerofit.config import load_config
 from zerofit.launcher.verdict import Outcome
@@ -118,15 +119,16 @@ def test_trials_keep_no_checkpoints_and_one_that_raises_does_not_end_the_search(
         """
         assert engine.load_checkpoint("saves") == (None, None) and os.environ["WANDB_MODE"] == "disabled"
         engine.save_checkpoint("saves"), engine.export("exported")
-        if engine.train_micro_batch_size_per_gpu() == 8:
+        if os.path.exists("logs/trial2") and not os.path.exists("logs/trial3"):
             raise KeyError("too large for me")
         """,
         FOLLOWS,
     )
     Path("saves").mkdir()
     Path("saves/latest").write_text("absent")
-    code, out, _ = autotune("--fix=micro_batch=2,8", *TWO_SIZES[1:], path)
-    assert code == 0 and "Trial 2: KeyError: 'too large for me'" in out and "Best: stage 0, micro-batch 2 x 4" in out
+    code, out, _ = autotune("--log-dir=logs", "--fix=micro_batch=2,8", *TWO_SIZES[1:], path)
+    assert code == 0 and "Trial 2: KeyError: 'too large for me'" in out
+    assert load_config("best.json").train_micro_batch_size_per_gpu == recorded_trials()[2]["candidate"]["micro_batch"]
     assert [trial["result"] for trial in recorded_trials()] == ["ok", "error", "ok"]
     assert "Traceback" in recorded_trials()[1]["output"] and "too large for me" in Path("best.report.html").read_text()
     assert [file.name for file in Path("saves").iterdir()] == ["latest"] and not Path("exported").exists()
@@ -185,6 +187,7 @@ def test_automatic_micro_batching_stays_automatic_and_starts_from_the_winner(scr
 
 
 def test_interrupted_search_resumes_unless_the_script_has_changed(script, autotune, forked_launches, monkeypatch):
+    monkeypatch.setattr(Search, "_could_win", lambda *_: True)  # whatever the timings
     launch, stops = trials.launch, [Outcome(1, "", "deadline"), Outcome(130, "", "signal")]
     monkeypatch.setattr(trials, "launch", lambda *each: stops.pop() if forked_launches and stops else launch(*each))
     arguments = ["--fix=micro_batch=1,8", *TWO_SIZES[1:], script(SETUP, START, FOLLOWS)]
