@@ -9,6 +9,7 @@ from typing import Any
 from zerofit.config import Config
 from zerofit.config.batch import BATCH_KEYS
 from zerofit.config.loading import settings_of
+from zerofit.config.zero import lowest_stage
 
 _DEVICES = ("none", "cpu", "nvme")
 TUNED_KEYS = (*BATCH_KEYS, "zero_optimization", "activation_checkpointing", "communication")
@@ -64,7 +65,7 @@ def all_shardings(prefetches: Iterable[int]) -> Iterator[Sharding]:
     for optimizer, weights, shared, stage, prefetch in itertools.product(
         _DEVICES, _DEVICES, (True, False), range(4), dict.fromkeys(prefetches)
     ):
-        if stage >= (3 if weights != "none" else optimizer != "none"):
+        if stage >= lowest_stage(optimizer, weights):
             yield Sharding(stage, optimizer, weights, prefetch, shared)
 
 

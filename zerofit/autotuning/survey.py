@@ -74,9 +74,11 @@ def survey(
     folder, kind = swap_folder_for(base, order), world.device.type
     prefetches = 1, 0, 2, base.zero_optimization.prefetch_units, *(base.autotuning.candidates.prefetch_units or ())
     streams = all(map(steps_in_parts, sizing.reaches))
+    # A search keeps only the base's survey, and a profile reads its own. Other trials need no footprints.
+    shardings = all_shardings((*prefetches, *order.prefetches)) if order.profile or not order.candidate else ()
     footprints = [
         (sharding, footprint_of(parts, validate(with_sharding(base, sharding, folder), base.source)))
-        for sharding in all_shardings((*prefetches, *order.prefetches))
+        for sharding in shardings
         if streams or sharding.offload_optimizer != "nvme"
     ]
     own = sum(p.nbytes for p in sizing.model.parameters() if p.device.type == kind and p.layout is torch.strided)

@@ -16,6 +16,11 @@ def _stage3_hint(name: str, why_unused: str) -> Any:
     return hint(why_unused, f"stage3_{name}", name)
 
 
+def lowest_stage(offload_optimizer: str, offload_param: str) -> int:
+    """That can offload to these devices."""
+    return 3 if offload_param != "none" else int(offload_optimizer != "none")
+
+
 class ZeroConfig(Section):
     stage: Whole = Field(
         0,
@@ -62,11 +67,6 @@ class ZeroConfig(Section):
         return OffloadConfig(device="cpu") if older else self.offload_optimizer
 
     @property
-    def lowest_stage(self) -> int:
-        """That can have this offload."""
-        return 3 if self.offload_param.device != "none" else int(self.optimizer_offload.device != "none")
-
-    @property
     def swap_folder(self) -> Path | None:
         return next(iter(self._swap_folders()), None)
 
@@ -77,10 +77,10 @@ class ZeroConfig(Section):
     @model_validator(mode="after")
     def _offload_needs_shards(self) -> "ZeroConfig":
         for key, section, least in (
-            ("offload_optimizer", self.optimizer_offload, 1),
-            ("offload_param", self.offload_param, 3),
+            ("offload_optimizer", self.optimizer_offload, lowest_stage(self.optimizer_offload.device, "none")),
+            ("offload_param", self.offload_param, lowest_stage("none", self.offload_param.device)),
         ):
-            if section.device != "none" and self.stage < least and "stage" not in self.unfilled:
+            if self.stage < least and "stage" not in self.unfilled:
                 raise BadKey(f"{key}.device", section.device, f"That needs stage {least} or higher, not {self.stage}.")
         if len(self._swap_folders()) > 1:
             raise BadKey(

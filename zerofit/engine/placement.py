@@ -9,7 +9,7 @@ from torch import Tensor
 from zerofit.comm.world import World
 from zerofit.config import Config
 from zerofit.config.offload import OffloadConfig
-from zerofit.config.zero import ZeroConfig
+from zerofit.config.zero import ZeroConfig, lowest_stage
 from zerofit.device import Device
 from zerofit.engine.sizing import Sizing
 from zerofit.errors import ConfigError, ZerofitError
@@ -71,7 +71,7 @@ def with_lowest_stage(config: Config, sizing: Sizing, room: fit.Room, world: Wor
     zero, plan = config.zero_optimization, sizing.plan(config)
     unfilled = tuple(name for name in zero.unfilled if name != "stage")
     staged = [_with(config, zero.model_copy(update={"stage": stage, "unfilled": unfilled})) for stage in range(4)]
-    stages = range(zero.lowest_stage, 3)
+    stages = range(lowest_stage(zero.optimizer_offload.device, zero.offload_param.device), 3)
     fitting = (stage for stage in stages if not room.shortage(sizing.bytes_of(sizing.replan(plan, staged[stage]))))
     return staged[max(world.sequencer.meet("zerofit.initialize()", next(fitting, 3)).values())]
 
