@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test pytest test-gpu lint bench bench-autotune docs
+.PHONY: demo test pytest test-gpu lint bench bench-autotune compare-deepspeed docs
 
 demo: .venv/core
 	$(BIN)/zerofit launch --num-procs 2 examples/pretrain_gpt.py
@@ -32,6 +32,10 @@ bench: .venv/bench
 
 bench-autotune: .venv/dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/autotuning.py
+
+compare-deepspeed: .venv/dev .venv/bench
+	$(BIN)/pytest -q tests/against_deepspeed
+	$(BIN)/python benchmarks/migration.py
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -31,6 +31,8 @@ _show_stack_on_request()  # here, because a script can stall long before `initia
 
 
 def __getattr__(name: str) -> Any:
+    if name == "compat":
+        return import_module("zerofit.compat")
     if name not in _HOMES:
         raise AttributeError(f"module 'zerofit' has no attribute {name!r}")
     return getattr(import_module(f"zerofit.{_HOMES[name]}"), name)

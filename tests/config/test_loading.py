@@ -89,7 +89,10 @@ def test_file_reads_as_the_clean_one_does(file, spelling):
         ('{"gradient_clipping": "nan"}', "gradient_clipping is"),
         ('{"bf16": {"enabled": "maybe"}}', 'bf16.enabled is "maybe". Use true or false'),
         ('{"bf16": {}, "bfloat16": {}}', "It is another name for bf16"),
-        ('{"optimizer": {"type": "Adom"}}', 'optimizer.type is "Adom". Use one of Adam, AdamW, SGD'),
+        (
+            '{"optimizer": {"type": "Adom"}}',
+            'optimizer.type is "Adom". zerofit does not offer this. Use one of Adam, AdamW',
+        ),
         ('{"optimizer": {"params": {}}}', "optimizer.type is missing"),
         ('{"optimizer": {"type": "SGD", "params": {"betas": 1}}}', "optimizer.params.betas is not a known key"),
         ('{"optimizer": {"type": "Adam", "params": {"lr": -1}}}', "optimizer.params.lr is -1"),
@@ -178,3 +181,24 @@ def test_schema_accepts_good_configs_and_marks_bad_ones():
 
 def test_config_reference_is_current():
     assert (REPOSITORY / "docs/config-reference.md").read_text() == reference.markdown(), "run `make docs`"
+
+
+def test_a_section_is_off_when_every_switch_inside_it_is():
+    part = {"shared_parameters": {"enabled": False, "rounding": "nearest"}, "different_groups": {"one": {"bits": 8}}}
+    assert not load_config({"compression_training": {"weights": part}, "steps_per_print": float("inf")}).notices()
+    with pytest.raises(ConfigError, match=r"compression_training is .* does not offer"):
+        load_config({"compression_training": {"weights": part, "pruning": {"enabled": True}}})
+
+
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"managed_gradient_accumulation": False}, "managed_gradient_accumulation is false"),
+        ({"gradient_allreduce_op": "sum"}, 'gradient_allreduce_op is "sum"'),
+        ({"hybrid_engine": {"enabled": True}}, "hybrid_engine is"),
+        ({"optimizer": {"type": "OneBitAdam"}}, 'optimizer.type is "OneBitAdam"'),
+    ],
+)
+def test_a_deepspeed_feature_that_is_asked_for_is_refused_by_name(settings, named):
+    with pytest.raises(ConfigError, match=f"{named}.*does not offer"):
+        load_config(settings)

@@ -156,3 +156,19 @@ def test_fp16_train_batch_does_not_overflow_on_large_token_counts(two, transport
         assert engine.full_state_dict()["a"].tolist() == pytest.approx([1 - 5] * 100, rel=1e-3)
 
     two.run(run)
+
+
+@pytest.mark.parametrize(
+    ("kind", "patterns", "kept"),
+    [("bf16", "auto", ["gate"]), ("fp16", None, ["gate", "sink"]), ("bf16", ["in", "absent"], ["sink", "plain"])],
+)
+def test_what_a_hugging_face_model_names_stays_fp32(one, kind, patterns, kept):
+    class Naming(Weights):
+        _keep_in_fp32_modules_strict, _keep_in_fp32_modules = ("gate",), ("sink",)
+
+    def in_fp32(_rank):
+        config = {kind: {"enabled": True}, "data_types": {"keep_in_fp32_modules": patterns}}
+        engine = start(Naming(gate=2, sink=2, plain=2), config)
+        return [name for name, p in engine.module.named_parameters() if p.dtype is torch.float32]
+
+    assert one.run(in_fp32) == [kept]

@@ -167,3 +167,28 @@ def test_step_hook_sees_the_gradients_and_a_group_can_be_added_later(two, transp
 
     later = []
     assert_matches(two, Case(optimizer=make, before_step=add_group), stage, transport)
+
+
+class TextbookLamb(optim.Optimizer):
+    """In numpy and float64."""
+
+    def __init__(self, parameters, corrects, largest):
+        super().__init__(parameters, {})
+        self.corrects, self.largest, self.t = corrects, largest, 0
+
+    def step(self):
+        self.t += 1
+        for p in self.param_groups[0]["params"]:
+            w, g, state = p.detach().double().cpu().numpy(), p.grad.double().cpu().numpy(), self.state[p]
+            state.update(m=0.9 * state.get("m", 0) + 0.1 * g, v=0.999 * state.get("v", 0) + 0.001 * g * g)
+            u = state["m"] / (np.sqrt(state["v"]) + 1e-4) + 0.1 * w
+            trust = np.clip(np.linalg.norm(w) / np.linalg.norm(u), 0.01, self.largest) if w.any() else 1
+            rate = 0.01 * (np.sqrt(1 - 0.999**self.t) / (1 - 0.9**self.t) if self.corrects else 1)
+            p.data.copy_(torch.from_numpy(w - rate * trust * u))
+
+
+@pytest.mark.parametrize(("stage", "corrects", "largest"), [(0, True, 10), (3, False, 0.3)])
+def test_lamb_from_the_config_is_the_textbooks(three, transport, stage, corrects, largest):
+    section = {"type": "lamb", "params": {**ADAMW, "bias_correction": corrects, "max_coeff": largest}}
+    oracle = partial(TextbookLamb, corrects=corrects, largest=largest)
+    assert_matches(three, Case(optimizer=oracle, clip=1.0, config={"optimizer": section}), stage, transport)

@@ -71,8 +71,9 @@ def _serve(rank, size, folder, pipe):
 
 
 class Ranks:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, prepare=None):
+        """`prepare(rank)` runs first in each new process."""
+        self.size, self._prepare = size, prepare
         self._processes = []
 
     def _start(self):
@@ -85,6 +86,8 @@ class Ranks:
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
+        if self._prepare:
+            self.run(self._prepare)
 
     def attempt(self, function):
         """Each rank's result of `function(rank)`, or its Raised. The pool is rebuilt after any failure."""

@@ -51,6 +51,13 @@ def _without_tensorboard() -> None:
             module.FileWriter.add_event = lambda *args, **kwargs: None
 
 
+def _without_trainers_saves() -> None:
+    """Beside the engine's checkpoint, it writes files of its own, and removes older folders."""
+    if module := sys.modules.get("transformers.trainer"):
+        for owner, name in ((module.Trainer, "_save_checkpoint"), (module, "deepspeed_load_checkpoint")):
+            setattr(owner, name, lambda *args, **kwargs: None)
+
+
 class Probe:
     """One for each call of `zerofit.initialize`. That of the first engine with an optimizer measures."""
 
@@ -84,6 +91,7 @@ class Probe:
 
     def attach(self, engine: Engine) -> None:
         _without_checkpoints(engine)
+        _without_trainers_saves()
         _without_tensorboard()
         self._engine = engine
         if not self._survey:

@@ -86,7 +86,8 @@ def _publish(search: "Search", options: argparse.Namespace, job: "Job", files: "
         raise ZerofitError(f"{conclusion.why_nothing_won(search)} See {files.report}.")
     job = job_for(job, search, search.winner.candidate)
     best, for_launch = conclusion.best_settings(search), files.config
-    if conclusion.has_other_engines(search):  # which must not get this one's optimizer
+    # Another engine must not get this one's optimizer, and Trainer's own flags must go on filling in the rest.
+    if conclusion.has_other_engines(search) or options.as_deepspeed:
         kept, for_launch = (
             {*TUNED_KEYS, *(settings_of(load_config(options.config)) if options.config else ())},
             files.sections,

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from zerofit.launcher.routes import Route
 
 _DEEPSPEEDS_HOSTFILE = Path("/job/hostfile")
+_STARTUP_FOLDER = Path(__file__).absolute().parent.parent / "compat" / "startup"
 _AGREED_PORT = 29500
 
 
@@ -73,8 +74,9 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add = adder(parser.add_argument_group("the workers"), actions)
     add("--module -m", "SCRIPT is a module, as for `python -m`")
     add("--no-python", "SCRIPT is a program")
-    add("--pass-local-rank", "give the script --local_rank=N")
-    add("--no-local-rank", "do not (the default)")
+    add("--as-deepspeed", "make `import deepspeed` give zerofit")
+    add("--pass-local-rank", "give the script --local_rank=N (the default with --as-deepspeed)")
+    add("--no-local-rank", "do not")
     add("--env", "set a variable; KEY alone takes its value here", "KEY=VALUE", action="append", default=[])
     add("--config", "its sections replace those of the script's config", "FILE", type=Path)
     add("--bind-cores-to-rank", "keep each rank on its share of the cores")
@@ -159,6 +161,8 @@ def job_of(options: argparse.Namespace) -> "Job":
         from zerofit.config import overriding
 
         variables |= overriding.variable_for(options.config)
+    if options.as_deepspeed:
+        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP_FOLDER), variables.get("PYTHONPATH")]))
     return Job(
         script=words[0],
         arguments=words[1:],
@@ -169,7 +173,7 @@ def job_of(options: argparse.Namespace) -> "Job":
         variables=variables,
         master_address=options.master_addr,
         master_port=options.master_port or (_AGREED_PORT if options.no_ssh and len(hosts) > 1 else 0),
-        pass_local_rank=options.pass_local_rank,
+        pass_local_rank=options.pass_local_rank or (options.as_deepspeed and not options.no_local_rank),
         bind_cores=options.bind_cores_to_rank,
         log_dir=options.log_dir,
         max_restarts=options.max_restarts,

@@ -33,6 +33,8 @@ class World:
         self.sequencer = Sequencer(self.link)
         self.models: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         """The sharded models of this process, by the number that `join` gave out."""
+        self.loose: Any = None
+        """The parameters that are sharded outside any engine."""
         self._joined = self._users = 0
         self._device_groups: list[Any] = []
         # gloo lets a rank go on while a peer is still connecting. If it then hung up, that peer would see only a

@@ -24,6 +24,8 @@ class OffloadConfig(Section):
     pipeline_read: Any = hint(_PIPELINED)
     pipeline_write: Any = hint(_PIPELINED)
     fast_init: Any = hint("State is made in the first step.")
+    super_offload: Any = hint(_PIPELINED)
+    cpuadam_cores_perc: Any = hint("OMP_NUM_THREADS sets the threads of the update.")
     ratio: Any = refused("All of the state is offloaded, or none. Remove the key.", harmless=1)
 
     @model_validator(mode="after")

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
+from pydantic import AliasChoices, Field, SerializeAsAny, ValidationInfo, field_validator, model_validator
 
 from zerofit.config.section import (
     BadKey,
@@ -15,6 +15,7 @@ from zerofit.config.section import (
     Section,
     Whole,
     any_case,
+    fixed,
     hint,
     refused,
 )
@@ -23,7 +24,13 @@ from zerofit.config.section import (
 class OptimizerParams(Section):
     lr: Real = Field(1e-3, description="Learning rate.")
     weight_decay: Real = Field(0.0, description="Weight decay.")
+    foreach: Any = hint("The update is always fused.")
+    fused: Any = hint("The update is always fused.")
+    set_grad_none: Any = hint("A step always clears the gradients.")
     max_grad_norm: Any = refused("Set the top-level gradient_clipping.")
+    maximize: Any = refused("Negate the loss.")
+    differentiable: Any = refused("The update is outside autograd. Remove the key.")
+    fp32_optimizer_states: Any = fixed(True, "Set bf16.bf16_optimizer_states.")
 
 
 class AdamParams(OptimizerParams):
@@ -31,11 +38,22 @@ class AdamParams(OptimizerParams):
     eps: Real = Field(1e-8, description="Added to the denominator.")
     amsgrad: bool = Field(False, description="Divide by the largest second moment so far.")
     adam_w_mode: bool = Field(
-        True, description='Decay the weights in the decoupled way. Only "Adam" can turn this off.'
+        True,
+        description='Decay the weights in the decoupled way. Only "Adam" can turn this off.',
+        validation_alias=AliasChoices("adam_w_mode", "adamw_mode"),
     )
     bias_correction: Literal[True] = Field(True, description="Always on.")
     torch_adam: Any = hint("The kernel and torch compute the same update.")
-    fused: Any = hint("The update is always fused.")
+
+
+class LambParams(OptimizerParams):
+    betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="Decay rates of the two moments.")
+    eps: Real = Field(1e-8, description="Added to the denominator.")
+    eps_inside_sqrt: bool = Field(False, description="Add `eps` before the square root is taken.")
+    bias_correction: bool = Field(True, description="Scale the rate by Adam's correction of the moments.")
+    min_coeff: Real = Field(0.01, description="The least trust ratio: a tensor's norm over that of its update.")
+    max_coeff: Positive = Field(10.0, description="The largest trust ratio.")
+    amsgrad: Any = refused("Use Adam, or remove the key.")
 
 
 class SGDParams(OptimizerParams):
@@ -61,6 +79,7 @@ class AdagradParams(OptimizerParams):
     eps: Real = Field(1e-10, description="Added to the denominator.")
     lr_decay: Real = Field(0.0, description="Decay of the learning rate with the step count.")
     initial_accumulator_value: Real = Field(0.0, description="First value of the sum of squares.")
+    amsgrad: Any = refused("Use Adam, or remove the key.")
 
 
 class MatrixParams(OptimizerParams):
@@ -83,6 +102,9 @@ class MuonParams(MatrixParams):
     adjust_lr_fn: Literal["original", "match_rms_adamw"] = Field(
         "original", description="How a matrix's shape scales its rate: `original`, or `match_rms_adamw`."
     )
+    torch_adam: Any = hint("The kernel and torch compute the same update.")
+    ns_method: Any = fixed("standard", "Muon is torch's, with the standard Newton-Schulz iteration. Remove the key.")
+    adam_w_mode: Any = fixed(True, "The other parameters get AdamW. Remove the key.")
 
 
 class ShampooParams(MatrixParams):
@@ -97,12 +119,16 @@ class ShampooParams(MatrixParams):
 PerGroup = Real | tuple[Real, ...]
 
 
+def _from_the_start() -> Any:
+    return fixed(-1, "A schedule starts at its beginning, or where a checkpoint left it. Remove the key.")
+
+
 class WarmupParams(Section):
     warmup_num_steps: Whole = Field(1000, description="Length of the warm-up; below 2 counts as 2.")
     warmup_type: Annotated[Literal["log", "linear"], any_case("log", "linear")] = Field(
         "log", description="Shape of the warm-up."
     )
-    last_batch_iteration: Any = refused("The schedule always starts at its beginning.", harmless=-1)
+    last_batch_iteration: Any = _from_the_start()
 
 
 class WarmupLRParams(WarmupParams):
@@ -141,6 +167,7 @@ class OneCycleParams(Section):
     cycle_min_mom: PerGroup = Field(0.8, description="First beta at the peak.")
     cycle_max_mom: PerGroup = Field(0.9, description="First beta at both ends of the cycle.")
     decay_mom_rate: Real = Field(0.0, description="Each unit of decay adds this to the first beta's factor.")
+    last_batch_iteration: Any = _from_the_start()
 
     @model_validator(mode="after")
     def _has_rates(self) -> "OneCycleParams":
@@ -153,6 +180,7 @@ class LRRangeTestParams(Section):
     lr_range_test_step_size: Count = Field(2000, description="Steps in one interval.")
     lr_range_test_step_rate: Positive = Field(1.0, description="Growth in one interval, in first rates.")
     lr_range_test_staircase: bool = Field(False, description="Grow only at the end of each interval.")
+    last_batch_iteration: Any = _from_the_start()
 
 
 class TypedSection(Section):
@@ -169,7 +197,9 @@ class TypedSection(Section):
         for name in cls.TYPES:
             if str(value).strip().lower() == name.lower():
                 return name
-        raise ValueError(f"Use one of {', '.join(cls.TYPES)}, or pass your own to zerofit.initialize.")
+        raise ValueError(
+            f"zerofit does not offer this. Use one of {', '.join(cls.TYPES)}, or pass your own to zerofit.initialize."
+        )
 
     @field_validator("params", mode="before")
     @classmethod
@@ -185,6 +215,7 @@ class OptimizerConfig(TypedSection):
     TYPES: ClassVar[dict[str, type[Section]]] = {
         "Adam": AdamParams,
         "AdamW": AdamParams,
+        "Lamb": LambParams,
         "SGD": SGDParams,
         "Lion": LionParams,
         "Adagrad": AdagradParams,

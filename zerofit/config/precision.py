@@ -28,7 +28,9 @@ class Bf16Config(Section):
     enabled: bool = Field(False, description="Compute with bf16 weights.")
     auto_cast: bool = Field(False, description="Cast floating-point inputs of `engine(...)` to bf16.")
     immediate_grad_update: Any = hint("Gradients always go straight to the accumulator.")
-    check_grad_overflow: Any = hint("Every step is checked for non-finite gradients.")
+    check_grad_overflow: Any = hint(
+        "Every step is checked for non-finite gradients.", "check_grad_overflow", "check_overflow"
+    )
     bf16_master_weights_and_grads: Any = refused("Master weights are fp32. Remove the key.")
     bf16_optimizer_states: bool = Field(
         False,
@@ -51,3 +53,10 @@ class DataTypesConfig(Section):
     fp32_parameters: Patterns = Field(
         (), description='Name patterns, such as `"*.router.*"`, of parameters that stay fp32 under bf16 or fp16.'
     )
+    keep_in_fp32_modules: Patterns | None = Field(
+        None,
+        description="The same, but a pattern may match anywhere in a name, or nowhere. By default, and with "
+        '`"auto"`, those that a Hugging Face model names itself.',
+    )
+    param_dtype: Any = refused("bf16.enabled or fp16.enabled sets the type of the weights. Remove the key.")
+    buffer_dtype: Any = refused("Buffers keep their type. Cast them before initialize.")

@@ -19,7 +19,7 @@ _INTRODUCTION = """\
 <!-- Made from the pydantic fields by `make docs`. Edit zerofit/config/, not this page. -->
 
 [Configuration](configuration.md) explains the file format, the batch sizes and `"auto"`. A key marked *hint* is
-accepted and named once at start-up as unused. A key marked *refused* is accepted only while it is off.
+accepted and named once at start-up as unused. A key marked *refused* is accepted only while it asks for nothing.
 """
 
 

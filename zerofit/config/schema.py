@@ -1,5 +1,6 @@
 """The top level of the config."""
 
+import math
 from typing import Any
 
 from pydantic import AliasChoices, Field, PrivateAttr, field_validator, model_validator
@@ -10,12 +11,20 @@ from zerofit.config.compiling import CompileConfig
 from zerofit.config.offload import AioConfig, RecomputationConfig
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp16Config
-from zerofit.config.section import BadKey, Count, Real, Section, hint, refused
+from zerofit.config.section import BadKey, Count, Real, Section, fixed, hint, refused
 from zerofit.config.tuning import AutotuningConfig
 from zerofit.config.zero import CommunicationConfig, ZeroConfig
 from zerofit.errors import ConfigError
 
+_KNOWN_WHEN_AUTO = (
+    "zero_optimization.stage",
+    "zero_optimization.gather_16bit_weights_on_model_save",
+    "data_types.keep_in_fp32_modules",
+)
 _SCALED_ONCE = "Gradients are averaged once, in fp32, inside the update."
+_QUANTISE_FIRST = "Quantise frozen weights before initialize; they are then left as they are."
+_REMOVE = "Remove the section or disable it."
+_USE_STAGE_3 = "Use stage 3 for a model that does not fit one device."
 _LOG_IT_YOURSELF = "Log from your training loop, and remove the section or disable it."
 
 
@@ -37,6 +46,11 @@ class Config(Section):
         None, description="Rank 0 prints the step, learning rate and gradient norm this often."
     )
 
+    dataloader_drop_last: bool | None = Field(
+        None,
+        description="Leave out an epoch's short last batch. By default `engine.dataloader()` does, and the loader "
+        "of `deepspeed.initialize` does not.",
+    )
     optimizer: OptimizerConfig | None = Field(
         None, description="Used unless one is passed to `initialize`. With neither, the engine only evaluates."
     )
@@ -62,11 +76,37 @@ class Config(Section):
     memory_breakdown: Any = hint("engine.memory_report() gives the bytes by kind.")
     wall_clock_breakdown: Any = hint("Use torch.profiler to time a step.")
 
+    log_level: Any = hint('zerofit only warns, through the logger named "zerofit".')
+    timers: Any = hint("No timer makes the host wait for the device.")
+    comms_logger: Any = hint("`zerofit plan` gives the traffic of a step.")
+    disable_allgather: Any = hint("Weights are always all-gathered.")
+    disable_python_gc: Any = hint("Call gc.disable() in the script.")
+    seq_parallel_communication_data_type: Any = hint("communication_data_type sets the type in which gradients travel.")
+    use_data_before_expert_parallelism: Any = hint("Experts are sharded like any other weights.")
+    vocabulary_size: Any = hint("It is read from the model.")
+    gradient_allreduce_op: Any = fixed("mean", "Gradients are averaged. Multiply the loss by the number of ranks.")
+    managed_gradient_accumulation: Any = fixed(True, "Call engine.set_gradient_accumulation_boundary().")
     amp: Any = refused("Use bf16, fp16 or torch_autocast.")
-    compression_training: Any = refused("Remove the section or disable it.")
-    elasticity: Any = refused("Remove the section or disable it.")
-    pipeline: Any = refused("Use stage 3 for a model that does not fit one device.")
-    tensor_parallel: Any = refused("Use stage 3 for a model that does not fit one device.")
+    comet: Any = refused(_LOG_IT_YOURSELF)
+    compression_training: Any = refused(_REMOVE)
+    curriculum_learning: Any = refused(_REMOVE)
+    data_efficiency: Any = refused(_REMOVE)
+    datastates_ckpt: Any = refused("Use checkpoint.background.")
+    eigenvalue: Any = refused(_REMOVE)
+    elasticity: Any = refused("Every checkpoint loads on any number of ranks. " + _REMOVE)
+    expert_parallel: Any = refused(_USE_STAGE_3, harmless={"autoep_size": 1})
+    graph_harvesting: Any = refused("Use `compile`.")
+    hybrid_engine: Any = refused("model.generate() works at every stage. " + _REMOVE)
+    nebula: Any = refused("Use checkpoint.background.")
+    pipeline: Any = refused(_USE_STAGE_3)
+    progressive_layer_drop: Any = refused(_REMOVE)
+    quantization: Any = refused(_QUANTISE_FIRST)
+    quantize_training: Any = refused(_QUANTISE_FIRST)
+    weight_quantization: Any = refused(_QUANTISE_FIRST)
+    sequence_parallel_size: Any = refused("Turn on activation_checkpointing for long sequences.", harmless=1)
+    data_parallel_size: Any = hint("It follows from the number of ranks.")
+    sparse_attention: Any = refused("Use torch's flex_attention in the model.")
+    tensor_parallel: Any = refused(_USE_STAGE_3, harmless={"autotp_size": 1})
     flops_profiler: Any = refused("Use torch.utils.flop_counter.")
     csv_monitor: Any = refused(_LOG_IT_YOURSELF)
     tensorboard: Any = refused(_LOG_IT_YOURSELF)
@@ -80,6 +120,11 @@ class Config(Section):
     @classmethod
     def _switch_is_a_section(cls, value: Any) -> Any:
         return {"enabled": value} if isinstance(value, bool | str) else value
+
+    @field_validator("steps_per_print", mode="before")
+    @classmethod
+    def _infinity_is_never(cls, value: Any) -> Any:
+        return None if value in (math.inf, "inf") else value  # Accelerate writes that
 
     @model_validator(mode="after")
     def _keys_agree(self) -> "Config":
@@ -103,7 +148,7 @@ class Config(Section):
     def keys_to_fill(self) -> list[str]:
         """Those that are "auto" and that the engine cannot work out."""
         batch = {"train_micro_batch_size_per_gpu", "gradient_accumulation_steps"} if self.splits_batches else set()
-        known = {"zero_optimization.stage", *batch}
+        known = {*_KNOWN_WHEN_AUTO, *batch}
         return [key for key in self.unfilled_keys() if key not in known and not key.startswith("autotuning.")]
 
     def batch_sizes(self, ranks: int) -> BatchSizes:

@@ -29,6 +29,11 @@ def refused(instead: str, *, harmless: Any = None) -> Any:
     return Field(None, description=instead, json_schema_extra={"kind": "refused", "harmless": harmless})
 
 
+def fixed(value: Any, instead: str) -> Any:
+    """Refused unless it has this value, for a key whose false or 0 asks for something."""
+    return Field(None, description=instead, json_schema_extra={"kind": "refused", "only": value})
+
+
 def _declared(field: FieldInfo) -> dict[str, Any]:
     return field.json_schema_extra if isinstance(field.json_schema_extra, dict) else {}
 
@@ -94,14 +99,24 @@ def is_comment(key: Any) -> bool:
     return isinstance(key, str) and (key.startswith(("_", "#", "//", "$")) or key in ("comment", "comments"))
 
 
+def _switches(section: Mapping[Any, Any]) -> list[Any]:
+    """The outermost values that say whether a section is on."""
+    if own := [section[key] for key in ("enabled", "device") if key in section]:
+        return own[:1]
+    return [switch for inner in section.values() if isinstance(inner, Mapping) for switch in _switches(inner)]
+
+
 def _is_off(value: Any) -> bool:
     if isinstance(value, Mapping):
-        if "enabled" in value:
-            return _is_off(value["enabled"])
-        if "device" in value:
-            return _is_off(value["device"])
-        return all(_is_off(inner) for key, inner in value.items() if not is_comment(key))
+        return all(map(_is_off, _switches(value) or (inner for key, inner in value.items() if not is_comment(key))))
     return not value or _lower(value) in ("false", "none", "0")
+
+
+def _asks_for_nothing(value: Any, field: FieldInfo) -> bool:
+    declared = _declared(field)
+    if "only" in declared:
+        return _lower(value) in (None, declared["only"])
+    return _is_off(value) or _lower(value) == declared["harmless"]
 
 
 class Section(BaseModel):
@@ -137,7 +152,7 @@ class Section(BaseModel):
             if spelled.setdefault(name, key) != key:
                 raise BadKey(key, value, f"It is another name for {spelled[name]}. Keep one of the two.")
             if kind_of(field) is Kind.REFUSED:
-                if not _is_off(value) and _lower(value) != _declared(field)["harmless"]:
+                if not _asks_for_nothing(value, field):
                     raise BadKey(key, value, f"zerofit does not offer this. {field.description}")
             elif _lower(value) == "auto" and kind_of(field) is Kind.SETTING:
                 kept["unfilled"].append(name)

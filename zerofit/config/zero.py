@@ -3,12 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from pydantic import Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
 
 from zerofit.config.offload import OffloadConfig
 from zerofit.config.section import BadKey, Count, Positive, Section, Whole, hint, refused
 
 _BY_UNIT = "Weights and gradients travel one block at a time."
+_BY_OFFLOAD = "offload_optimizer says where state lies, and whether it is pinned."
+_ANY_LAYOUT = "Every checkpoint loads on any number of ranks, a window at a time."
 _BY_PREFETCH = "prefetch_units bounds how many weights are whole at once."
 
 
@@ -37,6 +39,15 @@ class ZeroConfig(Section):
     cpu_offload: bool = Field(False, description='The older way to say `"offload_optimizer": {"device": "cpu"}`.')
     update_chunk_size: Count = Field(1 << 22, description="Elements of offloaded or bf16 state updated at a time.")
 
+    gather_16bit_weights_on_model_save: bool = Field(
+        False,
+        description="At stage 3, let Hugging Face and `save_16bit_model` gather the model on rank 0 to save it.",
+        validation_alias=AliasChoices(
+            "stage3_gather_16bit_weights_on_model_save",
+            "gather_16bit_weights_on_model_save",
+            "stage3_gather_fp16_weights_on_model_save",
+        ),
+    )
     overlap_comm: Any = hint("Communication always overlaps with computation.")
     contiguous_gradients: Any = hint("Gradients always lie in flat buffers.")
     reduce_scatter: Any = hint("Gradients are always reduced to their owners.")
@@ -53,10 +64,32 @@ class ZeroConfig(Section):
     param_persistence_threshold: Any = _stage3_hint(
         "param_persistence_threshold", "Small parameters travel with their block at no extra cost."
     )
-    gather_16bit_weights_on_model_save: Any = _stage3_hint(
-        "gather_16bit_weights_on_model_save", "engine.full_state_dict() always gathers."
-    )
-
+    model_persistence_threshold: Any = _stage3_hint("model_persistence_threshold", _BY_PREFETCH)
+    module_granularity_threshold: Any = _stage3_hint("module_granularity_threshold", _BY_UNIT)
+    use_all_reduce_for_fetch_params: Any = _stage3_hint("use_all_reduce_for_fetch_params", _BY_UNIT)
+    allgather_sequential: Any = _stage3_hint("allgather_sequential", _BY_UNIT)
+    use_multi_rank_bucket_allreduce: Any = hint(_BY_UNIT)
+    leaf_module: Any = hint("Ranks may take different paths through any module.")
+    log_trace_cache_warnings: Any = hint("A wrong prefetch costs only time.")
+    compute_grad_norm: Any = hint("The norm is always computed, since it shows non-finite gradients.")
+    enable_sanity_checks: Any = hint("Ranks are always checked for the same model and config.")
+    parameter_alignment: Any = hint("Parameters are always aligned.")
+    override_module_apply: Any = hint("Under zero.Init, a weight is gathered wherever it is used.")
+    legacy_stage1: Any = hint("All stages are one mechanism.")
+    elastic_checkpoint: Any = hint(_ANY_LAYOUT)
+    pipeline_loading_checkpoint: Any = hint(_ANY_LAYOUT)
+    load_from_fp32_weights: Any = hint("A checkpoint holds the master weights alone.")
+    retain_gpu_grad_partition_until_step: Any = hint(_BY_OFFLOAD)
+    save_muon_momentum_buffer_in_memory: Any = hint(_BY_OFFLOAD)
+    cpu_offload_use_pin_memory: Any = hint(_BY_OFFLOAD)
+    reflow: Any = hint(_BY_OFFLOAD)
+    cpu_offload_param: Any = refused('Write "offload_param": {"device": "cpu"}.')
+    cpu_offload_params: Any = refused('Write "offload_param": {"device": "cpu"}.')
+    zenflow: Any = refused("Every step updates all weights. Remove the section.")
+    mics_shard_size: Any = refused("Weights are sharded over all ranks. Remove it.", harmless=-1)
+    mics_hierarchical_params_gather: Any = hint(_BY_UNIT)
+    zeropp_loco_param: Any = refused("Remove the section.")
+    zero_quantized_nontrainable_weights: Any = refused("Quantise frozen weights before initialize.")
     zero_hpz_partition_size: Any = refused("Weights are sharded over all ranks. Remove it.", harmless=1)
     zero_quantized_weights: Any = refused("Use bf16 to halve the traffic.")
     zero_quantized_gradients: Any = refused('Use "communication_data_type": "bf16" to halve the traffic.')

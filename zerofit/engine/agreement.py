@@ -13,7 +13,7 @@ from zerofit import torch_internals
 from zerofit.comm.world import World
 from zerofit.config import Config
 from zerofit.errors import RankError, ZerofitError
-from zerofit.zero.released import Released
+from zerofit.zero.released import Loose, Released
 
 _OF_EACH_HOST = ("nvme_path", "checkpoint.dir")
 
@@ -41,7 +41,9 @@ def check_takes_hooks(model: nn.Module, config: Config) -> None:
 
 def _check_no_shared_memory(model: nn.Module) -> None:
     dense = [
-        (name, p) for name, p in model.named_parameters() if torch_internals.is_plain(p) and p.numel() and not p.is_meta
+        (name, p)
+        for name, p in model.named_parameters()
+        if torch_internals.is_plain(p) and p.numel() and not p.is_meta and not isinstance(p, Loose)
     ]
     spans = sorted((str(p.device), p.data_ptr(), p.nbytes, p.requires_grad, name) for name, p in dense)
     for (device, start, size, trains, name), (device2, start2, _, trains2, name2) in itertools.pairwise(spans):

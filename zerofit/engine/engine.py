@@ -189,7 +189,7 @@ class Engine(nn.Module):
         batch_size: int | None = None,
         shuffle: bool | None = None,
         seed: int = 0,
-        drop_last: bool = True,
+        drop_last: bool | None = None,
         **options: Any,
     ) -> ShardedLoader:
         """This rank's micro-batches, on its device. Other options go to torch's DataLoader.
@@ -197,6 +197,8 @@ class Engine(nn.Module):
         Where the micro-batch size is "auto", it gives this rank's share of the global batch, for `train_batch`.
         """
         size = batch_size or (self._share_of_batch() if self._splitter else self.train_micro_batch_size_per_gpu())
+        if drop_last is None:
+            drop_last = self.config.dataloader_drop_last is not False
         share = Share(self.data_parallel_rank, self.data_parallel_size, size, drop_last)
         if self._autosave:
             options["worker_init_fn"] = functools.partial(outlive_sigterm, options.get("worker_init_fn"))

@@ -17,6 +17,7 @@ from zerofit.ops.file_io import CompiledQueue, FileQueue, PythonQueue
 from zerofit.ops.toolchain import OpUnavailable
 from zerofit.optim.kinds import state_bytes, steps_in_parts
 from zerofit.zero import fit
+from zerofit.zero.loose import LooseShards
 from zerofit.zero.plan import Plan
 from zerofit.zero.policy import Policy
 from zerofit.zero.stores import Tiers
@@ -51,7 +52,7 @@ def room_of(sizing: Sizing, config: Config, world: World, device: Device) -> fit
     # What the model and the optimizer hold already is freed as it is sharded.
     state = (value for optimizer in reaches for entry in optimizer.state.values() for value in entry.values())
     held = [*model.parameters(), *(parameter.grad for parameter in model.parameters()), *state]
-    dense = [tensor for tensor in held if isinstance(tensor, Tensor) and not tensor.is_sparse]
+    dense = [LooseShards.of(world).held_of(each) for each in held if isinstance(each, Tensor) and not each.is_sparse]
     own = {kind: sum(tensor.nbytes for tensor in dense if tensor.device.type == kind) for kind in ("cpu", "cuda")}
     on_device, on_disk = device.free_bytes(), fit.free_disk_bytes(config.zero_optimization.swap_folder)
     return fit.Room(

@@ -16,6 +16,18 @@ def compute_dtype(config: Config) -> torch.dtype | None:
     return torch.bfloat16 if config.bf16.enabled else torch.float16 if config.fp16.enabled else None
 
 
+def kept_in_fp32(config: Config, model: torch.nn.Module) -> tuple[str, ...]:
+    """Name patterns. A Hugging Face model has one list for both 16-bit types, and one more for fp16."""
+    parts = config.data_types.keep_in_fp32_modules
+    if not compute_dtype(config):
+        return ()
+    if parts is None:
+        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * config.fp16.enabled]
+        owners = [module for module in model.modules() if hasattr(type(module), lists[0])]
+        parts = tuple(sorted({part for owner in owners for name in lists for part in getattr(owner, name, None) or ()}))
+    return tuple(f"*{part}*" for part in parts)
+
+
 def autocast(config: Config, device: torch.device) -> AbstractContextManager[Any]:
     section = config.torch_autocast
     return torch.autocast(device.type, DTYPES[section.dtype]) if section.enabled else nullcontext()

@@ -22,16 +22,17 @@ from zerofit.errors import ConfigError, ZerofitError
 from zerofit.ops.kernels import Kernels, load_kernels, ops_are_off
 from zerofit.ops.toolchain import OpUnavailable
 from zerofit.optim.combined import Combined, parts_of
-from zerofit.optim.factory import build_optimizer
+from zerofit.optim.factory import Groups, build_optimizer
 from zerofit.optim.kinds import Reach, reach_of
 from zerofit.optim.schedules import Schedule
 from zerofit.zero.construction import Construction
 from zerofit.zero.fit import Room
+from zerofit.zero.loose import LooseShards
 from zerofit.zero.model import ShardedModel, check_in_model
 from zerofit.zero.policy import Policy
 
 Optimizers = Optimizer | Sequence[Optimizer]
-OptimizerSource = Optimizers | Callable[[list[nn.Parameter]], Optimizers] | None
+OptimizerSource = Optimizers | Callable[[list[nn.Parameter]], Optimizers] | Groups | None
 SchedulerSource = Any
 Inspector = Callable[[Config, Sizing, Room, World], None]
 """Runs on every rank, just before anything is allocated."""
@@ -44,15 +45,21 @@ def _say_once(notice: str) -> None:
     _log.warning("zerofit: %s", notice)
 
 
+def _is_the_configs(source: OptimizerSource) -> bool:
+    return source is None or isinstance(source, Groups)
+
+
 def _make_optimizer(source: OptimizerSource, model: nn.Module, config: Config) -> Optimizer | None:
-    if source is None and config.optimizer is None:
+    if _is_the_configs(source) and config.optimizer is None:
         return None
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise ZerofitError("The model has no trainable parameter. Unfreeze some, or leave the optimizer out.")
     if source is None and config.optimizer:
         return build_optimizer(config.optimizer, model, trainable)
-    optimizer = source(trainable) if callable(source) else source
+    optimizer: Any = source(trainable) if callable(source) else source
+    if isinstance(source, Groups) and config.optimizer:
+        optimizer = build_optimizer(config.optimizer, model, source)
     if isinstance(optimizer, list | tuple) and optimizer and all(isinstance(part, Optimizer) for part in optimizer):
         optimizer = Combined(optimizer)
     if not isinstance(optimizer, Optimizer):
@@ -171,10 +178,13 @@ def build_engine(
     compiles = config.compile if config.compile and config.compile.is_on else None
     if compiles:
         check_backend(compiles, config.source)
-    notices = _notices(config, optimizer, lr_scheduler)
+    notices = _notices(config, None if _is_the_configs(optimizer) else optimizer, lr_scheduler)
     world, number = World.join(config.communication.timeout_seconds, config.communication.exchange_intents)
     try:
         batch_sizes = config.batch_sizes(world.size)
+        if (loose := LooseShards.of(world)).is_in_use and isinstance(model, nn.Module):
+            loose.give_own_values(model.parameters())
+            loose.settle("zerofit.initialize()")
         check_model(model, world)
         optimizer = _make_optimizer(optimizer, model, config)
         scheduler = _make_scheduler(lr_scheduler, optimizer, config)

@@ -7,7 +7,7 @@ from torch import nn
 from zerofit.config import Config
 from zerofit.config.offload import OffloadConfig
 from zerofit.device import Tier
-from zerofit.engine.precision import DTYPES, compute_dtype
+from zerofit.engine.precision import DTYPES, compute_dtype, kept_in_fp32
 from zerofit.optim.kinds import Reach, state_bytes
 from zerofit.zero.plan import Bytes, Plan, make_plan
 from zerofit.zero.policy import Policy
@@ -49,6 +49,7 @@ class Sizing:
             bf16_moments=config.bf16.bf16_optimizer_states,
             compute_dtype=compute_dtype(config),
             fp32_parameters=config.data_types.fp32_parameters,
+            fp32_if_present=kept_in_fp32(config, self.model),
             wire_dtype=DTYPES[config.communication_data_type] if config.communication_data_type else None,
             prefetch=zero.prefetch_units,
             reserves_pool=config.splits_batches,

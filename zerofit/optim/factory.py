@@ -1,32 +1,54 @@
 """The optimizer that a config describes. It is made of ordinary torch.optim ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zerofit.config.optimizers import MatrixParams, MuonParams, OptimizerConfig, ShampooParams
 from zerofit.config.section import Kind, kind_of
 from zerofit.optim.combined import Combined
+from zerofit.optim.lamb import Lamb
 from zerofit.optim.lion import Lion
 from zerofit.optim.shampoo import Shampoo
 
 _CLASSES: dict[str, Callable[..., Optimizer]] = {
     "Adam": torch.optim.Adam,
     "AdamW": torch.optim.AdamW,
+    "Lamb": Lamb,
     "SGD": torch.optim.SGD,
     "Lion": Lion,
     "Adagrad": torch.optim.Adagrad,
 }
 
 
-def _elementwise(name: str, parameters: list[nn.Parameter], options: dict[str, Any]) -> Optimizer:
-    if name in ("Adam", "AdamW") and not any(parameter.is_complex() for parameter in parameters):
+class Groups(list[dict[str, Any]]):
+    """Parameter groups for the config's optimizer. A group's own options beat the config's."""
+
+    @classmethod
+    def of(cls, given: Iterable[Any]) -> "Groups":
+        """From what a torch optimizer takes."""
+        items = list(given)
+        groups = cls(items if items and isinstance(items[0], dict) else [{"params": items}])
+        for group in groups:
+            group["params"] = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        return groups
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for group in self for parameter in group["params"]]
+
+    def among(self, wanted: Container[nn.Parameter]) -> "Groups":
+        parts = (group | {"params": [p for p in group["params"] if p in wanted]} for group in self)
+        return Groups(group for group in parts if group["params"])
+
+
+def _of_class(name: str, groups: Groups, options: dict[str, Any]) -> Optimizer:
+    if name in ("Adam", "AdamW") and not any(parameter.is_complex() for parameter in groups.parameters()):
         options["fused"] = True  # for when zerofit's own kernel is not available
-    return _CLASSES[name](parameters, **options)
+    return _CLASSES[name](groups, **options)
 
 
 def _left_to_adamw(model: nn.Module, patterns: tuple[str, ...]) -> set[nn.Parameter]:
@@ -37,11 +59,11 @@ def _left_to_adamw(model: nn.Module, patterns: tuple[str, ...]) -> set[nn.Parame
     return {*tables, *head, *(p for name, p in named if any(fnmatchcase(name, pattern) for pattern in patterns))}  # type: ignore[arg-type]
 
 
-def _for_matrices(params: MatrixParams, model: nn.Module, parameters: list[nn.Parameter]) -> Optimizer:
-    excluded = _left_to_adamw(model, params.adamw_parameters)
+def _for_matrices(params: MatrixParams, model: nn.Module, groups: Groups) -> Optimizer:
+    parameters, excluded = groups.parameters(), _left_to_adamw(model, params.adamw_parameters)
     dimensions = range(2, 3 if isinstance(params, MuonParams) else 64)  # torch's Muon takes only matrices
     chosen = {p for p in parameters if p.dim() in dimensions and p.numel() and not p.is_complex()} - excluded
-    matrices, rest = ([p for p in parameters if (p in chosen) == wanted] for wanted in (True, False))
+    matrices, rest = groups.among(chosen), groups.among(set(parameters) - chosen)
     parts: list[Optimizer] = []
     if matrices and isinstance(params, MuonParams):
         options = params.model_dump(include={"weight_decay", "momentum", "nesterov", "ns_steps", "adjust_lr_fn"})
@@ -51,14 +73,16 @@ def _for_matrices(params: MatrixParams, model: nn.Module, parameters: list[nn.Pa
     if rest:
         options = params.model_dump(include={"weight_decay", "betas", "eps"})
         parts.append(
-            _elementwise("AdamW", rest, {"lr": params.lr if params.adam_lr is None else params.adam_lr} | options)
+            _of_class("AdamW", rest, {"lr": params.lr if params.adam_lr is None else params.adam_lr} | options)
         )
     return Combined(parts)
 
 
-def build_optimizer(config: OptimizerConfig, model: nn.Module, parameters: list[nn.Parameter]) -> Optimizer:
+def build_optimizer(config: OptimizerConfig, model: nn.Module, parameters: Iterable[Any]) -> Optimizer:
+    """Over parameters, or groups of them."""
+    groups = Groups.of(parameters)
     if isinstance(config.params, MatrixParams):
-        return _for_matrices(config.params, model, parameters)
+        return _for_matrices(config.params, model, groups)
     settings = {name for name, field in config.params.keys().items() if kind_of(field) is Kind.SETTING}
-    options = config.params.model_dump(include=settings - {"bias_correction"})
-    return _elementwise("AdamW" if options.pop("adam_w_mode", False) else config.type, parameters, options)
+    options = config.params.model_dump(include=settings - ({"bias_correction"} if config.type != "Lamb" else set()))
+    return _of_class("AdamW" if options.pop("adam_w_mode", False) else config.type, groups, options)

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zerofit.errors import ZerofitError
+from zerofit.optim.lamb import Lamb
 from zerofit.optim.lion import Lion
 from zerofit.optim.shampoo import Shampoo
 
@@ -25,7 +26,7 @@ class Reach(Enum):
 # Exact classes only: a subclass may have changed the update.
 _TORCH_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
 _ELEMENTWISE = {Lion, *(getattr(torch.optim, name) for name in _TORCH_ELEMENTWISE.split())}
-_TENSORWISE = {Shampoo, torch.optim.Adafactor, torch.optim.Muon, torch.optim.SparseAdam}
+_TENSORWISE = {Lamb, Shampoo, torch.optim.Adafactor, torch.optim.Muon, torch.optim.SparseAdam}
 _WITH_MOMENTS = {torch.optim.Adam, torch.optim.AdamW, torch.optim.NAdam, torch.optim.RAdam, torch.optim.SGD, Lion}
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 """The keys of the state that can be kept in bf16."""

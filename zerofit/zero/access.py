@@ -30,7 +30,8 @@ def _parameters_of(model: ShardedModel, things: Sequence[Any]) -> list[Tensor]:
 
 
 @contextmanager
-def gathered(model: ShardedModel, things: Sequence[Any]) -> Iterator[None]:
+def gathered(model: ShardedModel, things: Sequence[Any], writer: int | None = None) -> Iterator[None]:
+    """With a `writer`, that rank's values count, whoever else wrote."""
     parameters = _parameters_of(model, things or [model.module])
     units = sorted({model.places[parameter][0] for parameter in parameters}, key=lambda unit: unit.index)
     asked = model.meet_and_keep_writes("engine.gathered()", [model.name_of(parameter) for parameter in parameters])
@@ -50,7 +51,7 @@ def gathered(model: ShardedModel, things: Sequence[Any]) -> Iterator[None]:
         except Exception as error:
             model.world.sequencer.announce(error)
             raise
-        model.meet_and_keep_writes("the end of engine.gathered()", suspects=parameters)
+        model.meet_and_keep_writes("the end of engine.gathered()", suspects=parameters, writer=writer)
         model.fence()
 
 
@@ -63,18 +64,24 @@ def whole_of(model: ShardedModel, flat: Flat, owned: Tensor) -> Tensor:
     return whole
 
 
-def full_state_dict(model: ShardedModel, *, rank0_only: bool) -> dict[str, Any]:
+def full_state_dict(
+    model: ShardedModel, *, rank0_only: bool, rounded: bool = False, exclude_frozen: bool = False
+) -> dict[str, Any]:
+    """`rounded` gives the compute weights in place of the master weights."""
     model.meet_and_keep_writes("engine.full_state_dict()")
     keeps = model.world.rank == 0 or not rank0_only
+    left_out = {p for p in model.module.parameters() if exclude_frozen and not p.requires_grad}
     values: dict[Tensor, Tensor] = {}
-    for flat in model.flats:
-        whole = whole_of(model, flat, flat.load_master())
+    for flat in (flat for flat in model.flats if not left_out.issuperset(flat.parameters)):
+        whole = whole_of(model, flat, flat.weights.load() if rounded else flat.load_master())
         for position, parameter in enumerate(flat.parameters if keeps else ()):
             values[parameter] = flat.view(whole, position).to("cpu", copy=True)
     if not keeps:
         return {}
     state = model.module.state_dict(keep_vars=True)
-    for name, value in state.items():
-        if isinstance(value, torch.Tensor):
+    for name, value in list(state.items()):
+        if isinstance(value, torch.Tensor) and value in left_out:
+            del state[name]
+        elif isinstance(value, torch.Tensor):
             state[name] = values[value] if value in values else value.detach().to("cpu", copy=True)
     return state

@@ -21,6 +21,7 @@ from zerofit.zero.construction import Construction
 from zerofit.zero.flat import Flat, MappedFlat, Unit
 from zerofit.zero.gradients import Gradients
 from zerofit.zero.hooks import ModuleHook, takes_hooks
+from zerofit.zero.loose import LooseShards
 from zerofit.zero.plan import Plan, UnitPlan
 from zerofit.zero.pool import Pools
 from zerofit.zero.replicated import replicate
@@ -88,6 +89,7 @@ class ShardedModel:
 
     def _build_unit(self, index: int, plan: UnitPlan, construction: Construction) -> Unit:
         parameters = [parameter for flat in plan.flats for parameter in flat.parameters.values()]
+        LooseShards.of(self.world).hand_over(parameters)
         with self.world.failing_together() if construction.has_work else nullcontext():
             values = construction.values_for(parameters, makes_them=self.world.rank == 0)
         kind = MappedFlat if self.policy.maps_weights else Flat
@@ -159,14 +161,16 @@ class ShardedModel:
         """Gives the units that must stay resident, because something still looks at their weights."""
         return self.weights.residency.release_all() if self.weights else []
 
-    def meet_and_keep_writes(self, name: str, payload: Any = None, suspects: Sequence[Tensor] = ()) -> dict[int, Any]:
+    def meet_and_keep_writes(
+        self, name: str, payload: Any = None, suspects: Sequence[Tensor] = (), writer: int | None = None
+    ) -> dict[int, Any]:
         """A meeting after which the shards hold what was written to the parameters. Follow it with a collective."""
         staying = self.release_all()
         replies = self.meet(name, [payload, self.writes.seen(), staying])
         self._stale_units = [
             self.units[index] for index in sorted({i for *_, theirs in replies.values() for i in theirs})
         ]
-        if self.writes.reconcile({rank: seen for rank, (_, seen, _) in replies.items()}, suspects):
+        if self.writes.reconcile({rank: seen for rank, (_, seen, _) in replies.items()}, suspects, writer):
             self.fence()
         for flat in () if self.weights else self.flats:
             flat.keep_writes()

@@ -163,6 +163,8 @@ def _named_by(model: nn.Module, patterns: tuple[str, ...]) -> set[nn.Parameter]:
 
 def make_plan(model: nn.Module, policy: Policy, ranks: int, *, trains: bool, needs_inbox: bool) -> Plan:
     kept, in_fp32 = _kept_as_they_are(model), _named_by(model, policy.fp32_parameters)
+    named = model.named_parameters(remove_duplicate=False)
+    in_fp32 |= {p for name, p in named if any(fnmatchcase(name, pattern) for pattern in policy.fp32_if_present)}
     multiple = _ON_DISK_MULTIPLE if "disk" in (policy.state_tier, policy.weights_tier) else ALIGNMENT
 
     def compute_dtype(parameter: nn.Parameter) -> torch.dtype:

@@ -25,6 +25,8 @@ class Policy:
     """None leaves each parameter its own."""
     fp32_parameters: tuple[str, ...] = ()
     """Name patterns of the exceptions to `compute_dtype`."""
+    fp32_if_present: tuple[str, ...] = ()
+    """More of those, which need not match anything."""
     wire_dtype: torch.dtype | None = None
     """The type in which gradients travel. None is that of the compute weights."""
     prefetch: int = 1

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zerofit import torch_internals
 
@@ -43,15 +43,32 @@ def _needs_no_values(name: str, args: tuple[Any, ...]) -> bool:
     return name in _NO_VALUES
 
 
+def placeholder_for(tensor: Tensor) -> Tensor:
+    return tensor.new_full((), torch.nan).expand(tensor.shape)
+
+
 class Released:
     """The mark of a parameter that wears the guard of some engine."""
 
     __slots__ = ()
 
 
+class Loose:
+    """The mark of a parameter that is sharded outside any engine (loose.py)."""
+
+    __slots__ = ()
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
+        # torch's own would give the copy this class.
+        values = self.data.clone()
+        return memo.setdefault(
+            id(self), nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
+        )
+
+
 class Guard:
-    def __init__(self, reader: Reader) -> None:
-        self._reader = reader
+    def __init__(self, reader: Reader, mark: type = Released) -> None:
+        self._reader, self._mark = reader, mark
         self._guarded: dict[type, type] = {}
         self._plain: dict[type, type] = {}
 
@@ -64,6 +81,11 @@ class Guard:
         for parameter in parameters:
             parameter.__class__ = self._plain.get(type(parameter), type(parameter))
 
+    def stand_in_for(self, tensor: Tensor) -> Tensor:
+        stand_in = nn.Parameter(placeholder_for(tensor), requires_grad=False)
+        self.put_on([stand_in])
+        return stand_in
+
     def is_on(self, value: Any) -> bool:
         return type(value) in self._plain
 
@@ -74,7 +96,7 @@ class Guard:
         def intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return self._intercept(function, tuple(args), kwargs or {})
 
-        guarded = type(f"Released{cls.__name__}", (cls, Released), {"__torch_function__": classmethod(intercept)})
+        guarded = type(f"Released{cls.__name__}", (self._mark, cls), {"__torch_function__": classmethod(intercept)})
         self._guarded[cls], self._plain[guarded] = guarded, cls
         return guarded
 
@@ -87,6 +109,6 @@ class Guard:
                 return function(torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs)
             if name in _CONVERSIONS and args and isinstance(args[0], Tensor):
                 converted = function(*args, **kwargs)
-                if converted is args[0] or not isinstance(args[0], Released):
+                if converted is args[0] or not isinstance(args[0], self._mark):
                     return converted
         return self._reader(function, args, kwargs)

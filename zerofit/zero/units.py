@@ -8,6 +8,7 @@ from torch import nn
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
 from zerofit.zero.hooks import takes_hooks
+from zerofit.zero.released import Loose
 
 ROOT = 0
 # Where no list of blocks shows the way, a part is cut further while it holds more than this share of the model,
@@ -70,7 +71,7 @@ def _blocks(name: str, module: nn.Module, total: int) -> Iterator[Named]:
 
 def is_managed(name: str, parameter: nn.Parameter) -> bool:
     """Quantised weights and other special tensors stay replicated and untouched, if they are frozen."""
-    ordinary = type(parameter) is nn.Parameter or parameter.requires_grad
+    ordinary = type(parameter) is nn.Parameter or isinstance(parameter, Loose) or parameter.requires_grad
     numeric = parameter.is_complex() or (parameter.is_floating_point() and parameter.element_size() > 1)
     if ordinary and numeric and torch_internals.is_plain(parameter):
         return True

@@ -16,6 +16,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from torch.utils.weak import WeakIdKeyDictionary
 
 from zerofit import torch_internals
 from zerofit.comm.sequencer import CallKey, Sequencer
@@ -65,6 +66,9 @@ class ShardedWeights:
         self._in_backward: Unit | None = None
         self._stray_backward: ExitStack | None = None
         self._handles: list[Any] = []
+        self._stand_ins: Any = WeakIdKeyDictionary()
+        self.gives_stand_ins = False
+        """Whether `state_dict()` works for its names and shapes, and only the use of a value is refused."""
         self._attach()
 
     def _attach(self) -> None:
@@ -201,9 +205,12 @@ class ShardedWeights:
         self.end_stray_backward()
         if torch_internals.inside_autograd():
             self._enter_backward()
-        if not parameters or not self._sequencer.in_call:
-            self._refuse(parameters)
-        name = name_of(function)
+        name, stood_for = name_of(function), [self._stand_ins[each] for each in parameters if each in self._stand_ins]
+        if self.gives_stand_ins and name == "detach" and not self._sequencer.in_call:
+            self._stand_ins[stand_in := self._guard.stand_in_for(args[0])] = (stood_for or parameters)[0]
+            return stand_in
+        if stood_for or not parameters or not self._sequencer.in_call:
+            self._refuse(stood_for or parameters)
         with ExitStack() as exits:
             # An operation's other weights are held too, or gathering one could release another.
             for unit in dict.fromkeys(self._places[parameter][0] for parameter in parameters):

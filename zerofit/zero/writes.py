@@ -47,8 +47,9 @@ class Writes:
         if weight not in self._before:
             self._before[weight] = weight.detach().clone()
 
-    def reconcile(self, seen_by_rank: dict[int, list[int]], suspects: Iterable[Tensor]) -> bool:
+    def reconcile(self, seen_by_rank: dict[int, list[int]], suspects: Iterable[Tensor], writer: int | None) -> bool:
         """Each parameter gets the values of the first rank that wrote it; a suspect that none did, rank 0's.
+        With a `writer`, all suspects get that rank's.
 
         Gives whether there was anything to do.
         """
@@ -58,6 +59,7 @@ class Writes:
             return False
         written = {rank: {self._parameters[index] for index in seen} for rank, seen in seen_by_rank.items()}
         sources = dict.fromkeys(suspects, 0) | {p: rank for rank in reversed(written) for p in written[rank]}
+        sources |= {} if writer is None else dict.fromkeys(suspects, writer)
         for parameter in self.merged:
             self._merge(parameter)
         for parameter in (parameter for parameter in self._names if parameter in sources) if sources else ():

@@ -1,0 +1,34 @@
+"""Runs scripts that were written for DeepSpeed. docs/migrating.md lists what is offered.
+
+Nothing here loads torch until `deepspeed` is imported.
+"""
+
+import os
+import sys
+
+from zerofit import __version__
+from zerofit.compat import alias
+from zerofit.errors import ZerofitError
+
+__all__ = ["install"]
+
+# Hugging Face's libraries look for DeepSpeed as they are imported.
+_MUST_COME_LATER = ("deepspeed", "transformers", "accelerate")
+_ANNOUNCED = "_ZEROFIT_AS_DEEPSPEED"
+
+
+def install() -> None:
+    """Make `import deepspeed` give `zerofit.compat.deepspeed`, in this process. Call it before any other import."""
+    if alias.is_served("deepspeed"):
+        return
+    if early := [name for name in _MUST_COME_LATER if name in sys.modules]:
+        raise ZerofitError(
+            f"zerofit.compat.install() comes too late: {early[0]} has been imported. Make it the script's first "
+            "line, or start the script with `zerofit launch --as-deepspeed`."
+        )
+    alias.serve("deepspeed")
+    is_first = (os.environ.get("RANK") or os.environ.get("SLURM_PROCID", "0")) == "0"
+    run = os.environ.get("TORCHELASTIC_RUN_ID", "")
+    if is_first and os.environ.get(_ANNOUNCED) != run:
+        print(f"zerofit: `import deepspeed` gives zerofit {__version__}, not DeepSpeed.", file=sys.stderr)
+    os.environ[_ANNOUNCED] = run  # for child processes, such as a data loader's workers

@@ -1,0 +1,55 @@
+"""`deepspeed.comm`, as far as it is not torch.distributed itself."""
+
+import os
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from zerofit.comm.bootstrap import ensure_process_group, find_place, select_device
+from zerofit.comm.world import World
+from zerofit.config.zero import CommunicationConfig
+from zerofit.errors import ZerofitError
+
+_held: list[World] = []
+
+
+def init_distributed(
+    dist_backend: str | None = None,
+    auto_mpi_discovery: bool = True,
+    distributed_port: int = 29500,
+    verbose: bool = True,
+    timeout: timedelta | None = None,
+    init_method: str | None = None,
+    dist_init_required: bool | None = None,
+    rank: int = -1,
+    world_size: int = -1,
+) -> None:
+    """The backend follows the device: NCCL on a GPU, and gloo on the CPU."""
+    if dist.is_initialized():
+        return
+    device, timeout = select_device(), timeout or timedelta(seconds=CommunicationConfig().timeout_seconds)
+    if init_method or rank >= 0:
+        dist.init_process_group(dist_backend, init_method, timeout, world_size, rank)
+        return
+    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > find_place().size:
+        raise ZerofitError(
+            "mpirun has started this job, and zerofit does not ask MPI for the ranks. Use `zerofit launch`, or set "
+            "RANK, LOCAL_RANK, WORLD_SIZE and MASTER_ADDR."
+        )
+    if "SLURM_STEP_NODELIST" not in os.environ and find_place().size > 1:
+        os.environ.setdefault("MASTER_PORT", str(distributed_port))
+    ensure_process_group(device, timeout)
+
+
+def get_local_rank() -> int:
+    return int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID", "0"))
+
+
+def held_world(timeout_seconds: Any = None) -> World:
+    """Sharded weights outlive any one engine here, so the connections stay open until the process ends."""
+    if not _held or _held[0].link.failure or not dist.is_initialized():
+        init_distributed()
+        section = CommunicationConfig(timeout_seconds=timeout_seconds)
+        _held[:] = World.join(section.timeout_seconds, exchange_intents=False)[:1]
+    return _held[0]

@@ -1,0 +1,198 @@
+"""`DeepSpeedEngine`: DeepSpeed's names for an Engine. What both call the same falls through to it."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from zerofit.autotuning.findings import Order
+from zerofit.checkpoint.together import Together
+from zerofit.compat import zero_to_fp32
+from zerofit.compat.comm import get_local_rank
+from zerofit.compat.data import loader_for
+from zerofit.config.compiling import CompileConfig
+from zerofit.engine import Engine
+from zerofit.engine.compiling import check_backend, compile_blocks
+from zerofit.engine.engine import insides_of
+from zerofit.errors import ZerofitError
+from zerofit.zero import access
+from zerofit.zero.loose import LooseShards
+
+PathLike = str | os.PathLike[str]
+
+_log = logging.getLogger("zerofit")
+
+
+class DeepSpeedEngine(nn.Module):
+    """Made by `deepspeed.initialize`."""
+
+    _engine: Engine
+
+    def __init__(self, engine: Engine, config: dict[str, Any], collate_fn: Any, *, gathers_on_save: bool) -> None:
+        super().__init__()
+        vars(self)["_engine"] = engine  # not a child, or the model would be there twice
+        self.module, self.training = engine.module, engine.training
+        self.config, self.collate_fn = config, collate_fn
+        self.local_rank, self.global_rank = get_local_rank(), engine.rank
+        self.dp_world_size = engine.data_parallel_size
+        self.training_dataloader: Iterable[Any] | None = None
+        self.micro_steps = 0
+        self.is_compiled = bool(engine.config.compile and engine.config.compile.is_on)
+        self._gathers_on_save, self._step_applied, self._is_destroyed = gathers_on_save, False, False
+        self._show_on_optimizer(overflow=False)
+        if weights := insides_of(engine).model.weights:
+            weights.gives_stand_ins = True  # PEFT lists a state_dict's names on one rank
+
+    def __getattr__(self, name: str) -> Any:
+        with contextlib.suppress(AttributeError):
+            return super().__getattr__(name)
+        if not name.startswith("__") and "_engine" in vars(self):
+            with contextlib.suppress(AttributeError):
+                return getattr(self.module if name.startswith("_") else self._engine, name)
+        raise AttributeError(f"Neither the model nor zerofit's engine has {name}. docs/migrating.md lists what it has.")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._engine(*args, **kwargs)
+
+    def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        self._engine.backward(loss, retain_graph, scale_wrt_gas)
+        return loss / self.gradient_accumulation_steps() if scale_wrt_gas else loss
+
+    def step(self, lr_kwargs: dict[str, Any] | None = None) -> None:
+        engine = self._engine
+        if lr_kwargs and not isinstance(engine.lr_scheduler, ReduceLROnPlateau):
+            raise ZerofitError("`lr_kwargs` is for ReduceLROnPlateau alone. Step any other such scheduler yourself.")
+        updates, skipped = engine.is_gradient_accumulation_boundary(), engine.skipped_steps
+        engine.step()
+        self.micro_steps += 1
+        self._step_applied = updates and skipped == engine.skipped_steps
+        if updates:
+            self._show_on_optimizer(overflow=not self._step_applied)
+        if lr_kwargs and self._step_applied:
+            engine.lr_scheduler.step(**lr_kwargs)
+
+    def _show_on_optimizer(self, *, overflow: bool) -> None:
+        if optimizer := self._engine.optimizer:
+            vars(optimizer).update(overflow=overflow, cur_scale=self.loss_scale, loss_scale=self.loss_scale)
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._engine.zero_grad()
+
+    def was_step_applied(self) -> bool:
+        return self._step_applied
+
+    @property
+    def global_samples(self) -> int:
+        return self._engine.global_steps * self._engine.train_batch_size()
+
+    def get_lr(self) -> list[float]:
+        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+
+    def zero_optimization_stage(self) -> int:
+        return self._engine.config.zero_optimization.stage
+
+    def zero_optimization(self) -> bool:
+        return self.zero_optimization_stage() > 0
+
+    def zero_optimization_partition_weights(self) -> bool:
+        return self.zero_optimization_stage() == 3
+
+    def zero_gather_16bit_weights_on_model_save(self) -> bool:
+        return self._gathers_on_save
+
+    def fp16_enabled(self) -> bool:
+        return self._engine.config.fp16.enabled
+
+    def bfloat16_enabled(self) -> bool:
+        return self._engine.config.bf16.enabled
+
+    def gradient_clipping(self) -> float:
+        return self._engine.config.gradient_clipping
+
+    def steps_per_print(self) -> int | None:
+        return self._engine.config.steps_per_print
+
+    def empty_partition_cache(self) -> None:
+        insides_of(self._engine).model.release_all()
+
+    def deepspeed_io(
+        self,
+        dataset: Any,
+        batch_size: int | None = None,
+        route: str = "train",
+        pin_memory: bool = True,
+        data_sampler: Any = None,
+        collate_fn: Any = None,
+        num_local_io_workers: int | None = None,
+    ) -> Iterable[Any]:
+        on_gpu = self.device.type == "cuda"
+        return loader_for(
+            self._engine,
+            dataset,
+            batch_size or self.train_micro_batch_size_per_gpu(),
+            shuffle=route == "train",
+            sampler=data_sampler,
+            collate_fn=collate_fn or self.collate_fn,
+            pin_memory=pin_memory and on_gpu,
+            num_workers=2 * on_gpu if num_local_io_workers is None else num_local_io_workers,
+        )
+
+    def compile(self, backend: str = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:
+        options = {name: value for name, value in (compile_kwargs or {}).items() if name in ("mode", "dynamic")}
+        if others := [name for name, value in (compile_kwargs or {}).items() if value and name not in options]:
+            _log.warning("zerofit: each block is compiled by itself, without the options %s.", ", ".join(others))
+        if not self.is_compiled:
+            check_backend(section := CompileConfig(backend=backend, **options), "engine.compile()")
+            compile_blocks(insides_of(self._engine).model, section)
+        self.is_compiled = True
+
+    def save_checkpoint(
+        self,
+        save_dir: PathLike,
+        tag: str | int | None = None,
+        client_state: Any = None,
+        save_latest: bool = True,
+        exclude_frozen_parameters: bool = False,
+    ) -> bool:
+        self._engine.save_checkpoint(save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
+        if not self.global_rank and not Order.received():
+            with contextlib.suppress(OSError):  # the checkpoint is whole without it
+                zero_to_fp32.leave_script_in(Path(save_dir).expanduser())
+        return True
+
+    def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
+        """Call it on every rank. Rank 0 gets the compute weights, at any stage."""
+        model = insides_of(self._engine).model
+        state = access.full_state_dict(model, rank0_only=True, rounded=True, exclude_frozen=exclude_frozen_parameters)
+        return None if self.global_rank else state
+
+    _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
+
+    def save_16bit_model(
+        self, save_dir: PathLike, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
+    ) -> bool:
+        if Order.received():  # a trial of the tuner saves nothing
+            return True
+        if not self._gathers_on_save:
+            _log.warning("zerofit: no model was saved, since stage3_gather_16bit_weights_on_model_save is false.")
+            return False
+        model, path = insides_of(self._engine).model, Path(save_dir, save_filename)
+        state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
+        together = Together(lambda message: model.meet("engine.save_16bit_model()", message), f"{path} was not saved.")
+        together.run(lambda: None if state is None else zero_to_fp32.save_whole(state, path))
+        return True
+
+    save_fp16_model = save_16bit_model
+
+    def destroy(self) -> None:
+        """As in DeepSpeed, the model keeps its weights, sharded, for GatheredParameters or for the next engine."""
+        if self._is_destroyed:
+            return
+        self._is_destroyed, model = True, insides_of(self._engine).model
+        with LooseShards.of(model.world).inheriting(model) if model.weights else contextlib.nullcontext():
+            self._engine.destroy()

@@ -1,0 +1,146 @@
+"""`deepspeed.initialize`."""
+
+import argparse
+import copy
+import sys
+from collections.abc import Iterable, MutableMapping
+from typing import Any
+
+from torch import nn
+
+import zerofit.api
+from zerofit.autotuning.findings import Order
+from zerofit.compat.comm import held_world, init_distributed
+from zerofit.compat.engine import DeepSpeedEngine
+from zerofit.compat.zero import mark_as_sharded
+from zerofit.config import Config, load_config
+from zerofit.config.loading import settings_of, validate
+from zerofit.engine import OptimizerSource
+from zerofit.errors import ConfigError, ZerofitError
+from zerofit.optim.factory import Groups
+
+_TRAINER_FLAGS = {
+    "train_micro_batch_size_per_gpu": "--per_device_train_batch_size",
+    "gradient_accumulation_steps": "--gradient_accumulation_steps",
+}
+
+# A model keeps its engine alive, since at stage 3 that has its weights.
+_ENGINE_OF_A_MODEL = "_zerofit_engine"
+
+
+class _Keeper:
+    """Lies among a model's attributes. A copy or a pickle of the model gets none."""
+
+    def __init__(self, engine: DeepSpeedEngine) -> None:
+        self.engine = engine
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
+def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+    group = parser.add_argument_group("DeepSpeed")
+    group.add_argument("--deepspeed", action="store_true", help="a switch for the script; zerofit does not read it")
+    group.add_argument("--deepspeed_config", help="the config file")
+    return parser
+
+
+def _source_of(args: Any, *given: Any) -> Any:
+    sources = [source for source in (*given, getattr(args, "deepspeed_config", None)) if source is not None]
+    if not sources:
+        raise ConfigError("deepspeed.initialize got no config. Pass `config=`, or give the script --deepspeed_config.")
+    if any(source != sources[0] for source in sources):
+        raise ConfigError("deepspeed.initialize got two configs. Keep one of `config=` and --deepspeed_config.")
+    return sources[0]
+
+
+def _for_tuning_a_trainer(config: Config) -> dict[str, Any]:
+    """Trainer takes its batches' size from its own arguments. If those are no flags, the size cannot be tuned."""
+    section = settings_of(config).get("autotuning") or {}
+    if config.autotuning.arg_mappings:
+        return section
+    if "transformers.hf_argparser" in sys.modules and any(word.startswith("--deepspeed") for word in sys.argv):
+        return section | {"arg_mappings": _TRAINER_FLAGS}
+    fixed = {} if config.autotuning.candidates.micro_batch else {"micro_batch": config.train_micro_batch_size_per_gpu}
+    return section | {"candidates": (section.get("candidates") or {}) | fixed}
+
+
+def _adapted(config: Config, *, trains: bool) -> Config:
+    if not (Order.received() and trains and "transformers.trainer" in sys.modules):
+        return config
+    return validate(settings_of(config) | {"autotuning": _for_tuning_a_trainer(config)}, config.source)
+
+
+def _without_idle_scheduler(source: Any, optimizer: Any) -> Any:
+    """Trainer evaluates with the training config, less its optimizer, and with a schedule of 0 steps."""
+    is_idle = isinstance(source, MutableMapping) and optimizer is None and not source.get("optimizer")
+    return {key: value for key, value in source.items() if key != "scheduler"} if is_idle else source
+
+
+def _optimizer_source(optimizer: Any, model_parameters: Iterable[Any] | None) -> OptimizerSource:
+    if model_parameters is None:
+        return optimizer
+    if callable(optimizer):
+        return lambda _: optimizer(list(model_parameters))
+    return Groups.of(model_parameters) if optimizer is None else optimizer
+
+
+def _refuse_model_parallelism(mpu: Any, mesh_param: Any) -> None:
+    sizes = (getattr(mpu, f"get_{kind}_parallel_world_size", lambda: 1)() for kind in ("model", "sequence"))
+    if mesh_param or any(size > 1 for size in sizes):
+        raise ZerofitError(
+            f"zerofit does not offer `{'mesh_param' if mesh_param else 'mpu'}`, for a model that splits itself over "
+            "ranks. Pass the whole model, and use stage 3."
+        )
+
+
+def initialize(
+    args: Any = None,
+    model: nn.Module | None = None,
+    optimizer: Any = None,
+    model_parameters: Iterable[Any] | None = None,
+    training_data: Any = None,
+    lr_scheduler: Any = None,
+    distributed_port: int = 29500,
+    mpu: Any = None,
+    dist_init_required: bool | None = None,
+    collate_fn: Any = None,
+    config: Any = None,
+    mesh_param: Any = None,
+    config_params: Any = None,
+) -> tuple[DeepSpeedEngine, Any, Any, Any]:
+    """Gives the engine, its optimizer, a loader of `training_data`, and its scheduler."""
+    if not isinstance(model, nn.Module):
+        raise ZerofitError(f"deepspeed.initialize needs `model=`, a torch.nn.Module, but got {type(model).__name__}.")
+    _refuse_model_parallelism(mpu, mesh_param)
+    source = _source_of(args, config, config_params)
+    own = load_config(_without_idle_scheduler(source, optimizer))
+    init_distributed(distributed_port=distributed_port)
+    held_world(own.communication.timeout_seconds)
+    model = model.module if isinstance(model, DeepSpeedEngine) else model
+    for earlier in _engines_inside(model):
+        earlier.destroy()
+    inner = zerofit.api.initialize(
+        model,
+        _adapted(own, trains=optimizer is not None or own.optimizer is not None),
+        optimizer=_optimizer_source(optimizer, model_parameters),
+        lr_scheduler=lr_scheduler,
+    )
+    asked, stage = own.zero_optimization, inner.config.zero_optimization.stage
+    settings = source if isinstance(source, dict) else copy.deepcopy(settings_of(own))
+    if stage != asked.stage or "stage" in asked.unfilled:
+        # --config or "auto" chose it, and Accelerate looks into this dict to see whether saving needs a gather.
+        settings["zero_optimization"] = {**settings.get("zero_optimization", {}), "stage": stage}
+    gathers = asked.stage < 3 or asked.gather_16bit_weights_on_model_save
+    engine = DeepSpeedEngine(inner, settings, collate_fn, gathers_on_save=gathers)
+    vars(model)[_ENGINE_OF_A_MODEL] = _Keeper(engine)
+    for parameter in model.parameters() if stage == 3 else ():
+        mark_as_sharded(parameter)
+    if training_data is not None:
+        engine.training_dataloader = engine.deepspeed_io(training_data)
+    return engine, inner.optimizer, engine.training_dataloader, inner.lr_scheduler
+
+
+def _engines_inside(model: nn.Module) -> list[DeepSpeedEngine]:
+    keepers = (vars(module).get(_ENGINE_OF_A_MODEL) for module in model.modules())
+    return [keeper.engine for keeper in keepers if isinstance(keeper, _Keeper)]

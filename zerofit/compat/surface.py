@@ -1,0 +1,96 @@
+"""Every name of DeepSpeed's that is offered, by module, and what to use for those that are not."""
+
+VERSION = "0.20.3+zerofit"
+"""The release whose behaviour is followed. Hugging Face turns features on by it."""
+
+
+def _from(home: str, names: str) -> dict[str, str]:
+    """`theirs=ours` renames one."""
+    module = home if "." in home else f"zerofit.compat.{home}"
+    return {name.partition("=")[0]: f"{module}:{name.rpartition('=')[2]}" for name in names.split()}
+
+
+_ZERO = _from("zero", "Init GatheredParameters ZeroParamStatus register_external_parameter")
+_ENGINE = _from("engine", "DeepSpeedEngine")
+_LOGGING = _from("utils", "logger log_dist")
+_ACCELERATOR = _from("accelerator", "get_accelerator")
+_CHECKPOINTING = _from("utils", "checkpoint non_reentrant_checkpoint=checkpoint configure is_configured reset")
+_WHOLE_TENSORS = _from(
+    "whole_tensors",
+    """safe_get_full_fp32_param safe_get_full_grad safe_get_full_optimizer_state
+    safe_set_full_fp32_param safe_set_full_grad safe_set_full_optimizer_state""",
+)
+_CPU_ADAM, _FUSED_ADAM = _from("optimizers", "DeepSpeedCPUAdam"), _from("optimizers", "FusedAdam")
+
+_LEAVES = {
+    "": _from("initializing", "initialize add_config_arguments")
+    | _from("comm", "init_distributed")
+    | _from("surface", "__version__=VERSION")
+    | _ENGINE
+    | _ACCELERATOR
+    | _LOGGING,
+    "accelerator": _ACCELERATOR,
+    "checkpoint.utils": _from("utils", "clone_tensors_for_torch_save"),
+    "checkpointing": _CHECKPOINTING,
+    "comm": _from("comm", "init_distributed get_local_rank")
+    | _from(
+        "torch.distributed",
+        """ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all all_to_all_single barrier
+        broadcast broadcast_object_list destroy_process_group gather get_global_rank get_rank get_world_size irecv
+        is_available is_initialized isend new_group recv reduce reduce_scatter reduce_scatter_tensor scatter send""",
+    ),
+    "launcher.runner": _from("utils", "DEEPSPEED_ENVIRONMENT_NAME"),
+    "ops.adagrad": _from("optimizers", "DeepSpeedCPUAdagrad"),
+    "ops.adam": _CPU_ADAM | _FUSED_ADAM,
+    "ops.adam.cpu_adam": _CPU_ADAM,
+    "ops.adam.fused_adam": _FUSED_ADAM,
+    "ops.lamb": _from("optimizers", "FusedLamb"),
+    "ops.lion": _from("optimizers", "DeepSpeedCPULion FusedLion"),
+    "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
+    "runtime.dataloader": _from("data", "RepeatingLoader"),
+    "runtime.engine": _ENGINE,
+    "runtime.lr_schedules": _from(
+        "schedules", "VALID_LR_SCHEDULES LRRangeTest OneCycle WarmupCosineLR WarmupDecayLR WarmupLR"
+    ),
+    "runtime.utils": _from("utils", "see_memory_usage"),
+    "runtime.zero": _ZERO,
+    "runtime.zero.partition_parameters": _ZERO | _from("zero", "zero_wrapper_for_fp_tensor_constructor"),
+    "utils": _LOGGING | _WHOLE_TENSORS | _from("zero", "set_z3_leaf_modules") | _from("data", "RepeatingLoader"),
+    "utils.logging": _LOGGING,
+    "utils.tensor_fragment": _WHOLE_TENSORS,
+    "utils.zero_to_fp32": _from(
+        "zero_to_fp32",
+        """convert_zero_checkpoint_to_fp32_state_dict get_fp32_state_dict_from_zero_checkpoint
+        load_state_dict_from_zero_checkpoint""",
+    ),
+    "zero": _ZERO,
+    "zero.partition_parameters": _ZERO,
+}
+_PATHS = {path.rsplit(".", depth)[0] for path in _LEAVES for depth in range(path.count(".") + 1)}
+MODULES = {path: _LEAVES.get(path, {}) for path in _PATHS}
+"""By its path below `deepspeed`, each module's names, as `module:attribute`."""
+
+# The first whose words occur in a name is the advice for it.
+_INSTEAD = {
+    "inference module_inject replace_transformer hybrid": (
+        "It has no inference kernels: model.generate() works at every stage, and engine.export() writes weights for "
+        "an inference server."
+    ),
+    "compress quantiz": "Compress or quantise the exported weights with a tool for that, such as torchao.",
+    "onebit zoadam": 'Use AdamW or Lamb, with "communication_data_type": "bf16" for less traffic.',
+    "pipe": "Use stage 3 for a model that does not fit one device.",
+    "moe": "Write the experts as ordinary modules: ranks may route differently at every stage.",
+    "sequence ulysses": "Turn on activation_checkpointing for long sequences.",
+    "transformer sparse_attention": "Use torch's scaled_dot_product_attention or flex_attention, and `compile`.",
+    "estimate_zero stage3 stage_1_and_2": "`zerofit plan` estimates the memory of each stage.",
+    "profil": "Use torch.utils.flop_counter.",
+    "op_builder": "Ops are built when they are first needed; `zerofit doctor` shows their state.",
+    "_local_": "Use the function of the same name with `full` in place of `local`.",
+    "ondevice": 'Use `with torch.device("meta"):`; initialize then fills in the weights.',
+    "groups": "Use torch.distributed's default group.",
+}
+
+
+def refusal(path: str) -> str:
+    advice = (text for words, text in _INSTEAD.items() if any(word in path.lower() for word in words.split()))
+    return f"zerofit does not offer deepspeed.{path}. {next(advice, 'docs/migrating.md lists what it offers.')}"

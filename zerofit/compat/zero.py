@@ -1,0 +1,162 @@
+"""`deepspeed.zero`: building a model in shards, and gathering parameters wherever they are."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from enum import Enum
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from zerofit.compat.comm import held_world
+from zerofit.config.loading import load_config, settings_of
+from zerofit.device import CPU
+from zerofit.errors import ZerofitError
+from zerofit.zero import access
+from zerofit.zero.loose import LooseShards
+from zerofit.zero.model import ShardedModel
+
+_ids = itertools.count()
+
+
+class ZeroParamStatus(Enum):
+    AVAILABLE = 1
+    NOT_AVAILABLE = 2
+    INFLIGHT = 3
+
+
+def mark_as_sharded(parameter: Any) -> None:
+    """Scripts tell a stage 3 parameter by these attributes."""
+    vars(parameter).setdefault("ds_id", next(_ids))
+    vars(parameter).update(
+        ds_numel=parameter.numel(), ds_shape=parameter.shape, ds_status=ZeroParamStatus.NOT_AVAILABLE
+    )
+
+
+class Init:
+    """Parameters that are made inside are sharded as the next module makes its own. Use it on every rank.
+
+    It works through torch's hook for the registration of parameters, and patches nothing.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module | None = None,
+        data_parallel_group: Any = None,
+        mem_efficient_linear: bool = True,
+        remote_device: str | None = None,
+        pin_memory: bool = False,
+        config_dict_or_path: Any = None,
+        config: Any = None,
+        enabled: bool = True,
+        dtype: torch.dtype | None = None,
+        mpu: Any = None,
+        **not_offered: Any,
+    ) -> None:
+        self._enabled, self._dtype, self._exits = enabled, dtype, ExitStack()
+        if not enabled:
+            return
+        asked = [name for name, value in not_offered.items() if value and name != "tensor_overrides"]
+        if asked or mpu or data_parallel_group not in (None, dist.group.WORLD):
+            raise ZerofitError(
+                f"zerofit does not offer zero.Init({next(iter(asked), 'mpu' if mpu else 'data_parallel_group')}=...): "
+                "it shards over all ranks, and does not quantise. Leave the argument out."
+            )
+        source = config_dict_or_path or config or {}
+        # Not validated, since Hugging Face has yet to fill it in.
+        settings = source if isinstance(source, Mapping) else settings_of(load_config(source))
+        offload = (settings.get("zero_optimization") or {}).get("offload_param") or {}
+        self._on_host = str(remote_device or offload.get("device")).lower() in ("cpu", "nvme")
+        self._timeout = (settings.get("communication") or {}).get("timeout_seconds")
+        if module is not None:
+            with self:
+                for owner in module.modules():
+                    for name, parameter in owner.named_parameters(recurse=False):
+                        self._register(owner, name, parameter)
+
+    def __enter__(self) -> "Init":
+        if self._enabled:
+            world = held_world(self._timeout)
+            self._loose = LooseShards.of(world)
+            self._loose.home = CPU if self._on_host else world.device
+            self._exits.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._register))
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, _traceback: Any) -> None:
+        self._exits.close()
+        if self._enabled and error:
+            held_world().link.leave_word(error)
+        elif self._enabled:
+            self._loose.settle("leaving zero.Init")
+
+    def _register(self, module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
+        self._loose.give_own_values([] if parameter is None else [parameter])
+        if parameter is None or not self._loose.can_take(parameter):
+            return
+        if self._dtype:
+            parameter.data = parameter.data.to(self._dtype)
+        # A module usually makes all its parameters, and only then gives them values.
+        self._loose.add(parameter, keep_whole=module.parameters(recurse=False))
+        mark_as_sharded(parameter)
+
+
+def owner_of(parameter: Tensor) -> ShardedModel | None:
+    models = held_world().models.values() if dist.is_initialized() else ()
+    return next((model for model in models if parameter in model.places), None)
+
+
+class GatheredParameters:
+    """Whole values inside, on all ranks. What `modifier_rank` writes there is kept; without one, what rank 0 does."""
+
+    def __init__(
+        self,
+        params: Tensor | Iterable[Any] | None,
+        modifier_rank: int | None = None,
+        fwd_module: nn.Module | None = None,
+        enabled: bool = True,
+    ) -> None:
+        listed = [] if params is None or not enabled else [params] if isinstance(params, Tensor) else params
+        self._parameters = list(dict.fromkeys(each for each in listed if hasattr(each, "ds_id")))
+        self._writer, self._open = modifier_rank, ExitStack()
+
+    def __enter__(self) -> None:
+        # Inside a forward or backward pass a weight is gathered when it is read, on whichever ranks read it.
+        if self._parameters and not held_world().sequencer.in_call:
+            self._open.enter_context(_gathered(self._parameters, self._writer))
+
+    def __exit__(self, *error: Any) -> None:
+        self._open.__exit__(*error)
+
+
+@contextmanager
+def _gathered(parameters: Sequence[Any], writer: int | None) -> Iterator[None]:
+    world = held_world()
+    if writer is not None and not 0 <= writer < world.size:
+        raise ZerofitError(f"modifier_rank is {writer}, but the ranks are numbered 0 to {world.size - 1}.")
+    loose = LooseShards.of(world)
+    with ExitStack() as exits:
+        if in_no_engine := [parameter for parameter in parameters if parameter in loose]:
+            exits.enter_context(loose.gathered(in_no_engine, writer))
+        for _, model in sorted(world.models.items()):
+            if its := [parameter for parameter in parameters if parameter in model.places]:
+                exits.enter_context(access.gathered(model, its, writer))
+        for parameter in parameters:
+            exits.callback(setattr, parameter, "ds_status", parameter.ds_status)
+            parameter.ds_status = ZeroParamStatus.AVAILABLE
+        yield
+
+
+def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Not needed: a weight is gathered wherever it is read."""
+
+
+def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: Sequence[type | str], **_: Any) -> list[nn.Module]:
+    """Gives the modules of these classes. They need no mark, since ranks may take different paths through any."""
+    return [module for module in model.modules() if {type(module), type(module).__name__} & set(leaf_module_classes)]
+
+
+def zero_wrapper_for_fp_tensor_constructor(fn: Callable[..., Any], *_: Any, **__: Any) -> Callable[..., Any]:
+    """transformers replaces this for a while. `Init` leaves torch's constructors alone, so nothing calls it."""
+    return fn
