@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import deepspeed
 import torch
 import transformers
 from corpus import read_text, windows
@@ -36,6 +37,7 @@ def main() -> None:
     task, arguments = transformers.HfArgumentParser(
         (Task, transformers.TrainingArguments)
     ).parse_args_into_dataclasses()
+    deepspeed.init_distributed()  # DeepSpeed itself needs this on CPUs; on GPUs Trainer calls it
     text = read_text(Path(task.text) if task.text else None)[:500_000]
     tokens = transformers.AutoTokenizer.from_pretrained(task.model)(text, verbose=False)["input_ids"]
     dataset = [{"input_ids": ids, "labels": ids} for ids in windows(torch.tensor(tokens), task.context).tensors[0]]

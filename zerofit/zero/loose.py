@@ -4,7 +4,6 @@ A loose parameter has its true shape and no values. Whatever uses it gets the va
 again at the next *round*, a meeting in which all ranks serve each other. What rank 0 wrote meanwhile is kept.
 """
 
-import math
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from zerofit import torch_internals
 from zerofit.comm.world import World
+from zerofit.device import allocate, release_free_heap
 from zerofit.errors import RankError
 from zerofit.zero.released import Guard, Loose, Released, name_of, placeholder_for
 
@@ -23,11 +23,13 @@ if TYPE_CHECKING:
     from zerofit.zero.model import ShardedModel
 
 _ROUND = "gathering a weight that was sharded while the model was built"
+_WORTH_RETURNING = 1 << 20
 
 
 class _Share(NamedTuple):
-    start: int
     values: Tensor
+    sizes: list[int]
+    """Of every rank's."""
 
 
 class _Wish(NamedTuple):
@@ -141,9 +143,9 @@ class LooseShards:
         for flat in model.flats:
             weights = flat.weights.load(flat.weights.tier if flat.weights.tier != "disk" else "host")
             for position, parameter in enumerate(flat.parameters):
-                found = flat.layout.fragment(position, flat.shard)
-                part = weights[found.in_span] if found else weights[:0]
-                shares[parameter] = _Share(found.in_parameter.start if found else 0, part)
+                found = [flat.layout.fragment(position, flat.layout.shard(rank)) for rank in range(flat.layout.ranks)]
+                spans = [fragment.in_span if fragment else slice(0, 0) for fragment in found]
+                shares[parameter] = _Share(weights[spans[self._world.rank]], [each.stop - each.start for each in spans])
         try:
             yield
         finally:
@@ -169,6 +171,8 @@ class LooseShards:
             del self._whole[parameter]
             parameter.data = placeholder_for(parameter)
             self._guard.put_on([parameter])
+        if sum(parameter.nbytes for parameter in leaving) > _WORTH_RETURNING:
+            release_free_heap()
         for number in sorted(all_wants):
             self._gather(self._parameter(number), keep=number in wants)
         return [wish.waits_at for wish in wishes]
@@ -186,21 +190,21 @@ class LooseShards:
         return values
 
     def _scatter(self, parameter: Tensor) -> None:
-        size = math.ceil(parameter.numel() / self._world.size)
-        start = min(size * self._world.rank, parameter.numel())
-        mine = self._from(0, parameter).view(-1)[start : start + size]
-        self._shares[parameter] = _Share(start, mine.to(self.home, copy=True))
+        world, count = self._world, parameter.numel()
+        sizes = [count // world.size + (rank < count % world.size) for rank in range(world.size)]
+        nothing = torch.empty(0, dtype=parameter.dtype, device=world.device)
+        parts = [nothing] * world.size if world.rank else parameter.detach().to(world.device).reshape(-1).split(sizes)
+        mine, *_ = world.transport.all_to_all(parts, [sizes[world.rank]] + [0] * (world.size - 1), _ROUND)
+        self._shares[parameter] = _Share(allocate(len(mine), mine.dtype, self.home).copy_(mine), sizes)
 
     def _gather(self, parameter: Tensor, *, keep: bool) -> None:
-        start, mine = self._shares[parameter]
+        mine, sizes = self._shares[parameter]
         with torch.inference_mode(False):
-            values = torch.zeros(parameter.numel(), dtype=mine.dtype, device=self._world.device)
-            values[start : start + len(mine)] = mine
-            if values.numel():  # as bytes, to which the other ranks add zeros
-                self._world.transport.all_reduce(values.view(torch.uint8), _ROUND)
+            parts = self._world.transport.all_to_all([mine.to(self._world.device)] * len(sizes), sizes, _ROUND)
             if keep:
                 self._guard.take_off([parameter])
-                parameter.data = values.view(parameter.shape).to(parameter.device, parameter.dtype)
+                whole = torch.cat(list(parts)).view(parameter.shape)
+                parameter.data = whole.to(parameter.device, parameter.dtype)
                 self._whole[parameter] = None
 
     def _read(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
