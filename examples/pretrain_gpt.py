@@ -4,7 +4,6 @@ zerofit launch --num-procs 2 examples/pretrain_gpt.py
 """
 
 import argparse
-import itertools
 import statistics
 import time
 from pathlib import Path
@@ -13,8 +12,6 @@ import numpy as np
 import torch
 from corpus import read_text, windows
 from gpt import GPT
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 import zerofit
 
@@ -40,22 +37,11 @@ def as_tokens(text: str) -> torch.Tensor:
 
 
 def train(engine: zerofit.Engine, text: str, steps: int) -> list[float]:
-    loader = engine.dataloader(windows(as_tokens(text), CONTEXT))
-    batches = itertools.chain.from_iterable(itertools.repeat(loader))
-    console = Console(quiet=engine.rank > 0)
-    columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
-    losses = []
-    with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
-        bar = progress.add_task("loss", total=steps)
-        for tokens, targets in itertools.islice(batches, steps):
-            loss = engine(tokens, targets)
-            engine.backward(loss)
-            engine.step()
-
-            losses.append(loss.item())
-            progress.update(bar, advance=1, description=f"loss {statistics.mean(losses[-20:]):.3f}")
-            if not console.is_terminal and len(losses) % 50 == 0:
-                console.print(f"step {len(losses)}/{steps}: loss {statistics.mean(losses[-20:]):.3f}")
+    losses: list[float] = []
+    engine.add_step_observer(lambda engine: losses.append(engine.step_loss or 0))
+    zerofit.fit(engine, windows(as_tokens(text), CONTEXT), lambda engine, batch: engine(*batch), steps=steps)
+    if not losses:
+        raise SystemExit(f"The run has made its {steps} steps already.")
     return losses
 
 
@@ -89,7 +75,7 @@ def main() -> None:
         print(f"\n{''.join(printable)}\n\n{memory}\n")
         print(f"Loss: {losses[0]:.2f} -> {statistics.mean(losses[-20:]):.2f}")
         print(f"Stage {options.stage} on {engine.world_size} x {engine.device.type}, kernels: {engine.kernels}")
-        print(f"Throughput: {options.steps * engine.train_batch_size() * CONTEXT / seconds:,.0f} tokens/s")
+        print(f"Throughput: {len(losses) * engine.train_batch_size() * CONTEXT / seconds:,.0f} tokens/s")
         print(f"Model state per rank: {held:.1f} MiB, against {unsharded:.1f} MiB unsharded")
     engine.destroy()
 

@@ -1,5 +1,11 @@
+import io
 import re
+import runpy
+from contextlib import redirect_stdout
 
+import pytest
+
+import zerofit
 from tests.conftest import REPOSITORY
 
 
@@ -29,3 +35,44 @@ def test_fine_tuning_follows_plain_pytorch_and_saves_a_model(tmp_path, zerofit_c
     assert ran.returncode == 0 and "over 10 steps" in ran.stdout, ran.stderr
     tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "tuned")
     assert 0 < (tuned.lm_head.weight - base.lm_head.weight).abs().max() < 1e-3
+
+
+def run_recipe(ranks, name, *arguments):
+    """On ranks that have torch loaded already. Gives what rank 0 printed."""
+
+    def run(_rank):
+        engines, initialize = [], zerofit.initialize
+        with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
+            patch.syspath_prepend(REPOSITORY / "examples")
+            patch.setattr("sys.argv", [name, *map(str, arguments)])
+            patch.setitem(vars(zerofit), "initialize", lambda *given: engines.append(initialize(*given)) or engines[0])
+            runpy.run_path(str(REPOSITORY / "examples" / name), run_name="__main__")
+        engines[0].destroy()
+        return printed.getvalue()
+
+    return ranks.run(run)[0]
+
+
+def test_the_gpt_recipe_learns_with_all_its_methods(two, tmp_path):
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 200)
+    flags = "--steps 20 --lr 0.02 --optimizer Muon --methods warmup average freezing selection".split()
+    printed = run_recipe(two, "recipe_gpt.py", "--text", tmp_path / "text", *flags)
+    assert float(re.search(r"evaluation: loss (\S+)", printed)[1]) < 4
+
+
+def test_the_lottery_recipe_reads_digits_with_a_quarter_of_its_weights(two, tmp_path):
+    printed = run_recipe(two, "recipe_lottery.py", "--rounds", 2, "--epochs", 3, "--checkpoints", tmp_path)
+    assert float(re.search(r"25.0% of the weights: accuracy (\S+)%", printed)[1]) > 80
+
+
+def test_the_bert_recipe_exports_a_classifier(two, tmp_path):
+    from transformers import AutoModelForSequenceClassification, BertConfig, BertModel, BertTokenizer
+
+    words = "[PAD] [UNK] [CLS] [SEP] [MASK] test logger message module loop".split()
+    BertTokenizer({word: index for index, word in enumerate(words)}).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    (base := BertModel(BertConfig(vocab_size=len(words), **sizes))).save_pretrained(tmp_path)
+    printed = run_recipe(two, "recipe_bert.py", "--model", tmp_path, "--epochs", 1, "--output", tmp_path / "out")
+    tuned = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
+    assert "evaluation: accuracy" in printed and tuned.num_labels == 5
+    assert 0 < (tuned.bert.pooler.dense.weight - base.pooler.dense.weight).abs().max() < 0.02

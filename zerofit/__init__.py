@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from zerofit.config import Config
     from zerofit.engine import Engine
     from zerofit.errors import CheckpointError, ConfigError, RankError, ZerofitError
+    from zerofit.training import fit
 
 __version__ = "0.1.0"
-__all__ = ["CheckpointError", "Config", "ConfigError", "Engine", "RankError", "ZerofitError", "initialize"]
+__all__ = ["CheckpointError", "Config", "ConfigError", "Engine", "RankError", "ZerofitError", "fit", "initialize"]
 
 _HOMES = {
     "CheckpointError": "errors",
@@ -24,6 +25,7 @@ _HOMES = {
     "Engine": "engine",
     "RankError": "errors",
     "ZerofitError": "errors",
+    "fit": "training",
     "initialize": "api",
 }
 
@@ -31,8 +33,8 @@ _show_stack_on_request()  # here, because a script can stall long before `initia
 
 
 def __getattr__(name: str) -> Any:
-    if name == "compat":
-        return import_module("zerofit.compat")
+    if name in ("compat", "training"):
+        return import_module(f"zerofit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'zerofit' has no attribute {name!r}")
     return getattr(import_module(f"zerofit.{_HOMES[name]}"), name)

@@ -10,7 +10,7 @@ from zerofit.config import ConfigSource
 from zerofit.config.overriding import load_with_override
 from zerofit.engine import Engine, OptimizerSource, SchedulerSource, build_engine
 from zerofit.launcher import pulse
-from zerofit.training.console import print_progress
+from zerofit.training.monitor import Monitor
 
 
 def initialize(
@@ -44,8 +44,7 @@ def initialize(
         probe.inspect if probe else None,
     )
     engine.add_step_observer(pulse.report_step)
-    if engine.config.steps_per_print:
-        engine.add_step_observer(print_progress)
+    engine.monitor = Monitor(engine)
     if probe:
         probe.attach(engine)
     return engine

@@ -5,6 +5,7 @@ A buffer has one owner. It passes to a copy when that starts, and back when the 
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import weakref
 from collections.abc import Callable
@@ -46,6 +47,11 @@ def release_free_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+def _call_inside(context: Callable[[], contextlib.AbstractContextManager[None]], call: Callable[[], object]) -> None:
+    with context():
+        call()
+
+
 class Transfer:
     """A copy that may still be running."""
 
@@ -56,6 +62,10 @@ class Transfer:
         finish, self._finish = self._finish, None
         if finish:
             finish()
+
+    def wait_inside(self, context: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        if finish := self._finish:
+            self._finish = functools.partial(_call_inside, context, finish)
 
     def then(self, start: Callable[[], T]) -> T:
         """Start a collective that reads what is being copied."""

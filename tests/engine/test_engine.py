@@ -101,7 +101,7 @@ def test_steps_per_print_prints_on_rank_0(two):
                 engine.step()
         return printed.getvalue()
 
-    assert two.run(run) == ["step 2: lr 1, gradient norm 2\n", ""]
+    assert two.run(run) == ["step 2: loss 0.0000, lr 1, gradient norm 2\n", ""]
 
 
 def masked_loss(model, batch):

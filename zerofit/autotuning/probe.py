@@ -21,10 +21,12 @@ from zerofit.comm.world import World
 from zerofit.config import Config
 from zerofit.config.loading import settings_of, validate
 from zerofit.engine.engine import Engine, insides_of
-from zerofit.engine.phases import Phase
 from zerofit.engine.sizing import Sizing
+from zerofit.phases import Phase
 from zerofit.zero.fit import Room
 from zerofit.zero.hooks import ModuleHook, WrappedMethod, takes_hooks, tensors_in
+
+_WRITE_FILES = ("checkpoint", "monitor", "flops_profiler", "csv_monitor", "jsonl_monitor", "tensorboard", "wandb")
 
 
 class _Step(NamedTuple):
@@ -66,7 +68,7 @@ class Probe:
         settings = settings_of(base)
         if order.candidate:
             settings = with_candidate(base, order.candidate, order.ranks, swap_folder_for(base, order))
-        self.config = validate({key: value for key, value in settings.items() if key != "checkpoint"}, base.source)
+        self.config = validate({key: value for key, value in settings.items() if key not in _WRITE_FILES}, base.source)
         self._survey: Survey | None = None
         self._gauge = Gauge()
         self._profile: Profile | None = None
@@ -96,10 +98,10 @@ class Probe:
         self._engine = engine
         if not self._survey:
             return self._report(has_other_engines=True)
-        self._model, phases, splitter = insides_of(engine)
+        self._model, splitter = insides_of(engine)
         if splitter:  # or it would measure another size than the candidate's
             splitter.smallest = splitter.size
-        phases.watchers.append(self._watch)
+        engine.watch_phases(self._watch, "backward", "update")
         engine.add_step_observer(self._after_step)
         hook = ModuleHook(self._note_input, boundary=False)
         for module in filter(takes_hooks, engine.module.modules()):  # a script may call a part, and not the model

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.checkpoint import manifest as manifests
+from zerofit.checkpoint.attachments import SavedAttachments
 from zerofit.checkpoint.hyperparameters import Hyperparameters
 from zerofit.checkpoint.inventory import Inventory, Item, portable
 from zerofit.checkpoint.matching import match
@@ -34,6 +35,7 @@ class LoadOptions:
     strict: bool = True
     optimizer: bool = True
     scheduler: bool = True
+    attachments: bool = True
 
 
 def agree_on_folders(model: ShardedModel, directory: Path, look: Callable[[], list[Path]]) -> list[Path]:
@@ -86,6 +88,9 @@ class Load:
             reader.verify(run.key, run.start, run.stop)
         if self._state:
             self._state.verify()
+        self.attachments = SavedAttachments(reader, model, names)
+        if options.attachments:
+            self.attachments.verify()
         for item in found.stored:
             if key := self._own_key(item):
                 reader.verify(key)

@@ -84,6 +84,7 @@ class Manifest(BaseModel):
     optimizer: OptimizerEntry | None = None
     scheduler: str | None = None
     hugging_face: HuggingFace = HuggingFace()
+    states: dict[str, dict[str, Any]] = {}
 
     @model_validator(mode="after")
     def _is_whole(self) -> "Manifest":

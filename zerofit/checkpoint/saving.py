@@ -1,7 +1,7 @@
 """A save: collect this rank's share, write and sync it, agree, and publish."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from pathlib import Path
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from zerofit import __version__
 from zerofit.checkpoint import folders, hugging_face
+from zerofit.checkpoint.attachments import Stateful, add_attachments
 from zerofit.checkpoint.contents import Contents, ShardFile
 from zerofit.checkpoint.hyperparameters import Hyperparameters
 from zerofit.checkpoint.inventory import Inventory, checksum_of, portable
@@ -50,7 +51,7 @@ class Save:
         self._header: dict[str, Any] = {}
         self._part: dict[str, Any] = {}
 
-    def begin(self, hyperparameters: Hyperparameters, record: dict[str, Any]) -> None:
+    def begin(self, hyperparameters: Hyperparameters, record: dict[str, Any], states: Mapping[str, Stateful]) -> None:
         model, options = self._model, self._options
         together = Together(lambda message: model.meet(_CALL, message), self._failure)
         model.gradients.settle_for_reading()
@@ -73,6 +74,7 @@ class Save:
             self._add_model(contents, inventory, {key for key in checksums if checksums[key] != of_rank_0.get(key)})
             self._add_gradients(contents, inventory, list(used.values()))
             self._part["state"] = add_state(contents, model, model.updater, inventory) if model.updater else {}
+            self._part["states"] = add_attachments(contents, model, states, inventory.name_of)
             extra = {portable(name): value for name, value in inventory.extra.items()}
             roundings = model.updater.streamed.steps if model.updater and model.updater.streamed else 0
             contents.add_record({**record, **hyperparameters.record(), "extra_state": extra, "roundings": roundings})
@@ -111,8 +113,8 @@ class Save:
         """There are some only in the middle of an accumulation."""
         for index, (flat, accumulator) in enumerate(self._model.gradients.accumulators.items()):
             positions = {position for of_rank in used for position in of_rank[index]}
-            keys = {at: f"gradient/{inventory.name_of(flat.parameters[at])}" for at in positions}
-            contents.add(Array.of_flat(flat, accumulator.total, keys))
+            if keys := {at: f"gradient/{inventory.name_of(flat.parameters[at])}" for at in positions}:
+                contents.add(Array.of_flat(flat, accumulator.total, keys))
 
     def _stage(self, serial: int | None) -> int:
         directory = self._options.directory
@@ -161,7 +163,11 @@ class Save:
                 tensors.setdefault(key, tensor | {"pieces": []})["pieces"] += tensor["pieces"]
         if optimizer := self._header["optimizer"]:
             optimizer.state = {name: state for part in parts.values() for name, state in part["state"].items()}
+        states: dict[str, dict[str, Any]] = {}
+        for name, state in (entry for part in parts.values() for entry in part["states"].items()):
+            states[name] = state | states.get(name, {})  # of a key that several ranks have, the lowest's value
         manifest = Manifest(
+            states=states,
             tag=self._options.tag,
             saved_at=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             saved_by=f"zerofit {__version__}",

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from zerofit.comm.bootstrap import reachable_gloo
 from zerofit.errors import RankError, summarize
+from zerofit.phases import Phases
 
 Transfers = Sequence[tuple[int, Tensor]]
 """Tensors, each with the peer that it goes to or comes from."""
@@ -56,6 +57,7 @@ class Link:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._store: Any = dist.PrefixStore(f"zerofit/{attempt}", self.group.get_group_store())
         self.failure: RankError | None = None
+        self.phases = Phases()
 
     def peers(self) -> list[int]:
         """The other ranks, starting with the next, so that not all ranks address the same one first."""
@@ -82,7 +84,8 @@ class Link:
         if self.failure:
             raise self.failure
         try:
-            yield
+            with self.phases.during("communication"):
+                yield
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

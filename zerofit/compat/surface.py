@@ -67,7 +67,7 @@ _LEAVES = {
     "zero.partition_parameters": _ZERO,
 }
 _PATHS = {path.rsplit(".", depth)[0] for path in _LEAVES for depth in range(path.count(".") + 1)}
-MODULES = {path: _LEAVES.get(path, {}) for path in _PATHS}
+MODULES = {path: _LEAVES.get(path, {}) for path in sorted(_PATHS)}
 """By its path below `deepspeed`, each module's names, as `module:attribute`."""
 
 # The first whose words occur in a name is the advice for it.
@@ -83,7 +83,7 @@ _INSTEAD = {
     "sequence ulysses": "Turn on activation_checkpointing for long sequences.",
     "transformer sparse_attention": "Use torch's scaled_dot_product_attention or flex_attention, and `compile`.",
     "estimate_zero stage3 stage_1_and_2": "`zerofit plan` estimates the memory of each stage.",
-    "profil": "Use torch.utils.flop_counter.",
+    "profil": "Use the config's flops_profiler section.",
     "op_builder": "Ops are built when they are first needed; `zerofit doctor` shows their state.",
     "_local_": "Use the function of the same name with `full` in place of `local`.",
     "ondevice": 'Use `with torch.device("meta"):`; initialize then fills in the weights.',

@@ -8,6 +8,7 @@ from pydantic import AliasChoices, Field, PrivateAttr, field_validator, model_va
 from zerofit.config.batch import BatchSizes, resolve_batch
 from zerofit.config.checkpoint import CheckpointConfig
 from zerofit.config.compiling import CompileConfig
+from zerofit.config.monitors import FileSinkConfig, FlopsConfig, MonitorConfig, WandbConfig
 from zerofit.config.offload import AioConfig, RecomputationConfig
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp16Config
@@ -25,7 +26,6 @@ _SCALED_ONCE = "Gradients are averaged once, in fp32, inside the update."
 _QUANTISE_FIRST = "Quantise frozen weights before initialize; they are then left as they are."
 _REMOVE = "Remove the section or disable it."
 _USE_STAGE_3 = "Use stage 3 for a model that does not fit one device."
-_LOG_IT_YOURSELF = "Log from your training loop, and remove the section or disable it."
 
 
 class Config(Section):
@@ -43,8 +43,10 @@ class Config(Section):
         None, description="The type in which gradients travel; by default that of the weights."
     )
     steps_per_print: Count | None = Field(
-        None, description="Rank 0 prints the step, learning rate and gradient norm this often."
+        None, description="Rank 0 prints the loss, learning rate, gradient norm and throughput this often."
     )
+    wall_clock_breakdown: bool = Field(False, description="Print where a step's time goes, and the slowest rank.")
+    memory_breakdown: bool = Field(False, description="Print the memory by kind.")
 
     dataloader_drop_last: bool | None = Field(
         None,
@@ -65,6 +67,12 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     data_types: DataTypesConfig = DataTypesConfig()
     communication: CommunicationConfig = CommunicationConfig()
+    monitor: MonitorConfig = MonitorConfig()
+    flops_profiler: FlopsConfig = FlopsConfig()
+    csv_monitor: FileSinkConfig = FileSinkConfig()
+    jsonl_monitor: FileSinkConfig = FileSinkConfig()
+    tensorboard: FileSinkConfig = FileSinkConfig()
+    wandb: WandbConfig = WandbConfig()
     autotuning: AutotuningConfig = Field(AutotuningConfig(), description="Read by `zerofit autotune` alone: see below.")
 
     prescale_gradients: Any = hint(_SCALED_ONCE)
@@ -73,8 +81,6 @@ class Config(Section):
     zero_allow_untested_optimizer: Any = hint("Every optimizer is allowed.")
     zero_force_ds_cpu_optimizer: Any = hint("Every optimizer is allowed.")
     dump_state: Any = hint("`zerofit config check` prints the resolved settings.")
-    memory_breakdown: Any = hint("engine.memory_report() gives the bytes by kind.")
-    wall_clock_breakdown: Any = hint("Use torch.profiler to time a step.")
 
     log_level: Any = hint('zerofit only warns, through the logger named "zerofit".')
     timers: Any = hint("No timer makes the host wait for the device.")
@@ -87,7 +93,7 @@ class Config(Section):
     gradient_allreduce_op: Any = fixed("mean", "Gradients are averaged. Multiply the loss by the number of ranks.")
     managed_gradient_accumulation: Any = fixed(True, "Call engine.set_gradient_accumulation_boundary().")
     amp: Any = refused("Use bf16, fp16 or torch_autocast.")
-    comet: Any = refused(_LOG_IT_YOURSELF)
+    comet: Any = refused("Pass a function that logs to Comet to engine.monitor.add_sink().")
     compression_training: Any = refused(_REMOVE)
     curriculum_learning: Any = refused(_REMOVE)
     data_efficiency: Any = refused(_REMOVE)
@@ -107,10 +113,6 @@ class Config(Section):
     data_parallel_size: Any = hint("It follows from the number of ranks.")
     sparse_attention: Any = refused("Use torch's flex_attention in the model.")
     tensor_parallel: Any = refused(_USE_STAGE_3, harmless={"autotp_size": 1})
-    flops_profiler: Any = refused("Use torch.utils.flop_counter.")
-    csv_monitor: Any = refused(_LOG_IT_YOURSELF)
-    tensorboard: Any = refused(_LOG_IT_YOURSELF)
-    wandb: Any = refused(_LOG_IT_YOURSELF)
 
     _source: str = PrivateAttr("config")
     _leftovers: tuple[str, ...] = PrivateAttr(())

@@ -15,7 +15,7 @@ from zerofit.config import Config
 from zerofit.errors import RankError, ZerofitError
 from zerofit.zero.released import Loose, Released
 
-_OF_EACH_HOST = ("nvme_path", "checkpoint.dir")
+_OF_EACH_HOST = ("nvme_path", "checkpoint.dir", "output_path", "job_name", "trace_path")
 
 
 def check_model(model: nn.Module, world: World) -> None:

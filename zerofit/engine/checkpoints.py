@@ -13,8 +13,10 @@ from zerofit.checkpoint.loading import Load, LoadOptions, agree_on_folders
 from zerofit.checkpoint.manifest import Damaged
 from zerofit.checkpoint.saving import Save, SaveOptions
 from zerofit.config.checkpoint import CheckpointConfig
+from zerofit.engine.attachments import Attachments
 from zerofit.engine.progress import Progress
 from zerofit.errors import CheckpointError
+from zerofit.phases import Phases
 from zerofit.zero.model import ShardedModel
 
 PathLike = str | os.PathLike[str]
@@ -23,10 +25,13 @@ _log = logging.getLogger("zerofit")
 
 
 class Checkpoints:
-    def __init__(self, model: ShardedModel, section: CheckpointConfig, progress: Progress, scheduler: Any) -> None:
-        self._model, self._section, self._progress = model, section, progress
+    def __init__(
+        self, model: ShardedModel, section: CheckpointConfig, progress: Progress, scheduler: Any, phases: Phases
+    ) -> None:
+        self._model, self._section, self._progress, self._phases = model, section, progress, phases
         self._hyperparameters = Hyperparameters(model.updater.optimizer if model.updater else None, scheduler)
         self.background = Background(model.world)
+        self.attachments = Attachments(model)
         self._resumed: tuple[Path, int] | None = None
 
     def save(
@@ -54,8 +59,10 @@ class Checkpoints:
         self.background.wait()
         record = {"engine": self._progress.state_dict(), "random": random_state.capture(world.device, world.rank)}
         save = Save(self._model, options)
-        save.begin(self._hyperparameters, record | {"client_state": {} if client_state is None else client_state})
-        self.background.finish(save) if options.background else save.finish()
+        record["client_state"] = {} if client_state is None else client_state
+        with self._phases.during("checkpoint"):
+            save.begin(self._hyperparameters, record, self.attachments.states)
+            self.background.finish(save) if options.background else save.finish()
 
     def load(self, directory: PathLike, tag: object, options: LoadOptions | None, strict: bool) -> tuple[Any, Any]:
         """Without `options`, only the model."""
@@ -66,7 +73,7 @@ class Checkpoints:
             self._say(f"{path} has no checkpoint, so nothing was loaded.")
             return None, None
         self._refuse_to_undo_a_resume(found[0])
-        load = Load(self._model, self._hyperparameters, found[0], options or LoadOptions(strict, False, False))
+        load = Load(self._model, self._hyperparameters, found[0], options or LoadOptions(strict, False, False, False))
         self._apply(load, options)
         if options:
             random_state.restore(load.record["random"], self._model.world.device, self._model.world.rank)
@@ -115,6 +122,7 @@ class Checkpoints:
         progress.micro_steps, progress.bookmarks.when_training_resumes = 0, None
         if options:
             progress.load_state_dict(saved, with_gradients=options.optimizer and bool(model.updater))
+            self.attachments.restore(load.attachments)
         model.gradients.loss_scale = progress.scaler.scale
 
     def _say(self, text: str) -> None:

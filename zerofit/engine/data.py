@@ -4,6 +4,7 @@ An epoch is one order of the samples that depends only on the seed and the epoch
 batches from it in turn. So a position in it means the same on any number of ranks.
 """
 
+import functools
 import itertools
 import logging
 import zlib
@@ -29,6 +30,7 @@ class Share:
     ranks: int
     batch_size: int
     drop_last: bool
+    repeats: bool = True
 
     @property
     def turn(self) -> int:
@@ -40,13 +42,21 @@ class Share:
         """The samples that an epoch may leave out."""
         return self.turn - 1 if self.drop_last else 0
 
+    def turns_in(self, samples: int) -> int:
+        full, rest = divmod(samples, self.turn)
+        return full + (rest > 0 and not self.drop_last)
+
     def of(self, samples: Iterator[Any]) -> Iterator[list[Any]]:
         while turn := list(itertools.islice(samples, self.turn)):
             if len(turn) < self.turn and self.drop_last:
                 return
             start, stop = (-(-len(turn) * rank // self.ranks) for rank in (self.rank, self.rank + 1))
-            # All ranks need the same number of batches, so one with nothing left repeats a sample.
-            yield turn[start:stop] or turn[-1:]
+            # All ranks need the same number of batches, so one with nothing left repeats a sample, or gets None.
+            yield turn[start:stop] or (turn[-1:] if self.repeats else [])
+
+
+def _collate_any(collate: Callable[[list[Any]], Any], samples: Any) -> Any:
+    return collate(samples) if len(samples) else None
 
 
 def _seeded(seed: int, indices: list[int]) -> list[int]:
@@ -114,6 +124,7 @@ class ShardedLoader:
         self._shuffle = not self._streams if shuffle is None else shuffle
         self._check(options)
         self._options = {"pin_memory": device.type == "cuda", **options}
+        self._options["collate_fn"] = functools.partial(_collate_any, options.get("collate_fn") or default_collate)
         self._generator = torch.Generator()  # so that a pass draws nothing from the global random state
         self._order = _Order(share)
         self._loader: DataLoader[Any] | None = None
@@ -133,6 +144,8 @@ class ShardedLoader:
             )
         if self._streams and self._shuffle:
             raise ZerofitError("An IterableDataset cannot be shuffled here. Shuffle it alike on all ranks.")
+        if not self._streams and not len(self.dataset):
+            raise ZerofitError("The dataset has 0 samples. Check its path, and any filter on it.")
         if not self._streams and not len(self):
             raise ZerofitError(
                 f"The dataset has {len(self.dataset)} samples, but one batch on each rank takes {self._share.turn}. "
@@ -140,8 +153,11 @@ class ShardedLoader:
             )
 
     def __len__(self) -> int:
-        full, rest = divmod(len(self.dataset), self._share.turn)
-        return full + (rest > 0 and not self._share.drop_last)
+        return self._share.turns_in(len(self.dataset))
+
+    def batches_left(self) -> int:
+        """In the current or next pass."""
+        return self._share.turns_in(max(len(self.dataset) - self._lead.position, 0))
 
     @property
     def epoch(self) -> int:
@@ -206,11 +222,10 @@ class ShardedLoader:
         return self._loader
 
     def _open_stream(self, position: int) -> Iterable[Any]:
-        options: dict[str, Any] = self._options | {"collate_fn": self._options.get("collate_fn") or default_collate}
         # Several workers each have a part of the stream, so only their batches can be counted.
         skipped_batches = position // self._share.turn if self._splits_stream else 0
         stream = _Stream(self.dataset, self._share, 0 if self._splits_stream else position)
-        loader = DataLoader(stream, batch_size=None, generator=self._generator, **options)
+        loader = DataLoader(stream, batch_size=None, generator=self._generator, **self._options)
         return itertools.islice(loader, skipped_batches, None)
 
     @property

@@ -10,19 +10,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from zerofit.checkpoint.attachments import Stateful
 from zerofit.checkpoint.export import export_model
 from zerofit.checkpoint.loading import LoadOptions
 from zerofit.config import BatchSizes, Config
-from zerofit.engine import batches, precision
+from zerofit.engine import batches, exchange, precision
 from zerofit.engine.autosave import Autosave, outlive_sigterm
 from zerofit.engine.checkpoints import Checkpoints, PathLike
 from zerofit.engine.data import ShardedLoader, Share
 from zerofit.engine.micro_batching import MicroBatching
-from zerofit.engine.phases import Phases
 from zerofit.engine.progress import Progress
 from zerofit.engine.step import OptimizerStep, StepResult, Weighting
+from zerofit.engine.weighted import WeightedPasses
 from zerofit.errors import ConfigError, ZerofitError
-from zerofit.zero import access
+from zerofit.phases import PHASES, Phase, Phases, Watcher
+from zerofit.zero import access, companions
 from zerofit.zero.memory import MemoryReport, memory_report
 from zerofit.zero.model import ShardedModel
 from zerofit.zero.tensors import WholeTensor
@@ -38,6 +40,7 @@ class Engine(nn.Module):
         self.module = model.module
         self.training = model.module.training
         self.config = config
+        self.monitor: Any = None
         self.device = model.world.device
         self.rank = self.data_parallel_rank = model.world.rank
         self.world_size = self.data_parallel_size = model.world.size
@@ -55,9 +58,9 @@ class Engine(nn.Module):
         self._progress = Progress(self._scaler, batch_sizes.accumulation)
         self._boundary: bool | None = None
         self._syncs = True
-        self._weight_unit = 1.0
-        self._observers: list[Callable[[Engine], None]] = []
-        self._checkpoints = Checkpoints(model, config.checkpoint, self._progress, lr_scheduler)
+        self._losses: list[Tensor] = []
+        self._observers: dict[bool, list[Callable[[Engine], None]]] = {False: [], True: []}
+        self._checkpoints = Checkpoints(model, config.checkpoint, self._progress, lr_scheduler, self._phases)
         # An engine that only evaluates, such as a reference model with the same config, has no run to save.
         saves = config.checkpoint.dir and model.updater
         self._autosave = Autosave(model, config.checkpoint, self._checkpoints) if saves else None
@@ -70,9 +73,15 @@ class Engine(nn.Module):
     def skipped_steps(self) -> int:
         return self._progress.skipped_steps
 
+    @property
+    def step_loss(self) -> float | None:
+        """The last step's loss, as the mean over its micro-batches and the ranks."""
+        return self._progress.loss
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = precision.cast_inputs(self.config, (args, kwargs))
-        with self._model().reporting_errors(), precision.autocast(self.config, self.device):
+        autocast = precision.autocast(self.config, self.device)
+        with self._phases.during("forward"), self._model().reporting_errors(), autocast:
             return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -84,13 +93,15 @@ class Engine(nn.Module):
             )
         weight = 1 / self._batch_sizes.accumulation if scale_wrt_gas else 1.0
         self._backward(loss, weight, self.is_gradient_accumulation_boundary(), retain_graph)
+        self._losses.append(loss.detach().reshape(()).to(self.device, torch.float64) * weight)
         return loss
 
     def step(self) -> None:
         """Call it after every micro-batch. It updates the weights at each accumulation boundary."""
         self._optimizer_step()
         if self.is_gradient_accumulation_boundary():
-            self._update()
+            one = torch.ones((), dtype=torch.float64, device=self.device)
+            self._update(Weighting(one, sum(self._losses, 0 * one)))
         else:
             self._progress.micro_steps += 1
 
@@ -102,41 +113,27 @@ class Engine(nn.Module):
         self._optimizer_step()
         if self._progress.micro_steps:
             raise ZerofitError("engine.train_batch() is a whole step. Finish the accumulation that is under way first.")
-        samples = batches.count_samples(batch)
-        passes = functools.partial(self._passes, batch, samples, loss_fn)
-        if self._splitter:
-            weighting = self._splitter.run(self._model(), passes)
-        else:
-            weighting = passes(self._batch_sizes.micro or math.ceil(samples / self._batch_sizes.accumulation) or 1)
-        mean_loss = self._update(weighting).mean_loss
-        assert mean_loss is not None
-        return mean_loss
-
-    def _passes(self, batch: Any, samples: int, loss_fn: LossFunction, size: int) -> Weighting:
-        weights, losses = torch.zeros(2, dtype=torch.float64, device=self.device)
-        for start in range(0, samples, size):
-            micro_batch = batches.to_device(batches.take_samples(batch, slice(start, start + size)), self.device)
-            result = loss_fn(self, micro_batch)
-            loss, count = result if isinstance(result, tuple) else (result, min(size, samples - start))
-            weight = batches.as_scalar(count, self.device) / self._unit_of_weight(count, start)
-            self._backward(loss, weight, before_step=start + size >= samples)
-            weights, losses = (weights + weight, losses + torch.where(weight > 0, loss.detach().sum() * weight, 0))
+        samples, model = batches.count_samples(batch), self._model()
         if not samples:
-            self._unit_of_weight(0, 0)
-        return Weighting(weights, losses)
+            self._progress.bookmarks.note_backward()
 
-    def _unit_of_weight(self, count: Tensor | float, start: int) -> float:
-        """fp16 gradients overflow if weighted by thousands of tokens, so ranks agree on a unit for the counts."""
-        if not self._scaler.enabled:
-            return 1.0
-        if not start:
-            largest = max(1.0, *self._model().meet("engine.train_batch()", float(count)).values())
-            self._weight_unit = 2.0 ** math.ceil(math.log2(largest * self.gradient_accumulation_steps()))
-        return self._weight_unit
+        def loss_of(micro_batch: Any) -> Any:
+            with self._phases.during("forward"):
+                return loss_fn(self, micro_batch)
+
+        scaled_passes = self.gradient_accumulation_steps if self._scaler.enabled else None
+        passes = functools.partial(WeightedPasses(model, loss_of, self._backward, scaled_passes).run, batch, samples)
+        with model.reporting_errors():
+            if self._splitter:
+                weighting = self._splitter.run(model, passes)
+            else:
+                weighting = passes(self._batch_sizes.micro or math.ceil(samples / self._batch_sizes.accumulation) or 1)
+        return self._update(weighting).mean_loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients so far. `step` does this itself."""
         self._model().gradients.clear()
+        self._losses.clear()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -190,6 +187,7 @@ class Engine(nn.Module):
         shuffle: bool | None = None,
         seed: int = 0,
         drop_last: bool | None = None,
+        repeat: bool = True,
         **options: Any,
     ) -> ShardedLoader:
         """This rank's micro-batches, on its device. Other options go to torch's DataLoader.
@@ -199,7 +197,7 @@ class Engine(nn.Module):
         size = batch_size or (self._share_of_batch() if self._splitter else self.train_micro_batch_size_per_gpu())
         if drop_last is None:
             drop_last = self.config.dataloader_drop_last is not False
-        share = Share(self.data_parallel_rank, self.data_parallel_size, size, drop_last)
+        share = Share(self.data_parallel_rank, self.data_parallel_size, size, drop_last, repeat)
         if self._autosave:
             options["worker_init_fn"] = functools.partial(outlive_sigterm, options.get("worker_init_fn"))
         loader = ShardedLoader(dataset, share, self.device, shuffle=shuffle, seed=seed, **options)
@@ -275,9 +273,50 @@ class Engine(nn.Module):
     def memory_report(self) -> MemoryReport:
         return memory_report(self._model())
 
-    def add_step_observer(self, observer: Callable[["Engine"], None]) -> None:
-        """`observer(engine)` runs after each optimizer step, skipped ones included."""
-        self._observers.append(observer)
+    def freeze_and_free(self, *modules_or_parameters: nn.Module | Tensor | Iterable[Any]) -> None:
+        """Call it on every rank, between steps. Freezes them, and frees their optimizer state and gradients."""
+        access.freeze(self._model(), modules_or_parameters)
+
+    def for_each_shard(self, function: Callable[..., Any], *kinds: str, writes: Iterable[str] = ()) -> None:
+        """Call it on every rank. Calls `function(shard, *values)` for this rank's part of each trainable parameter.
+
+        `values` has a flat tensor for each kind: "weight", "gradient" or a companion. Name those that it changes.
+        """
+        companions.for_each_shard(self._model(), function, kinds, [writes] if isinstance(writes, str) else [*writes])
+
+    def add_companion(self, kind: str, *, dtype: torch.dtype | None = None, fill: float | None = None) -> None:
+        """Call it on every rank. A value for each trainable weight, sharded and checkpointed; by default its copy."""
+        self._model()
+        self._checkpoints.attachments.add_companion(kind, dtype, fill)
+
+    @property
+    def companions(self) -> tuple[str, ...]:
+        return tuple(self._model().companions)
+
+    def add_state(self, name: str, stateful: Stateful) -> None:
+        """Call it on every rank. Checkpoints hold its `state_dict()`, and it gets its part of one that was loaded."""
+        self._checkpoints.attachments.add_state(name, stateful)
+
+    def gather_from_ranks(self, value: Any, to: int | None = None) -> list[Any]:
+        """Call it on every rank. Each rank's tensor or JSON value, by rank; with `to`, the other ranks get []."""
+        return exchange.gather(self._model(), value, to)
+
+    def sum_over_ranks(self, tensor: Tensor) -> Tensor:
+        """Call it on every rank."""
+        return exchange.add_up(self._model(), tensor)
+
+    def add_step_observer(self, observer: Callable[["Engine"], None], *, before: bool = False) -> Callable[[], None]:
+        """`observer(engine)` runs after each optimizer step, skipped ones included, or before it. Gives its remover."""
+        self._observers[before].append(observer)
+        (removal := ExitStack()).callback(self._observers[before].remove, observer)
+        return removal.close
+
+    def watch_phases(self, watcher: Watcher, *phases: Phase) -> Callable[[], None]:
+        """The context `watcher(phase)` is entered around each of these phases, or of all. Gives its remover."""
+        model, removal = self._model(), ExitStack()
+        for source in (self._phases, model.world.link.phases, model.tiers.phases):
+            source.add(watcher, phases or PHASES, removal)
+        return removal.close
 
     def destroy(self) -> None:
         """Call it on every rank. Frees memory, hooks and connections. At stage 3 the weights go with it."""
@@ -289,6 +328,8 @@ class Engine(nn.Module):
                 exits.callback(self._autosave.close)
             exits.callback(model.world.leave, model.number)
             exits.callback(model.close)
+            if self.monitor:
+                exits.callback(self.monitor.close)
             self._checkpoints.background.close()
 
     def __getattr__(self, name: str) -> Any:
@@ -314,25 +355,28 @@ class Engine(nn.Module):
         self._optimizer_step()
         self._progress.bookmarks.note_backward()
         with self._phases.during("backward"), self._model().backward(before_step=before_step and self._syncs):
-            if not isinstance(loss, Tensor) or loss.numel() != 1:
-                found = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-                raise ZerofitError(f"The loss must be a tensor with one value, but got {found}.")
+            batches.check_loss(loss)
             wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
             (wide * (weight * self._scaler.scale)).backward(retain_graph=retain_graph)
 
-    def _update(self, weighting: Weighting | None = None) -> StepResult:
+    def _update(self, weighting: Weighting) -> StepResult:
+        self._losses.clear()
         with self._phases.during("update"), self._model().reporting_errors():
+            for observer in list(self._observers[True]):
+                observer(self)
             result = self._optimizer_step().run(weighting)
+        self._checkpoints.attachments.after_update()
         self._progress.micro_steps = 0
-        self._progress.grad_norm = result.norm
+        self._progress.grad_norm, self._progress.loss = result.norm, result.mean_loss
         self._progress.global_steps += 1
         self._progress.skipped_steps += result.skipped
         # A plateau scheduler needs a metric, so it is the user who steps it.
         on_plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         if self.lr_scheduler is not None and not result.skipped and not on_plateau:
             self.lr_scheduler.step()
-        for observer in self._observers:
-            observer(self)
+        with self._model().reporting_errors():
+            for observer in list(self._observers[False]):
+                observer(self)
         if self._autosave:
             self._autosave.after_step(self.global_steps)
         return result
@@ -340,10 +384,9 @@ class Engine(nn.Module):
 
 class Insides(NamedTuple):
     model: ShardedModel
-    phases: Phases
     splitter: MicroBatching | None
 
 
 def insides_of(engine: Engine) -> Insides:
     """For the code in this package that measures an engine."""
-    return Insides(engine._model(), engine._phases, engine._splitter)
+    return Insides(engine._model(), engine._splitter)

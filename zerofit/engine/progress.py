@@ -18,6 +18,7 @@ class Progress:
     skipped_steps: int = 0
     micro_steps: int = 0
     grad_norm: float | None = None
+    loss: float | None = None
     bookmarks: Bookmarks = field(default_factory=Bookmarks)
 
     def state_dict(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _MOST_HOPELESS_STEPS = 10
 
 
 class Weighting(NamedTuple):
-    """For a step whose micro-batches had weights: this rank's sum of them, and of the weighted losses."""
+    """This rank's sum of its micro-batches' weights, and of their weighted losses."""
 
     weight: Tensor
     loss: Tensor
@@ -28,7 +28,7 @@ class Weighting(NamedTuple):
 class StepResult(NamedTuple):
     norm: float
     skipped: bool
-    mean_loss: float | None
+    mean_loss: float
 
 
 class OptimizerStep:
@@ -37,14 +37,14 @@ class OptimizerStep:
         self._hopeless_steps = 0
         model.gradients.loss_scale = scaler.scale
 
-    def run(self, weighting: Weighting | None = None) -> StepResult:
+    def run(self, weighting: Weighting) -> StepResult:
         model = self._model
         selection = model.finish_gradients(self._updater)
         try:
-            sums = torch.stack([self._updater.local_sum_squares(selection, model.world.device), *(weighting or ())])
+            sums = torch.stack([self._updater.local_sum_squares(selection, model.world.device), *weighting])
             model.transport.all_reduce(sums, "adding up the gradient norm")
-            squares, *weighted = sums.tolist()  # the only time in a step that the host waits for the device
-            divisor = (weighted[0] or 1) if weighted else model.world.size
+            squares, weight, loss = sums.tolist()  # the only time in a step that the host waits for the device
+            divisor = weight or 1
             unscale = 1 / (self.scaler.scale * divisor)
             norm = math.sqrt(squares) * unscale
             skipped = not math.isfinite(norm)
@@ -58,7 +58,7 @@ class OptimizerStep:
             model.gradients.clear(set(self._updater.parameters()))
         self.scaler.record(overflow=skipped)
         model.gradients.loss_scale = self.scaler.scale
-        return StepResult(norm, skipped, weighted[1] / divisor if weighted else None)
+        return StepResult(norm, skipped, loss / divisor)
 
     def _skip(self, selection: Selection) -> None:
         if self.scaler.can_shrink:

@@ -12,7 +12,7 @@ from zerofit.zero.flat import Flat
 from zerofit.zero.model import ShardedModel
 
 
-def _parameters_of(model: ShardedModel, things: Sequence[Any]) -> list[Tensor]:
+def _parameters_of(model: ShardedModel, things: Sequence[Any], call: str) -> list[Tensor]:
     found: dict[Tensor, None] = {}
     for thing in things:
         if isinstance(thing, nn.Module):
@@ -20,10 +20,10 @@ def _parameters_of(model: ShardedModel, things: Sequence[Any]) -> list[Tensor]:
         elif isinstance(thing, Tensor):
             found[thing] = None
         else:
-            found |= dict.fromkeys(_parameters_of(model, list(thing)))
+            found |= dict.fromkeys(_parameters_of(model, list(thing), call))
     if strangers := [tensor for tensor in found if tensor not in model.places and tensor not in model.unmanaged]:
         raise ZerofitError(
-            f"engine.gathered() got a tensor of shape {tuple(strangers[0].shape)} that is no parameter of this "
+            f"{call} got a tensor of shape {tuple(strangers[0].shape)} that is no parameter of this "
             "engine's model. Pass the model's own modules or parameters."
         )
     return [parameter for parameter in model.places if parameter in found]
@@ -32,7 +32,7 @@ def _parameters_of(model: ShardedModel, things: Sequence[Any]) -> list[Tensor]:
 @contextmanager
 def gathered(model: ShardedModel, things: Sequence[Any], writer: int | None = None) -> Iterator[None]:
     """With a `writer`, that rank's values count, whoever else wrote."""
-    parameters = _parameters_of(model, things or [model.module])
+    parameters = _parameters_of(model, things or [model.module], "engine.gathered()")
     units = sorted({model.places[parameter][0] for parameter in parameters}, key=lambda unit: unit.index)
     asked = model.meet_and_keep_writes("engine.gathered()", [model.name_of(parameter) for parameter in parameters])
     model.fence()
@@ -53,6 +53,21 @@ def gathered(model: ShardedModel, things: Sequence[Any], writer: int | None = No
             raise
         model.meet_and_keep_writes("the end of engine.gathered()", suspects=parameters, writer=writer)
         model.fence()
+
+
+def freeze(model: ShardedModel, things: Sequence[Any]) -> None:
+    parameters = _parameters_of(model, things, "engine.freeze_and_free()")
+    is_waiting = any(each.used for each in model.gradients.accumulators.values())
+    asked = model.meet("engine.freeze_and_free()", [[model.name_of(p) for p in parameters], is_waiting])
+    if any(theirs for _, theirs in asked.values()):
+        raise ZerofitError("engine.freeze_and_free() would drop gradients that wait for a step. Call it after step().")
+    if len(asked) > 1:
+        raise ZerofitError(f"Ranks {list(asked)} passed different parameters to freeze_and_free(). Pass the same.")
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    model.world.sequencer.forget_scripts()  # or their reductions would be replayed, with zeros
+    if model.updater:
+        model.updater.forget(set(parameters))
 
 
 def whole_of(model: ShardedModel, flat: Flat, owned: Tensor) -> Tensor:

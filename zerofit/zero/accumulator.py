@@ -38,9 +38,6 @@ def _write(view: Tensor, gradient: Tensor) -> None:
 class Accumulator(ABC):
     """No buffer is ever cleared: `has_total` and `_unsent` say which parts mean something."""
 
-    total: Store
-    """This rank's shard of the sum over all ranks."""
-
     def __init__(self, flat: Flat, pools: Pools, transport: Transport) -> None:
         self.flat, self._transport = flat, transport
         self._staging, self._inboxes = pools.find(flat.plan, "staging"), pools.find(flat.plan, "inbox")
@@ -51,6 +48,23 @@ class Accumulator(ABC):
         """The sum of the squares of `total`, if it was taken while that was at hand."""
         self.used: set[int] = set()
         """The parameters that had a gradient on this rank since the last step."""
+
+    @functools.cached_property
+    def total(self) -> Store:
+        """This rank's shard of the sum over all ranks."""
+        return self._allocate()
+
+    @abstractmethod
+    def _allocate(self) -> Store: ...
+
+    @property
+    def is_allocated(self) -> bool:
+        return "total" in vars(self)
+
+    def free(self) -> None:
+        """Until a gradient comes again."""
+        self.clear()
+        vars(self).pop("total", None)
 
     @property
     def has_unsent(self) -> bool:
@@ -125,7 +139,11 @@ class ShardedAccumulator(Accumulator):
     def __init__(self, flat: Flat, pools: Pools, transport: Transport, tiers: Tiers, tier: Tier) -> None:
         super().__init__(flat, pools, transport)
         self._pool, self._sums = pools.of(flat.plan, "staging"), pools.find(flat.plan, "sum")
-        self.total = tiers.new(flat.layout.shard_size, flat.master.dtype, tier)
+        self._tiers, self._tier = tiers, tier
+        self.total = self._allocate()
+
+    def _allocate(self) -> Store:
+        return self._tiers.new(self.flat.layout.shard_size, self.flat.master.dtype, self._tier)
 
     def _deliverer(self, *, overwrite: bool) -> Deliver:
         if not (sums := self._sums):
@@ -161,12 +179,23 @@ class WholeAccumulator(Accumulator):
 
     def __init__(self, flat: Flat, pools: Pools, transport: Transport, tiers: Tiers) -> None:
         super().__init__(flat, pools, transport)
-        self.whole = transport.allocate(flat.layout.size, flat.master.dtype, tiers.device.compute)
-        self.total = tiers.on_device(self.whole[flat.shard])
+        self._tiers = tiers
+        self.total = self._allocate()
+
+    def _allocate(self) -> Store:
+        flat = self.flat
+        self.whole = self._transport.allocate(flat.layout.size, flat.master.dtype, self._tiers.device.compute)
         self._views = [flat.view(self.whole, position) for position in range(len(flat.parameters))]
+        return self._tiers.on_device(self.whole[flat.shard])
+
+    def free(self) -> None:
+        super().free()
+        self.whole, self._views = torch.empty(0), []
 
     def _reopen(self) -> None:
         """What was sent is now in its owner's total, and must not be sent again."""
+        if not self.is_allocated:
+            self.total = self._allocate()
         if self.has_total:
             self.whole[: self.flat.shard.start].zero_()
             self.whole[self.flat.shard.stop :].zero_()

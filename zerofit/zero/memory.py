@@ -69,7 +69,10 @@ def memory_report(model: ShardedModel) -> MemoryReport:
         measured["weights", flat.weights.tier] += flat.weights.nbytes // sharers
         measured["master", flat.master.tier] += flat.master.nbytes * flat.has_copy
     for accumulator in model.gradients.accumulators.values():
-        measured["gradients", accumulator.total.tier] += accumulator.total.nbytes
+        if accumulator.is_allocated:
+            measured["gradients", accumulator.total.tier] += accumulator.total.nbytes
+    for kind, companion in model.companions.items():
+        measured[kind, model.policy.state_tier] += sum(store.nbytes for store in companion.stores.values())
     measured["pool", "device"] += sum(buffer.nbytes for buffer in model.pools.buffers())
     if model.updater:
         _measure_optimizer(model, model.updater, measured)

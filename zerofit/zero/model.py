@@ -17,6 +17,7 @@ from zerofit.device import release_free_heap
 from zerofit.errors import ZerofitError
 from zerofit.ops.kernels import Kernels
 from zerofit.zero.accumulator import Accumulator, ShardedAccumulator, WholeAccumulator
+from zerofit.zero.companions import Companion
 from zerofit.zero.construction import Construction
 from zerofit.zero.flat import Flat, MappedFlat, Unit
 from zerofit.zero.gradients import Gradients
@@ -59,6 +60,7 @@ class ShardedModel:
         accumulators = {flat: self._accumulator(flat) for flat in self.flats if flat.plan.trainable}
         self.gradients = Gradients(self.units, accumulators, world.sequencer, sharded=self.policy.shard_gradients)
         self.updater: Updater | None = None
+        self.companions: dict[str, Companion] = {}
         self.weights: ShardedWeights | None = None
         if self.policy.releases_weights:
             self.weights = ShardedWeights(
@@ -261,6 +263,7 @@ class ShardedModel:
         for handle in reversed(self.handles + self.recomputing):
             handle.remove()
         self.gradients.close()
+        self.companions.clear()
         if self.updater:
             self.updater.close()
         if self.weights:

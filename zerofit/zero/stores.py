@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from zerofit.device import CPU, Device, Tier, Transfer, allocate
+from zerofit.phases import Phases
 from zerofit.zero.swap import SECTOR, SwapFile, whole_sectors
 
 _BOUNCE_BYTES = 1 << 24
@@ -20,6 +21,7 @@ class Tiers:
     def __init__(self, device: Device, swap: SwapFile | None, *, pinned: bool) -> None:
         self.device, self.swap, self._pinned = device, swap, pinned
         self._bounce: Tensor | None = None
+        self.phases = Phases()
 
     def memory(self, size: int, dtype: torch.dtype, tier: Tier) -> Tensor:
         if tier == "host":
@@ -63,6 +65,15 @@ class Store(ABC):
         """For memory that of its storage, so that a small view that keeps a large buffer alive counts for all."""
         return self.size * self.dtype.itemsize if self.memory is None else self.memory.untyped_storage().nbytes()
 
+    def _start_watched(self, start: int, tensor: Tensor, *, writes: bool) -> Transfer:
+        phases = self._tiers.phases
+        if self.tier == "device" or not phases.is_watched("offload"):
+            return self._start(start, tensor, writes=writes)
+        with phases.during("offload"):
+            transfer = self._start(start, tensor, writes=writes)
+        transfer.wait_inside(lambda: phases.during("offload"))
+        return transfer
+
     def _settle(self, start: int, stop: int) -> None:
         for entry in [entry for entry in self._writes if entry[0] < stop and start < entry[1]]:
             self._writes = [other for other in self._writes if other is not entry]
@@ -70,11 +81,11 @@ class Store(ABC):
 
     def read(self, start: int, target: Tensor) -> Transfer:
         self._settle(start, start + target.numel())
-        return self._start(start, target, writes=False)
+        return self._start_watched(start, target, writes=False)
 
     def write(self, start: int, values: Tensor) -> Transfer:
         self._settle(start, start + values.numel())
-        transfer = self._start(start, values, writes=True)
+        transfer = self._start_watched(start, values, writes=True)
         self._writes.append((start, start + values.numel(), transfer))
         return transfer
 

@@ -5,7 +5,7 @@ It goes through each shard in chunks. While one is updated, the next is being re
 
 import copy
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -47,10 +47,10 @@ def round_stochastically(values: Tensor, noise: Tensor, target: Tensor) -> None:
 
 
 class StreamedUpdate:
-    def __init__(self, plan: Plan, tiers: Tiers, gradients: dict[Flat, Store]) -> None:
+    def __init__(self, plan: Plan, tiers: Tiers, gradients: dict[Flat, Store], flats: Iterable[Flat]) -> None:
         self._policy, self._tiers, self._gradients = plan.policy, tiers, gradients
         self._tier, self._chunk_size = plan.policy.update_tier, plan.chunk_size()
-        self.states: dict[Flat, dict[str, Store]] = {flat: {} for flat in gradients}
+        self.states: dict[Flat, dict[str, Store]] = {flat: {} for flat in flats}
         self.scratch: dict[tuple[str, int | None, torch.dtype], Tensor] = {}
         self.steps = 0
 

@@ -21,6 +21,8 @@ class WholeTensor:
         self._activity = f"{call} for the {kind} of {self._name}"
         if kind != "weight" and not self._flat.plan.trainable:
             raise ZerofitError(f"{self._name} is frozen, so it has no {kind}.")
+        self._companion = model.companions[kind].stores[self._flat] if kind in model.companions else None
+        self._is_sharded = kind == "gradient" or bool(self._companion)
         if kind == "gradient":
             model.gradients.settle_for_reading()
         self._replies = {
@@ -42,7 +44,7 @@ class WholeTensor:
 
     def _holding(self) -> Any:
         """What this rank has. For state that is not cut into fragments: its shape and dtype."""
-        if self._kind == "weight":
+        if self._kind == "weight" or self._companion:
             return "fragments"
         if self._kind == "gradient":
             return self._position in self._model.gradients.accumulators[self._flat].used and "fragments"
@@ -56,7 +58,7 @@ class WholeTensor:
 
     def _fragment(self) -> Fragment | None:
         flat = self._flat
-        return flat.layout.fragment(self._position, flat.shard if self._kind == "gradient" else flat.owned)
+        return flat.layout.fragment(self._position, flat.shard if self._is_sharded else flat.owned)
 
     def _read_state(self) -> Tensor:
         held = self._state()[self._kind]
@@ -72,6 +74,8 @@ class WholeTensor:
             self._state()[self._kind] = type(held)(values.item())
 
     def _read_fragment(self, span: slice) -> Tensor:
+        if self._companion:
+            return self._companion.load()[span]
         if self._kind == "gradient":
             return self._model.gradients.accumulators[self._flat].total.load()[span]
         return self._flat.load_master()[span] if self._kind == "weight" else self._read_state()
@@ -101,10 +105,11 @@ class WholeTensor:
         whole = torch.zeros(self._shape.numel(), dtype=flat.master.dtype, device=model.world.device)
         if fragment := self._fragment():
             whole[fragment.in_parameter] = self._read_fragment(fragment.in_span)
-        if self._kind == "gradient" or model.policy.shard_optimizer:
+        if self._is_sharded or model.policy.shard_optimizer:
             model.transport.all_reduce(whole, self._activity)  # all other ranks add zeros
         model.fence()
-        return whole.view(self._shape) / self._gradient_scale()
+        whole = whole.view(self._shape) / self._gradient_scale()
+        return whole.to(self._companion.dtype) if self._companion else whole
 
     def write(self, value: Tensor) -> None:
         flat, model = self._flat, self._model
@@ -123,5 +128,8 @@ class WholeTensor:
         elif self._kind == "gradient":
             span = fragment.in_span if fragment else None
             model.gradients.accumulators[flat].replace(self._position, span, part * self._gradient_scale())
+        elif fragment and self._companion:
+            with self._companion.editing() as values:
+                values[fragment.in_span] = part
         elif fragment:
             self._write_state(part)

@@ -1,6 +1,7 @@
 """The optimizer step on sharded state: the gradient's norm, the update, and bringing new weights to every rank."""
 
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,10 +21,19 @@ from zerofit.zero.stores import Store, Stored, Tiers
 from zerofit.zero.streaming import StreamedUpdate
 from zerofit.zero.whole_update import WholeUpdate
 
+T = TypeVar("T")
 Selection = dict[Flat, list[int]]
 """The parameters that a step updates, by their positions: those in the optimizer that some rank used."""
 Reaches = dict[Optimizer, Reach]
 """The optimizer, or its parts, with what each must see at once."""
+
+
+class _MadeOnDemand(dict[Flat, T]):
+    def __init__(self, make: Callable[[Flat], T]) -> None:
+        self._make = make
+
+    def __missing__(self, flat: Flat) -> T:
+        return self.setdefault(flat, self._make(flat))
 
 
 class Updater:
@@ -49,15 +59,11 @@ class Updater:
             if reach is Reach.TENSOR
         }
         self._owners = Owners(list(accumulators), transport, costs)
-        # Each covers its flat's owned span: the shard, or all of it where the optimizer's state is not sharded.
-        self._gradients = gradients = {
-            flat: tiers.on_device(each.whole[flat.owned]) if isinstance(each, WholeAccumulator) else each.total
-            for flat, each in accumulators.items()
-        }
+        self._gradients = gradients = _MadeOnDemand(self._gradient_store)
         self.whole = WholeUpdate(self._owners, gradients, plan.policy, tiers)
-        self.streamed = StreamedUpdate(plan, tiers, gradients) if plan.policy.streams_update else None
+        self.streamed = StreamedUpdate(plan, tiers, gradients, accumulators) if plan.policy.streams_update else None
         # Made once, because a step would otherwise spend its time slicing.
-        self._pieces = {} if self.streamed else {flat: self._slice(flat) for flat in accumulators}
+        self._pieces = _MadeOnDemand(self._slice)
         self._in_shard = {
             flat: {f.position: f.in_span for f in flat.layout.fragments(flat.shard)} for flat in accumulators
         }
@@ -96,6 +102,27 @@ class Updater:
     def close(self) -> None:
         for stepper in self._steppers:
             stepper.close()
+
+    def _gradient_store(self, flat: Flat) -> Store:
+        """It covers the flat's owned span: the shard, or all of it where the optimizer's state is not sharded."""
+        total = (each := self._accumulators[flat]).total
+        return self._tiers.on_device(each.whole[flat.owned]) if isinstance(each, WholeAccumulator) else total
+
+    def forget(self, frozen: Collection[Tensor]) -> None:
+        """Drop their state, and the buffers of each flat that has no other parameters."""
+        for optimizer in self.reaches:
+            for parameter in frozen:
+                optimizer.state.pop(parameter, None)
+        if self._policy.state_tier == "disk":  # a swap file's extents are never handed out again
+            return
+        for flat, accumulator in self._accumulators.items():
+            if all(parameter in frozen for parameter in flat.parameters):
+                if self.streamed:
+                    self.streamed.states[flat].clear()
+                if self._policy.shard_gradients or not self._policy.shared_memory:  # nor is shared memory
+                    self._gradients.pop(flat, None)
+                    self._pieces.pop(flat, None)
+                    accumulator.free()
 
     def _slice(self, flat: Flat) -> dict[int, Piece]:
         master, gradient, weights = flat.master.load(), self._gradients[flat].load(), flat.weights.load()

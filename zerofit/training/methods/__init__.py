@@ -1,0 +1,1 @@
+"""Methods that change training. Each is a plain function, and a callback that applies it in `fit`."""
