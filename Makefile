@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test pytest test-gpu lint bench bench-autotune compare-deepspeed docs
+.PHONY: demo test pytest test-gpu lint bench bench-autotune bench-methods bench-mesh compare-deepspeed docs
 
 demo: .venv/core
 	$(BIN)/zerofit launch --num-procs 2 examples/pretrain_gpt.py
@@ -17,7 +17,7 @@ pytest: .venv/dev
 test-gpu: .venv/dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
 	$(BIN)/zerofit doctor | grep 'cuda kernels  ready' || { $(BIN)/zerofit doctor; exit 1; }
-	ZEROFIT_TEST_DEVICE=cuda $(BIN)/pytest -q --whole-matrix tests/checkpoint tests/comm tests/engine tests/ops/test_kernels.py tests/optim tests/zero
+	ZEROFIT_TEST_DEVICE=cuda $(BIN)/pytest -q --whole-matrix tests/checkpoint tests/comm tests/engine tests/ops/test_kernels.py tests/optim tests/parallel tests/training tests/zero
 
 # RACE holds flags for the race, as in: make bench RACE="--device cuda --ranks 8"
 bench: .venv/bench
@@ -32,6 +32,16 @@ bench: .venv/bench
 
 bench-autotune: .venv/dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/autotuning.py
+
+bench-methods: .venv/dev
+	$(BIN)/zerofit launch --num-procs 2 benchmarks/monitor_cost.py
+	$(BIN)/zerofit launch --num-procs 2 benchmarks/time_to_loss.py search
+	$(BIN)/zerofit launch --num-procs 2 benchmarks/time_to_loss.py race
+
+bench-mesh: .venv/dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/link_traffic.py
+	$(BIN)/zerofit launch --num-procs 4 benchmarks/quantised_loss.py
+	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/large_world.py
 
 compare-deepspeed: .venv/dev .venv/bench
 	$(BIN)/pytest -q tests/against_deepspeed

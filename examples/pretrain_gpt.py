@@ -7,6 +7,7 @@ import argparse
 import statistics
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,13 +16,13 @@ from gpt import GPT
 
 import zerofit
 
-CONTEXT = 64
+CONTEXT, STEPS = 64, 500
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description="Train a small GPT on bytes of text, and print a sample.")
     parser.add_argument("--text", type=Path, help="a text file (default: the Python standard library's source)")
-    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--steps", type=int, default=STEPS)
     parser.add_argument("--stage", type=int, default=3, help="ZeRO stage, 0 to 3")
     parser.add_argument("--bf16", action="store_true", help="compute in bf16")
     parser.add_argument("--bf16-moments", action="store_true", help="keep AdamW's moments in bf16")
@@ -36,6 +37,21 @@ def as_tokens(text: str) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(text.encode(), dtype=np.uint8).astype(np.int64))
 
 
+def build_model() -> GPT:
+    return GPT(vocabulary=256, context=CONTEXT, width=128, layers=8, heads=4)
+
+
+def start_engine(steps: int, sections: dict[str, Any], seed: int = 0) -> zerofit.Engine:
+    torch.manual_seed(seed)
+    schedule = {"total_num_steps": steps, "warmup_num_steps": 30, "warmup_type": "linear", "cos_min_ratio": 0.1}
+    config = {
+        "train_micro_batch_size_per_gpu": 8,
+        "optimizer": {"type": "AdamW", "params": {"lr": 2e-3, "betas": [0.9, 0.95], "weight_decay": 0.01}},
+        "scheduler": {"type": "WarmupCosineLR", "params": schedule},
+    }
+    return zerofit.initialize(build_model(), config | sections)
+
+
 def train(engine: zerofit.Engine, text: str, steps: int) -> list[float]:
     losses: list[float] = []
     engine.add_step_observer(lambda engine: losses.append(engine.step_loss or 0))
@@ -48,17 +64,8 @@ def train(engine: zerofit.Engine, text: str, steps: int) -> list[float]:
 def main() -> None:
     options = parse_arguments()
     text = read_text(options.text)
-    torch.manual_seed(0)
-    model = GPT(vocabulary=256, context=CONTEXT, width=128, layers=8, heads=4)
-    schedule = {"total_num_steps": options.steps, "warmup_num_steps": 30, "warmup_type": "linear", "cos_min_ratio": 0.1}
-    config = {
-        "train_micro_batch_size_per_gpu": 8,
-        "zero_optimization": {"stage": options.stage},
-        "bf16": {"enabled": options.bf16, "bf16_optimizer_states": options.bf16_moments},
-        "optimizer": {"type": "AdamW", "params": {"lr": 2e-3, "betas": [0.9, 0.95], "weight_decay": 0.01}},
-        "scheduler": {"type": "WarmupCosineLR", "params": schedule},
-    }
-    engine = zerofit.initialize(model, config)
+    bf16 = {"enabled": options.bf16, "bf16_optimizer_states": options.bf16_moments}
+    engine = start_engine(options.steps, {"zero_optimization": {"stage": options.stage}, "bf16": bf16})
 
     start = time.perf_counter()
     losses = train(engine, text, options.steps)

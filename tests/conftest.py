@@ -79,6 +79,11 @@ def three(ranks_of):
     return ranks_of(3)
 
 
+@pytest.fixture
+def four(ranks_of):
+    return ranks_of(4)
+
+
 @pytest.fixture(params=[1, 2, 3], ids="{}ranks".format)
 def ranks(request, ranks_of):
     return ranks_of(request.param)

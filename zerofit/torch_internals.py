@@ -41,6 +41,13 @@ def fake_tensors() -> Any:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def dtensors() -> Any:
+    """Its import takes a second, which a run without tensor parallelism is spared."""
+    import torch.distributed.tensor
+
+    return torch.distributed.tensor
+
+
 def storage_id(tensor: torch.Tensor) -> int | None:
     return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
@@ -119,11 +126,11 @@ def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
-def new_nccl_group(timeout: timedelta) -> Any:
+def new_nccl_group(timeout: timedelta, ranks: list[int] | None = None) -> Any:
     # High priority lets a collective's kernel start ahead of compute kernels that are already queued.
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
     options._timeout = timeout
-    return dist.new_group(timeout=timeout, backend="nccl", pg_options=options)
+    return dist.new_group(ranks, timeout=timeout, backend="nccl", pg_options=options)
 
 
 def abort_nccl_groups(groups: list[Any], device: torch.device) -> None:

@@ -12,12 +12,12 @@ from torch import nn
 from zerofit import ConfigError, ZerofitError
 from zerofit.autotuning.candidates import all_shardings, candidate_in, with_sharding
 from zerofit.autotuning.conclusion import best_settings, why_nothing_won
-from zerofit.autotuning.findings import Activations, Calibration, Findings, Pass, Peak, Rates, Survey, Timing
+from zerofit.autotuning.findings import Activations, Calibration, Findings, Order, Pass, Peak, Rates, Survey, Timing
 from zerofit.autotuning.record import Files
 from zerofit.autotuning.report import report
 from zerofit.autotuning.search import Search
 from zerofit.autotuning.space import candidates_of, read_fixes
-from zerofit.autotuning.survey import footprint_of
+from zerofit.autotuning.survey import _shard_sizes, footprint_of
 from zerofit.autotuning.trials import Trial, with_flags
 from zerofit.config import load_config
 from zerofit.engine.sizing import Sizing
@@ -33,14 +33,14 @@ TRUE = {
 }
 
 
-def survey_of(settings):
+def survey_of(settings, per_host=RANKS):
     with torch.device("meta"):
         model = nn.ModuleDict({"blocks": nn.ModuleList(nn.Linear(16384, 16384) for _ in range(BLOCKS))})
-    config, sizing = load_config(settings), Sizing(model, {torch.optim.AdamW(model.parameters()): Reach.ELEMENT}, RANKS)
+    reaches = {torch.optim.AdamW(model.parameters()): Reach.ELEMENT}
+    config, sizing = load_config(settings), Sizing(model, reaches, RANKS, ranks_per_host=per_host)
+    shardings = all_shardings((1, 0, 2), _shard_sizes(config, Order(), sizing))
     parts = [(sizing, sizing.plan(config))]
-    footprints = [
-        (s, footprint_of(parts, load_config(with_sharding(config, s, "/swap")))) for s in all_shardings((1, 0, 2))
-    ]
+    footprints = [(s, footprint_of(parts, load_config(with_sharding(config, s, "/swap")))) for s in shardings]
     candidate, room = candidate_in(config, RANKS), 1000 * GIB
     return Survey(
         settings, "config", candidate, "cuda", RANKS, BLOCKS, "/swap", 80 * GIB, room, room, GIB, GIB, footprints
@@ -48,6 +48,8 @@ def survey_of(settings):
 
 
 class Cluster:
+    rates = Rates(MEASURED, {}, 2e-11, 0.9)
+
     def __init__(self, settings=BASE, fails=lambda candidate: False):
         self.survey, self.fails, self.noise = survey_of(settings), fails, random.Random(0)
         self.footprints = dict(self.survey.footprints)
@@ -59,8 +61,11 @@ class Cluster:
         activations = 1.1 * candidate.micro_batch * self.traced(candidate.recomputation)
         return int(GIB + self.footprints[candidate.sharding].device + activations)
 
+    def true_rates(self, footprint):
+        return TRUE
+
     def moving(self, footprint, moves, beside):
-        rates = TRUE | ({"update": 3e-11} if footprint.updates_on_host else {})
+        rates = self.true_rates(footprint) | ({"update": 3e-11} if footprint.updates_on_host else {})
         seconds = {move: count * rates[move] for move, count in moves.items()}
         hideable = seconds.get("reduce", 0) + footprint.prefetches * (seconds.get("gather", 0) + seconds.get("host", 0))
         return sum(seconds.values()) - 0.7 * min(hideable, beside)
@@ -87,7 +92,7 @@ class Cluster:
         findings.timing = Timing([step], [update], candidate.accumulation, GIB, self.peak(candidate), [1.0])
         if profiles:
             peaks = [[Peak(0, self.traced(count / BLOCKS))] for count in range(BLOCKS + 1)]
-            findings.calibration = Calibration(Activations(peaks, peaks), GIB, Rates(MEASURED, {}, 2e-11, 0.9))
+            findings.calibration = Calibration(Activations(peaks, peaks), GIB, self.rates)
             sizes = [(size, on) for size in (1, 2, 4) for on in (False, True)]
             findings.passes = [
                 Pass(*each, self.one_pass(candidate.sharding, *each) * self.noise.gauss(1, 0.02)) for each in sizes
@@ -116,6 +121,30 @@ def test_winner_is_within_5_percent_of_the_best_after_at_most_6_launches(cluster
     assert (winner.sharding.offload_optimizer != "none") == offloads
     config = load_config(best_settings(search))
     assert candidate_in(config, RANKS) == winner and config.train_batch_size == 128 and config.bf16.enabled
+
+
+class TwoHosts(Cluster):
+    """With a link between them that is 30 times as slow."""
+
+    far = dict.fromkeys(("gather", "reduce", "between"), 6e-10)
+    rates = Rates(MEASURED | far, {}, 2e-11, 0.9, {move: MEASURED[move] for move in ("gather", "reduce")})
+
+    def __init__(self):
+        super().__init__()
+        self.survey = survey_of(BASE, per_host=RANKS // 2)
+        self.footprints = dict(self.survey.footprints)
+
+    def true_rates(self, footprint):
+        return TRUE | ({"between": 7e-10} if footprint.inside_a_host else dict.fromkeys(self.far, 7e-10))
+
+
+def test_behind_a_slow_link_the_winner_shards_inside_a_host():
+    search = (cluster := TwoHosts()).search(40 * GIB)
+    best = min(cluster.seconds(c)[0] for c in search.candidates if cluster.peak(c) <= 0.95 * 40 * GIB)
+    assert (
+        search.winner.candidate.sharding.shard_size == 4 and cluster.seconds(search.winner.candidate)[0] <= 1.05 * best
+    )
+    assert best_settings(search)["zero_optimization"]["shard_size"] == 4
 
 
 def test_what_made_a_trial_fail_is_not_tried_again():

@@ -240,3 +240,16 @@ def test_host_offload_is_profiled_and_tried_where_the_host_is_a_tier(script, aut
     profile, trial = recorded_trials()
     assert profile["findings"]["calibration"]["rates"]["seconds"]["host"] > 0 and profile["findings"]["passes"]
     assert trial["result"] == "ok" and load_config("best.json").zero_optimization.offload_param.device == "cpu"
+
+
+def test_the_shard_size_is_searched_and_nothing_lossy_is_turned_on(script, autotune, forked_launches):
+    hosts = "import socket; socket.gethostname = lambda: os.environ['LOCAL_RANK']"
+    path = script(SETUP, hosts, "config['zero_optimization'] = {'stage': 3}", START, FOLLOWS)
+    fixes = ["--fix=shard_size=1", "--fix=micro_batch", "--fix=stage", "--fix=recomputation"]
+    code, _, err = autotune("-n", 2, *fixes, path)
+    assert code == 0, err
+    base, tried, *_ = recorded_trials()
+    assert [trial["candidate"]["sharding"]["shard_size"] for trial in (base, tried)] == [None, 1]
+    assert base["findings"]["calibration"]["rates"]["seconds"]["between"] > 0
+    assert json.loads(Path("best.json").read_text())["zero_optimization"]["shard_size"] == 1
+    assert "quantized" not in Path("best.json").read_text()

@@ -69,14 +69,14 @@ def trainer_for(base, folder, settings=None, ranks=1, lora=False, **options):
     return transformers.Trainer(model, arguments, train_dataset=samples(60, 0), eval_dataset=samples(8, 1))
 
 
-def run(base, folder, *arguments, resume=None, **options):
+def run(base, folder, *arguments, resume=None, predicts=True, **options):
     """Gives the logged figures, and the weights as they were saved."""
     trainer = trainer_for(base, folder, *arguments, **options)
     trainer.train(resume)
     logged = [
         [line["loss"], line["grad_norm"], line["learning_rate"]] for line in trainer.state.log_history if "loss" in line
     ]
-    predicted = torch.from_numpy(trainer.predict(samples(7, 1)).predictions)
+    predicted = predicts and torch.from_numpy(trainer.predict(samples(7, 1)).predictions)
     trainer.save_model(folder / "final")
     trainer.accelerator.wait_for_everyone()
     trainer.accelerator.free_memory()
@@ -225,3 +225,9 @@ def test_accelerate_trains_and_resumes_on_another_world_size(aliased, base, tmp_
     aliased(3).run(lambda _: accelerate_loop(base, tmp_path / "run", 3, stage, range(2)))
     actual = aliased(2).run(lambda _: accelerate_loop(base, tmp_path / "run", 2, stage, range(2, 4)))[0]
     assert_same_weights(actual, expected)
+
+
+def test_trainer_with_autotp_size_trains_and_saves_as_one_process_does(aliased, base, tmp_path):
+    settings, saving = config(2) | {"tensor_parallel": {"autotp_size": 2}}, {"save_strategy": "steps", "save_steps": 2}
+    actual, *_ = aliased(2).run(lambda _: run(base, tmp_path / "split", settings, 1, predicts=False, **saving))
+    assert_same_weights(actual, run(base, tmp_path / "plain", predicts=False))

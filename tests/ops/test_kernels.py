@@ -183,9 +183,9 @@ def test_cuda_kernels_compile_link_and_load(nvcc, architecture):
 def test_cuda_kernels_use_16_byte_accesses_and_no_local_memory(nvcc):
     command = [*nvcc.command, "-std=c++17", "-O3", "-arch=sm_80", "--ptx", "-o", "-", builder.SOURCES / "cuda.cu"]
     _, *entries = subprocess.check_output(command, text=True).split(".entry")
-    assert len(entries) == 1 + 5 * 3
-    for entry in entries:
-        assert "ld.global.v4" in entry and ".local" not in entry
+    assert len(entries) == 1 + 5 * 3 + 3 and not any(".local" in entry for entry in entries)
+    for entry in (entry for entry in entries if "convert_kernel" not in entry):
+        assert "ld.global.v4" in entry
         assert "st.global.v4" in entry or "sum_squares" in entry
 
 

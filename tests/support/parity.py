@@ -105,7 +105,7 @@ def train_engine(engine, case, steps=None):
     for step in steps or range(case.steps):
         case.before_step(engine.module, step)
         for micro in range(case.accumulation):
-            losses = case.loss(engine, Turn(step, micro, engine.rank))
+            losses = case.loss(engine, Turn(step, micro, engine.data_parallel_rank))
             keep = not isinstance(losses, torch.Tensor)
             _backward_all(losses, lambda loss, keep=keep: engine.backward(loss, retain_graph=keep))
             engine.step()
@@ -129,7 +129,7 @@ def assert_same_weights(actual, expected):
 
 
 def assert_matches(ranks, case, stage, transport):
-    expected = train_plain(case, ranks.size)
+    expected = train_plain(case, ranks.size // case.config.get("tensor_parallel", {}).get("size", 1))
     untrained = case.build().state_dict()
     assert any(not torch.equal(value, untrained[name].cpu()) for name, value in expected.items()), "nothing trains"
     assert_same_weights(train_sharded(ranks, case, stage, transport), expected)

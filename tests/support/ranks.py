@@ -23,7 +23,7 @@ DEVICE = os.environ.get("ZEROFIT_TEST_DEVICE", "cpu")
 DEADLINE_SECONDS = 120
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "zerofit.api", "pytest"])
+_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "zerofit.api", "pytest"])
 _cleanups = contextlib.ExitStack()
 
 

@@ -28,7 +28,7 @@ class LateTransport(Transport):
         wait = super().all_gather(received, sent, activity)
         for part in whole.chunk(self.link.size):
             if part.data_ptr() != shard.data_ptr():
-                part.fill_(torch.nan)
+                part.fill_(255 if part.dtype is torch.uint8 else torch.nan)
         poisoned = whole.clone()
 
         def finish():
@@ -47,6 +47,18 @@ class LateTransport(Transport):
         mine = whole.chunk(self.link.size)[self.link.rank].fill_(torch.nan)
         poisoned = whole.clone()
         return wait
+
+    def swap_parts(self, received, sent, activity):
+        arriving, before = torch.empty_like(received), sent.clone()
+        wait = super().swap_parts(arriving, before, activity)
+        received.fill_(255)
+
+        def finish():
+            wait()
+            assert _same_bits(sent, before), f"written while {activity}"
+            received.copy_(arriving)
+
+        return finish
 
 
 class ImmediateTransport(Transport):

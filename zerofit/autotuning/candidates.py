@@ -23,6 +23,8 @@ class Sharding:
     offload_param: str = "none"
     prefetch_units: int = 1
     shared_memory: bool = True
+    shard_size: int | None = None
+    """None is all data-parallel ranks."""
 
     @property
     def uses_disk(self) -> bool:
@@ -31,6 +33,7 @@ class Sharding:
     def __str__(self) -> str:
         moved = {"optimizer": self.offload_optimizer, "weights": self.offload_param}
         parts = [f"stage {self.stage}", *(f"{what} on {_PLACES[to]}" for what, to in moved.items() if to != "none")]
+        parts += [f"in groups of {self.shard_size}"] * bool(self.shard_size)
         parts += [f"prefetch {self.prefetch_units}"] * (self.prefetch_units != 1)
         return ", ".join(parts + ["no shared memory"] * (not self.shared_memory))
 
@@ -60,19 +63,23 @@ class Candidate:
         return ", ".join(parts + [f"recompute {self.recomputation:.0%}"] * bool(self.recomputation))
 
 
-def all_shardings(prefetches: Iterable[int]) -> Iterator[Sharding]:
+def all_shardings(prefetches: Iterable[int], shard_sizes: Iterable[int | None] = (None,)) -> Iterator[Sharding]:
     """The simpler ones first."""
-    for optimizer, weights, shared, stage, prefetch in itertools.product(
-        _DEVICES, _DEVICES, (True, False), range(4), dict.fromkeys(prefetches)
+    for size, optimizer, weights, shared, stage, prefetch in itertools.product(
+        dict.fromkeys(shard_sizes), _DEVICES, _DEVICES, (True, False), range(4), dict.fromkeys(prefetches)
     ):
         if stage >= lowest_stage(optimizer, weights):
-            yield Sharding(stage, optimizer, weights, prefetch, shared)
+            yield Sharding(stage, optimizer, weights, prefetch, shared, size)
 
 
-def candidate_in(config: Config, ranks: int) -> Candidate:
+def candidate_in(config: Config, ranks: int, ranks_per_host: int | None = None) -> Candidate:
     zero, sizes, recomputes = config.zero_optimization, config.batch_sizes(ranks), config.activation_checkpointing
-    offload = zero.optimizer_offload.device, zero.offload_param.device
-    sharding = Sharding(zero.stage, *offload, zero.prefetch_units, config.communication.shared_memory)
+    offload, shape = (
+        (zero.optimizer_offload.device, zero.offload_param.device),
+        config.mesh_shape(ranks, ranks_per_host),
+    )
+    shard_size = shape.shard if shape.replicate > 1 else None
+    sharding = Sharding(zero.stage, *offload, zero.prefetch_units, config.communication.shared_memory, shard_size)
     return Candidate(sharding, sizes.micro, sizes.accumulation, recomputes.fraction * recomputes.enabled)
 
 
@@ -92,6 +99,8 @@ def with_sharding(base: Config, sharding: Sharding, swap_folder: str) -> dict[st
     zero = _section(settings, "zero_optimization")
     zero["stage"] = sharding.stage
     zero.pop("cpu_offload", None)
+    zero.pop("shard_size", None)
+    _set(settings, "zero_optimization", "shard_size", sharding.shard_size, None)
     for name in ("offload_optimizer", "offload_param"):
         _set(zero, name, "device", getattr(sharding, name), "none")
         if getattr(sharding, name) == "nvme":

@@ -34,7 +34,8 @@ class Order:
     memory_limit: int | None = None
     swap_folder: str | None = None
     prefetches: tuple[int, ...] = ()
-    """To survey, beyond the usual ones."""
+    shard_sizes: tuple[int, ...] = ()
+    """These two are to survey, beyond the usual ones."""
     timed_steps: int | None = None
 
     def as_variable(self) -> dict[str, str]:
@@ -61,6 +62,8 @@ class Footprint:
     shares_memory: bool
     prefetches: bool
     updates_on_host: bool
+    inside_a_host: bool = False
+    """Whether gathers and reductions stay on one of several hosts."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,7 @@ class Survey:
     candidate: Candidate
     device: str
     ranks: int
+    """The data-parallel ones."""
     blocks: int
     swap_folder: str
     default_limit: int
@@ -135,6 +139,8 @@ class Rates:
     host_update_seconds: float
     overlap: float
     """The share of a collective's time that computation hides."""
+    near_seconds: dict[str, float] = field(default_factory=dict)
+    """Those that differ inside one of several hosts."""
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,8 @@ def _with_fake_tensors(plan: Plan) -> tuple[dict[str, Tensor], dict[Tensor, int]
     for index, unit in enumerate(plan.units):
         for flat in unit.flats:
             for name, parameter in flat.parameters.items():
-                fakes[name] = nn.Parameter(torch.empty(parameter.shape, dtype=flat.dtype), flat.trainable)
+                shape = flat.splits[parameter].shape_of(0) if flat.splits else parameter.shape
+                fakes[name] = nn.Parameter(torch.empty(shape, dtype=flat.dtype), flat.trainable)
                 unit_of[fakes[name]] = index
     others = {name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if name not in fakes}
     return fakes | {name: torch.empty(each.shape, dtype=each.dtype) for name, each in others.items()}, unit_of

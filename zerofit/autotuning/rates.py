@@ -12,6 +12,7 @@ from zerofit.autotuning.gauge import Gauge
 from zerofit.comm.shared_transport import SharedTransport
 from zerofit.comm.transport import Transport
 from zerofit.config import Config
+from zerofit.config.parallel import MeshShape
 from zerofit.device import Device, allocate
 from zerofit.engine.placement import file_queue
 from zerofit.errors import ZerofitError
@@ -28,7 +29,7 @@ _REBIND_SECONDS = 60e-6
 class _Bench:
     def __init__(self, model: ShardedModel, gauge: Gauge, size: int) -> None:
         self._model, self._gauge, self._size = model, gauge, size
-        self._ranks, self._device = model.world.size, model.world.device
+        self._device = model.world.device
 
     def _time(self, action: Callable[[], object], repeats: int = 3) -> float:
         action()
@@ -71,17 +72,21 @@ class _Bench:
         return allocate(size, torch.float32, self._device).zero_()
 
     def _gather(self, transport: Transport, whole: torch.Tensor) -> Callable[[], None]:
-        return transport.all_gather(whole, whole.chunk(self._ranks)[transport.link.rank], _ACTIVITY)
+        return transport.all_gather(whole, whole.chunk(transport.link.size)[transport.link.rank], _ACTIVITY)
 
     def network(self, transport: Transport) -> dict[str, float]:
         whole = transport.allocate(self._size, torch.float32, self._device).zero_()
-        sent = self._size - self._size // self._ranks
+        sent = self._size - self._size // transport.link.size
         inbox = self._new(sent) if transport.needs_inbox and not isinstance(transport, SharedTransport) else None
-        latency = self._time(lambda: self._gather(transport, whole[: 32 * self._ranks])(), repeats=9)
+        latency = self._time(lambda: self._gather(transport, whole[: 32 * transport.link.size])(), repeats=9)
         gather = self._time(lambda: self._gather(transport, whole)())
         reduce = self._time(lambda: transport.reduce_scatter(whole, inbox, lambda _: None, _ACTIVITY)())
         rates = {"gather": gather, "reduce": reduce}
         return {"collectives": latency} | {move: max(time - latency, 0) / (4 * sent) for move, time in rates.items()}
+
+    def between(self, transport: Transport) -> float:
+        values, ranks = self._new(self._size), transport.link.size
+        return self._time(lambda: transport.all_reduce(values, _ACTIVITY)) / (2 * values.nbytes * (ranks - 1) / ranks)
 
     def overlap(self, transport: Transport) -> float:
         whole, matrix = self._new(self._size), self._new(1 << (18 if self._device.type == "cpu" else 22))
@@ -118,4 +123,10 @@ def measure_rates(model: ShardedModel, config: Config, gauge: Gauge, spare_bytes
         overlap = bench.overlap(world.transport)
         if world.device.type == "cpu" and (shared := SharedTransport.open(world, [], [4 * size])):
             in_shared_memory = bench.network(shared)
-    return Rates(seconds, in_shared_memory, on_host, overlap)
+    near, seconds["between"] = {}, seconds.get("reduce", 0.0)
+    per_host, hosts_are_alike = world.count_neighbours()
+    if hosts_are_alike and per_host < world.size and not per_host % (tensor := model.mesh.shape.tensor):
+        by_host = world.mesh(MeshShape(world.size // per_host, per_host // tensor, tensor))
+        near = bench.network(by_host.shards) if per_host > tensor else {}
+        seconds["between"] = bench.between(by_host.replicas)
+    return Rates(seconds, in_shared_memory, on_host, overlap, near)

@@ -170,7 +170,10 @@ class Search:
         open_ones = [c for c in self.candidates if c not in self.tried and not self._obstacle(c) and self._could_win(c)]
         if not open_ones and not self.winner:
             open_ones = [c for c in [self.frugal()] if c and c not in self.tried]
-        return min(open_ones, key=lambda candidate: self._cost_of(candidate, hope=0.5), default=None)
+        # Behind a slow link a pass is nearly all traffic, and says little about a pass that stays inside a host.
+        timed = {t.candidate.sharding.shard_size for t in self.trials if t.candidate and t.findings.timing}
+        unexplored = [candidate for candidate in open_ones if candidate.sharding.shard_size not in timed]
+        return min(unexplored or open_ones, key=lambda candidate: self._cost_of(candidate, hope=0.5), default=None)
 
     def why_it_lost(self, candidate: Candidate) -> str:
         winner, trial = self.winner, self.tried.get(candidate)

@@ -52,14 +52,17 @@ def batch_splits(section: AutotuningConfig, base: Candidate, ranks: int) -> list
     ]
 
 
-def _values_of(candidate: Candidate) -> dict[str, Any]:
-    return asdict(candidate.sharding) | {"micro_batch": candidate.micro_batch, "recomputation": candidate.recomputation}
+def _values_of(sharding: Sharding, ranks: int) -> dict[str, Any]:
+    return asdict(sharding) | {"shard_size": sharding.shard_size or ranks}
 
 
 def candidates_of(survey: Survey, fixes: Fixes) -> list[Candidate]:
     """Of those that come to the same thing, only the one that is nearest to the base."""
     base, section = survey.candidate, base_of(survey).autotuning
-    own = _values_of(base)
+    own = _values_of(base.sharding, survey.ranks) | {
+        "micro_batch": base.micro_batch,
+        "recomputation": base.recomputation,
+    }
     allowed = {name: values for name in own if (values := getattr(section.candidates, name))}
     allowed |= {name: values or [own[name]] for name, values in fixes.items()}
 
@@ -69,7 +72,7 @@ def candidates_of(survey: Survey, fixes: Fixes) -> list[Candidate]:
     shardings: list[tuple[Sharding, Footprint]] = []
     for sharding, footprint in sorted(survey.footprints, key=lambda entry: entry[0] != base.sharding):
         is_new = all(footprint != other for _, other in shardings)
-        if is_new and all(itertools.starmap(is_allowed, asdict(sharding).items())):
+        if is_new and all(itertools.starmap(is_allowed, _values_of(sharding, survey.ranks).items())):
             shardings.append((sharding, footprint))
     splits = [split for split in batch_splits(section, base, survey.ranks) if is_allowed("micro_batch", split[0])]
     steps = min(survey.blocks, _RECOMPUTATION_STEPS)
@@ -82,7 +85,8 @@ def candidates_of(survey: Survey, fixes: Fixes) -> list[Candidate]:
     if not shardings:
         raise ConfigError(
             "No stage goes with the offload that is allowed: offload_optimizer needs stage 1 or higher, and "
-            "offload_param stage 3. Allow more with --fix or autotuning.candidates."
+            f"offload_param stage 3; and a shard_size must divide {survey.ranks}. "
+            "Allow more with --fix or autotuning.candidates."
         )
     if not splits:
         raise ConfigError(

@@ -56,12 +56,25 @@ def footprint_of(parts: list[tuple[Sizing, Plan]], config: Config) -> Footprint:
         shares_memory=policy.shared_memory,
         prefetches=policy.releases_weights and policy.prefetch > 0,
         updates_on_host=policy.update_tier == "host",
+        inside_a_host=plan.ranks * config.tensor_parallel.size <= (sizing.ranks_per_host or 0) < sizing.ranks,
     )
 
 
 def swap_folder_for(base: Config, order: Order) -> str:
     zero = base.zero_optimization
     return order.swap_folder or zero.offload_optimizer.nvme_path or zero.offload_param.nvme_path or str(Path.cwd())
+
+
+def _shard_sizes(base: Config, order: Order, sizing: Sizing) -> list[int | None]:
+    """All ranks; on several hosts, one host and its doublings; and those that were asked for."""
+    shape, per_host = sizing.mesh_shape(base), (sizing.ranks_per_host or 0) // base.tensor_parallel.size
+    sizes = [
+        *(per_host << power for power in range(20)),
+        shape.shard,
+        *order.shard_sizes,
+        *(base.autotuning.candidates.shard_size or ()),
+    ]
+    return [None, *(size for size in sizes if 0 < size < shape.data_parallel and not shape.data_parallel % size)]
 
 
 def survey(
@@ -75,7 +88,8 @@ def survey(
     prefetches = 1, 0, 2, base.zero_optimization.prefetch_units, *(base.autotuning.candidates.prefetch_units or ())
     streams = all(map(steps_in_parts, sizing.reaches))
     # A search keeps only the base's survey, and a profile reads its own. Other trials need no footprints.
-    shardings = all_shardings((*prefetches, *order.prefetches)) if order.profile or not order.candidate else ()
+    is_read = order.profile or not order.candidate
+    shardings = all_shardings((*prefetches, *order.prefetches), _shard_sizes(base, order, sizing)) if is_read else ()
     footprints = [
         (sharding, footprint_of(parts, validate(with_sharding(base, sharding, folder), base.source)))
         for sharding in shardings
@@ -92,7 +106,7 @@ def survey(
         "host_room": -room.host,
         "disk_room": -((disk or 0) // room.neighbours),
         # A unit is copied, and its shard copied again, before the original goes.
-        "startup_peak": max(gauge.peak(), gauge.used() + largest + largest // world.size),
+        "startup_peak": max(gauge.peak(), gauge.used() + largest + largest // plan.ranks),
         "without_model": without_model,
     }
     ranks = world.sequencer.meet(_MEETING, mine).values()
@@ -100,9 +114,9 @@ def survey(
     return Survey(
         settings=settings_of(base),
         source=base.source,
-        candidate=candidate_in(config, world.size),
+        candidate=candidate_in(config, world.size, sizing.ranks_per_host),
         device=kind,
-        ranks=world.size,
+        ranks=sizing.mesh_shape(config).data_parallel,
         blocks=len(plan.units) - 1,
         swap_folder=folder,
         footprints=footprints,

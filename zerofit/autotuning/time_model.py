@@ -18,6 +18,7 @@ _DOUBTS = {
     "collectives": 1.0,
     "gather": 0.4,
     "reduce": 0.4,
+    "between": 0.6,
     "host": 0.3,
     "disk": 0.3,
     "copy": 0.4,
@@ -87,9 +88,12 @@ class TimeModel:
             name, rate = move, rates.seconds.get(move, 0.0)
             if footprint.shares_memory and move in rates.shared_seconds:
                 name, rate = f"shared {move}", rates.shared_seconds[move]
+            elif footprint.inside_a_host and move in rates.near_seconds:
+                name, rate = f"near {move}", rates.near_seconds[move]
             elif footprint.updates_on_host and move == "update":
                 name, rate = "host update", rates.host_update_seconds
-            elif move == "reduce" or (move in ("gather", "host") and footprint.prefetches):
+            overlaps = move == "reduce" or (move in ("gather", "host") and footprint.prefetches)
+            if overlaps and not name.startswith("shared"):
                 hideable += count * rate
             time.add(name, count * rate, _DOUBTS[move])
         if "collectives" in moves:

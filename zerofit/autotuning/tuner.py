@@ -82,6 +82,7 @@ class Tuner:
             memory_limit=search.limit if search else request.memory_limit,
             swap_folder=request.swap_folder,
             prefetches=tuple(request.fixes.get("prefetch_units") or ()),
+            shard_sizes=tuple(request.fixes.get("shard_size") or ()),
         )
 
     def _try(self, search: Search | None, candidate: Candidate | None) -> Trial | None:

@@ -30,7 +30,8 @@ def add_attachments(
     """Gives the manifest's description of this rank's states."""
     for kind, companion in model.companions.items():
         for flat, store in companion.stores.items():
-            contents.add(Array.of_flat(flat, store, _keys(kind, flat, name_of)))
+            if flat.is_original:
+                contents.add(Array.of_flat(flat, store, _keys(kind, flat, name_of)))
     described = {}
     for name, stateful in states.items():
         state = stateful.state_dict()

@@ -156,11 +156,11 @@ def export_checkpoint(reader: Reader, directory: Path, dtype: torch.dtype | None
     export = Export(directory, source, dtype, exclude_frozen or bool(manifest.left_out))
     try:
         for key in (key for key in export.targets if key in specs):
-            for piece in manifest.tensors[key].pieces:
-                reader.verify(key, piece.start, piece.stop)
-                values = torch.empty(piece.stop - piece.start, dtype=specs[key].dtype, device="cpu")
-                reader.read_into(key, piece.start, values)
-                export.write(key, piece.start, values)
+            for start in range(0, size := manifest.tensors[key].size, WINDOW):
+                values = torch.empty(min(WINDOW, size - start), dtype=specs[key].dtype, device="cpu")
+                reader.verify(key, start, start + len(values))
+                reader.read_into(key, start, values)
+                export.write(key, start, values)
         export.finish()
     finally:
         export.close()

@@ -11,7 +11,7 @@ from torch import Tensor
 from zerofit import torch_internals
 from zerofit.checkpoint.manifest import Kind, ModelEntry
 from zerofit.checkpoint.tensor_file import Spec, bytes_of, dtype_name
-from zerofit.zero.access import whole_of
+from zerofit.zero.access import whole_parameters
 from zerofit.zero.flat import Flat
 from zerofit.zero.model import ShardedModel
 
@@ -64,7 +64,8 @@ class Inventory:
         if tensor not in self.items:
             place = self._model.places.get(tensor)
             trains = place and (place[1].plan.trainable or tensor.requires_grad)
-            spec = Spec(place[1].master.dtype if place else tensor.dtype, list(tensor.shape))
+            split = place and place[1].splits[place[2]]
+            spec = Spec(place[1].master.dtype if place else tensor.dtype, list(split.shape if split else tensor.shape))
             self.items[tensor] = Item(tensor, "trainable" if trains else kind, spec, place is not None)
         self.items[tensor].names.append(name)
 
@@ -85,9 +86,9 @@ class Inventory:
         """A collective. It gathers one flat at a time."""
         chosen = set(wanted)
         for flat in self._model.flats:
-            if members := [(at, item) for at, p in enumerate(flat.parameters) if (item := self.items[p]) in chosen]:
-                whole = whole_of(self._model, flat, flat.load_master())
-                yield from ((item, flat.view(whole, position)) for position, item in members)
+            if members := {at: item for at, p in enumerate(flat.parameters) if (item := self.items[p]) in chosen}:
+                wholes = whole_parameters(self._model, flat, flat.load_master(), members)
+                yield from ((members[position], whole) for position, whole in wholes)
         yield from ((item, item.tensor.detach()) for item in wanted if not item.sharded)
 
     def checksums(self, dtypes: dict[Item, torch.dtype]) -> dict[str, dict[str, Any]]:

@@ -75,6 +75,8 @@ class Load:
         self._hyperparameters.check(manifest, optimizer, scheduler=options.scheduler)
 
         self.record = reader.record(self._rank if self._rank < len(manifest.shards) else 0)
+        if (first := self._rank - model.mesh.place.tensor) != self._rank:  # a tensor-parallel group draws alike
+            self.record["random"] = reader.record(first if first < len(manifest.shards) else 0)["random"]
         self._weights = [Array.of_weights(flat, inventory.keys_in(flat, found.stored)) for flat in model.flats]
         self._state = updater and SavedState(reader, model, updater, names)
         self._gradients: dict[Flat, dict[int, str]] = {}
@@ -189,7 +191,7 @@ class Load:
 
     def _replicate(self, item: Item) -> None:
         array = Array.of_tensor(item.key, item.tensor, self._model.tiers)
-        self._model.transport.broadcast(array.store.load(), 0, f"receiving {item.names[0]}")
+        self._model.world.transport.broadcast(array.store.load(), 0, f"receiving {item.names[0]}")
         _write_back(item.tensor, array)
 
 

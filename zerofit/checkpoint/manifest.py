@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import xxhash
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
+from zerofit.checkpoint.parts import Part
 from zerofit.errors import CheckpointError
 
 MANIFEST = "manifest.json"
@@ -34,6 +35,8 @@ class StoredTensor(BaseModel):
     dtype: str
     shape: list[Size]
     pieces: list[Piece] = []
+    parts: list[str] = []
+    """In place of pieces, the keys of the tensor-parallel parts that it was saved in."""
 
     @property
     def size(self) -> int:
@@ -89,6 +92,9 @@ class Manifest(BaseModel):
     @model_validator(mode="after")
     def _is_whole(self) -> "Manifest":
         for key, tensor in self.tensors.items():
+            if tensor.parts:
+                self._check_parts(key, tensor)
+                continue
             edges = [0, *(edge for piece in tensor.pieces for edge in (piece.start, piece.stop)), tensor.size]
             if edges[::2] != edges[1::2] or edges != sorted(edges):
                 raise ValueError(f"the pieces of {key} do not cover it")
@@ -98,6 +104,17 @@ class Manifest(BaseModel):
             if entry.tensor not in self.tensors and entry.tensor not in self.left_out and entry.kind != "extra":
                 raise ValueError(f"{name} has no tensor")
         return self
+
+    def _check_parts(self, key: str, tensor: StoredTensor) -> None:
+        covered = 0
+        for name in sorted(tensor.parts, key=lambda name: ((part := Part.named(name)) and part.columns.start) or 0):
+            part, stored = Part.named(name), self.tensors.get(name)
+            is_next = part and (part.whole, part.shape, part.columns.start * part.rows) == (key, tensor.shape, covered)
+            if not (is_next and part and stored and not stored.parts and stored.size == len(part.columns) * part.rows):
+                raise ValueError(f"{name} is not a part of {key}")
+            covered += stored.size
+        if covered != tensor.size:
+            raise ValueError(f"the parts of {key} do not cover it")
 
     def text(self) -> str:
         content = {"format": FORMAT, "version": VERSION, **self.model_dump(mode="json")}

@@ -34,7 +34,7 @@ def add_state(contents: Contents, model: ShardedModel, updater: Updater, invento
     in_stores: dict[tuple[Flat, Store], dict[int, str]] = {}
     for optimizer, parameter, flat, position, in_fragments in _holdings(model, updater):
         name, state = inventory.name_of(parameter), optimizer.state.get(parameter)
-        if not state:
+        if not state or not flat.is_original:
             continue
         if not in_fragments:
             described[name] = contents.encode(dict(state), f"the optimizer's state of {name}")
@@ -49,7 +49,7 @@ def add_state(contents: Contents, model: ShardedModel, updater: Updater, invento
                 in_stores.setdefault((flat, value.store), {})[position] = key
             elif isinstance(value, Tensor) and value.dim():
                 span = mine.in_parameter if flat.owned != flat.shard else slice(0, value.numel())
-                run = Run(key, tuple(parameter.shape), mine.in_parameter.start, span)
+                run = Run(flat.key_of(position, key), tuple(parameter.shape), mine.in_parameter.start, span)
                 contents.add(Array(model.tiers.on_device(value), [run]))
             else:
                 entry[kind] = contents.encode(value, f"the optimizer's {kind} of {name}")

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from zerofit.checkpoint.encoding import decode
 from zerofit.checkpoint.manifest import MANIFEST, Damaged, Manifest, Piece, StoredTensor
+from zerofit.checkpoint.parts import Block, Part, blocks_of
 from zerofit.checkpoint.tensor_file import bytes_of, dtype_named
 
 # Small enough to stay in the cache between being read and being hashed.
@@ -36,10 +37,30 @@ class Reader:
             raise Damaged(f"{self.folder / MANIFEST} is damaged: it lacks the tensor {key}.")
         return self.manifest.tensors[key]
 
+    def _sources(self, key: str, start: int, stop: int) -> list[tuple[str, Block, slice, slice]] | None:
+        """None if `key` has pieces. Else blocks of other tensors, each with its rows in the range, and its columns."""
+        stored, wanted = self.manifest.tensors.get(key), Part.named(key)
+        saved = {name: part for name in (stored.parts if stored else ()) if (part := Part.named(name))}
+        if not saved and (stored or not wanted):
+            return None
+        sources, done = [], 0
+        for block in blocks_of(start, stop, len(wanted.columns) if wanted else next(iter(saved.values())).width):
+            rows, done = slice(done, done + block.size), done + block.size
+            if wanted:
+                sources.append((wanted.whole, wanted.in_whole(block), rows, slice(None)))
+            overlaps = ((name, part.overlap(block)) for name, part in saved.items())
+            sources += [(name, found[0], rows, found[1]) for name, found in overlaps if found]
+        return sources
+
     def verify(self, key: str, start: int = 0, stop: int | None = None) -> None:
         """Each piece that the range touches, and the size and header of its file."""
+        stop = self.entry(key).size if stop is None else stop
+        if (sources := self._sources(key, start, stop)) is not None:
+            for source, block, _, _ in sources:
+                self.verify(source, block.start, block.stop)
+            return
         width = dtype_named(self.entry(key).dtype).itemsize
-        for piece in self._pieces(key, start, self.entry(key).size if stop is None else stop):
+        for piece in self._pieces(key, start, stop):
             if piece in self._sound_pieces:
                 continue
             self._verify_shard(piece.shard)
@@ -71,7 +92,14 @@ class Reader:
 
     def read_into(self, key: str, start: int, target: Tensor) -> None:
         """Fill a flat CPU tensor of any dtype. It does not verify."""
-        dtype, stop = dtype_named(self.entry(key).dtype), start + target.numel()
+        stop = start + target.numel()
+        if (sources := self._sources(key, start, stop)) is not None:
+            for source, block, rows, columns in sources:
+                self.read_into(source, block.start, covering := target.new_empty(block.stop - block.start))
+                values = covering.as_strided((len(block.rows), len(block.columns)), (block.width, 1))
+                target[rows].view(len(block.rows), -1)[:, columns] = values
+            return
+        dtype = dtype_named(self.entry(key).dtype)
         for piece in self._pieces(key, start, stop):
             first, last = max(start, piece.start), min(stop, piece.stop)
             part = target[first - start : last - start]

@@ -18,6 +18,7 @@ from zerofit.checkpoint.hyperparameters import Hyperparameters
 from zerofit.checkpoint.inventory import Inventory, checksum_of, portable
 from zerofit.checkpoint.manifest import Manifest
 from zerofit.checkpoint.optimizer_state import add_state
+from zerofit.checkpoint.parts import Part
 from zerofit.checkpoint.staging import Staging
 from zerofit.checkpoint.together import Meet, Together
 from zerofit.errors import CheckpointError
@@ -55,7 +56,7 @@ class Save:
         model, options = self._model, self._options
         together = Together(lambda message: model.meet(_CALL, message), self._failure)
         model.gradients.settle_for_reading()
-        used = model.meet_and_keep_writes(_CALL, [sorted(each.used) for each in model.gradients.accumulators.values()])
+        used = model.settle_gradients(_CALL, [sorted(each.used) for each in model.gradients.accumulators.values()])
         model.fence()
         asked = together.gather(lambda: [folders.check_tag(options.tag), options.exclude_frozen, options.background])
         if len(asked) > 1:
@@ -99,7 +100,7 @@ class Save:
     def _add_model(self, contents: Contents, inventory: Inventory, differing: set[str]) -> None:
         items = [item for item in inventory.items.values() if item.kind != "frozen" or not self._options.exclude_frozen]
         keys = {item: item.key for item in items}
-        for flat in self._model.flats:
+        for flat in (flat for flat in self._model.flats if flat.is_original):
             contents.add(Array.of_weights(flat, inventory.keys_in(flat, keys)))
         for item in items:
             if item.sharded and not item.spec.nbytes:
@@ -113,7 +114,8 @@ class Save:
         """There are some only in the middle of an accumulation."""
         for index, (flat, accumulator) in enumerate(self._model.gradients.accumulators.items()):
             positions = {position for of_rank in used for position in of_rank[index]}
-            if keys := {at: f"gradient/{inventory.name_of(flat.parameters[at])}" for at in positions}:
+            keys = {at: f"gradient/{inventory.name_of(flat.parameters[at])}" for at in positions}
+            if keys and flat.is_original:
                 contents.add(Array.of_flat(flat, accumulator.total, keys))
 
     def _stage(self, serial: int | None) -> int:
@@ -161,6 +163,11 @@ class Save:
         for part in parts.values():
             for key, tensor in part["tensors"].items():
                 tensors.setdefault(key, tensor | {"pieces": []})["pieces"] += tensor["pieces"]
+        for key, tensor in list(tensors.items()):
+            if split := Part.named(key):
+                tensors.setdefault(split.whole, {"dtype": tensor["dtype"], "shape": split.shape, "parts": []})[
+                    "parts"
+                ].append(key)
         if optimizer := self._header["optimizer"]:
             optimizer.state = {name: state for part in parts.values() for name, state in part["state"].items()}
         states: dict[str, dict[str, Any]] = {}

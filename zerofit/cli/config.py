@@ -31,7 +31,10 @@ def _implied_ranks(config: "Config") -> int:
     from zerofit.config.batch import BATCH_KEYS
 
     total, micro, accumulation = (getattr(config, key) for key in BATCH_KEYS)
-    return max(1, total // (micro * accumulation)) if total and micro and accumulation else 1
+    shard_size = config.zero_optimization.shard_size
+    fewest = shard_size if isinstance(shard_size, int) else 1
+    data_parallel = max(1, total // (micro * accumulation)) if total and micro and accumulation else fewest
+    return int(data_parallel * config.tensor_parallel.size)
 
 
 def _settings(config: "Config", ranks: int) -> Iterator[tuple[str, str]]:
@@ -39,6 +42,7 @@ def _settings(config: "Config", ranks: int) -> Iterator[tuple[str, str]]:
     from zerofit.config.section import Kind, kind_of
 
     sizes = config.batch_sizes(ranks)
+    config.mesh_shape(ranks, ranks)
     known = not set(BATCH_KEYS) & set(config.unfilled)
     resolved = dict(zip(BATCH_KEYS, (sizes.total, sizes.micro, sizes.accumulation), strict=True)) if known else {}
     to_fill = config.keys_to_fill()

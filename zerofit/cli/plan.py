@@ -2,39 +2,27 @@
 
 import argparse
 import dataclasses
+import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from zerofit.cli import arguments
-from zerofit.errors import size_text
+from zerofit.errors import ZerofitError, size_text
 
 if TYPE_CHECKING:
     from zerofit.autotuning.planner import Answer, Question, Row
 
 _HEADER = (
-    ("micro-", "", "", "master,", "", "activa-", "device", "recom-", "on", "on", "sent to", "to and from", ""),
-    (
-        "batch",
-        "weights",
-        "grads",
-        "optim.",
-        "pool",
-        "tions*",
-        "total*",
-        "puted*",
-        "host",
-        "disk",
-        "ranks",
-        "host, disk",
-        "fits",
-    ),
+    "micro-|||master,||activa-|device|recom-|on|on|sent to|to other|to and from|".split("|"),
+    "batch|weights|grads|optim.|pool|tions*|total*|puted*|host|disk|ranks|hosts|host, disk|fits".split("|"),
 )
 _FOOTNOTE = """\
-GiB for each rank. The last three figures are the traffic of one optimizer step.
+GiB for each rank. The last four figures are the traffic of one optimizer step.
 * Estimated: activations are traced on fake tensors, and the totals include {runtime} for CUDA and NCCL.
-  "recomputed" is the total with every block recomputed. All else is the engine's own plan."""
+  "recomputed" is the total with every block recomputed. With a tensor size, "sent to ranks" includes traced
+  activations. All else is the engine's own plan."""
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -47,6 +35,13 @@ def add_to(commands: Any) -> None:
     add = parser.add_argument
     add("--model", required=True, help="a Hugging Face name, folder or config.json; or module:factory")
     add("--world-size", required=True, type=arguments.count, metavar="N", help="GPUs in all")
+    add(
+        "--gpus-per-node", type=arguments.count, metavar="N", help="adds hybrid sharding, and the traffic between hosts"
+    )
+    add(
+        "--tensor-size", type=arguments.count, nargs="+", default=(), metavar="N", help="tensor-parallel sizes to cover"
+    )
+    add("--backend", choices=("nccl", "gloo"), default="nccl", help="whose pattern of traffic (default: nccl)")
     add("--device-memory", required=True, type=arguments.size, metavar="SIZE", help="of each GPU, as in 80GiB")
     add("--host-memory", type=arguments.size, metavar="SIZE", help="for each rank (default: enough)")
     sample = parser.add_mutually_exclusive_group(required=True).add_argument
@@ -73,7 +68,8 @@ def _cells(plain: "Row", recomputed: "Row") -> tuple[str, ...]:
             for kinds in ("weights", "gradients", "master,optimizer", "pool,whole tensors", "activations")
         ),
         *(_gib(*tier.values()) for tier in (plain.device, recomputed.device, plain.host, plain.disk)),
-        _gib(traffic["network"]),
+        _gib(traffic["network"], plain.sent_in_tensor_group),
+        "?" if plain.sent_to_other_hosts is None else _gib(plain.sent_to_other_hosts),
         f"{_gib(traffic['host'])}, {_gib(traffic['disk'])}",
         "yes" if plain.fits else "if recomputed" if recomputed.fits else "no",
     )
@@ -85,7 +81,7 @@ def _lines(question: "Question", answer: "Answer") -> Iterator[str]:
     pairs = list(zip(answer.rows[::2], answer.rows[1::2], strict=True))
     widths = [max(map(len, column)) for column in zip(*_HEADER, *(_cells(*pair) for pair in pairs), strict=True)]
 
-    def line(cells: tuple[str, ...]) -> str:
+    def line(cells: Sequence[str]) -> str:
         return "  " + "  ".join([*map(str.rjust, cells[:-1], widths), cells[-1]]).rstrip()
 
     yield (
@@ -93,14 +89,14 @@ def _lines(question: "Question", answer: "Answer") -> Iterator[str]:
         f"on {question.ranks:,} x {size_text(question.device_memory)}\n"
     )
     yield from map(line, _HEADER)
-    for index, pair in enumerate(pairs):
-        if not index or pair[0].candidate.sharding != pairs[index - 1][0].candidate.sharding:
-            yield str(pair[0].candidate.sharding)
-        yield line(_cells(*pair))
+    for title, group in itertools.groupby(pairs, lambda pair: pair[0].describe(pair[0].candidate.sharding)):
+        yield title
+        yield from (line(_cells(*pair)) for pair in group)
     yield "\n" + _FOOTNOTE.format(runtime=size_text(RUNTIME_BYTES))
     yield from answer.notes
     if row := answer.recommended:
-        yield f"\nIt fits. Start with {row.candidate}: about {size_text(sum(row.device.values()))} on each GPU."
+        size = size_text(sum(row.device.values()))
+        yield f"\nIt fits. Start with {row.describe(row.candidate)}: about {size} on each GPU."
     elif not any(row.fits for row in answer.rows):
         least = min(sum(row.device.values()) for row in answer.rows)
         yield f"\nNothing fits. The most frugal row takes about {size_text(least)} on each GPU."
@@ -110,6 +106,14 @@ def _run(options: argparse.Namespace) -> int:
     from zerofit.autotuning import planner
     from zerofit.config import load_config
 
+    if (
+        options.gpus_per_node
+        and options.world_size > options.gpus_per_node
+        and options.world_size % options.gpus_per_node
+    ):
+        raise ZerofitError(
+            f"--gpus-per-node {options.gpus_per_node} does not divide --world-size {options.world_size}."
+        )
     question = planner.Question(
         model=options.model,
         ranks=options.world_size,
@@ -118,6 +122,9 @@ def _run(options: argparse.Namespace) -> int:
         sample_shape=options.input_shape or (options.seq_len,),
         takes_tokens=not options.input_shape,
         config=load_config(options.config or planner.USUAL_SETTINGS),
+        ranks_per_host=options.gpus_per_node and min(options.gpus_per_node, options.world_size),
+        tensor_sizes=tuple(dict.fromkeys(options.tensor_size)),
+        over_gloo=options.backend == "gloo",
     )
     answer = planner.answer(question)
     print(json.dumps(dataclasses.asdict(answer), indent=1) if options.json else "\n".join(_lines(question, answer)))

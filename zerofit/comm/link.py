@@ -46,22 +46,34 @@ def destroy_group(group: Any) -> None:
         dist.destroy_process_group(group)
 
 
+def _following(rank: int, size: int) -> list[int]:
+    """The other ranks, starting with the next, so that not all ranks address the same one first."""
+    return [(rank + step) % size for step in range(1, size)]
+
+
 class Link:
     """Every wait has a deadline. After one fails the link is dead, and each later use raises the same error."""
 
     def __init__(self, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.timeout = timeout
-        with reachable_gloo(), _new_threads_do_not_preempt():
-            self.group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._groups: list[Any] = []
+        self.group: Any = self.new_group(None)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._store: Any = dist.PrefixStore(f"zerofit/{attempt}", self.group.get_group_store())
         self.failure: RankError | None = None
         self.phases = Phases()
 
+    def new_group(self, ranks: list[int] | None) -> Any:
+        """Call it on every rank. The group's connections end with this link's."""
+        if ranks and self.rank not in ranks:
+            return dist.new_group(ranks, backend="gloo")
+        with reachable_gloo(), _new_threads_do_not_preempt():
+            self._groups.append(dist.new_group(ranks, backend="gloo", timeout=self.timeout))
+        return self._groups[-1]
+
     def peers(self) -> list[int]:
-        """The other ranks, starting with the next, so that not all ranks address the same one first."""
-        return [(self.rank + step) % self.size for step in range(1, self.size)]
+        return _following(self.rank, self.size)
 
     def post(self, sends: Transfers, receives: Transfers, tag: int, activity: str) -> Pending:
         """Start the transfers. Between two ranks, those with one tag arrive in the order of posting."""
@@ -102,21 +114,23 @@ class Link:
         if self.size > 1:
             self._append({"rank": self.rank, "error": None})
 
-    def abandon(self, error: BaseException, activity: str) -> None:
+    def abandon(self, error: BaseException, what_happened: str) -> None:
         """This rank can no longer keep in step with the others."""
         self.leave_word(error)
         self.hang_up()
-        self.failure = RankError(f"Rank {self.rank} could not start {activity}. {summarize(error)}")
+        self.failure = RankError(f"Rank {self.rank} {what_happened}. {summarize(error)}")
 
     def hang_up(self) -> None:
         """Close all connections, so that no peer goes on waiting for this rank."""
         # gloo's abort() does nothing, but a receive that times out closes every socket of its group.
-        for peer in self.peers():
-            with contextlib.suppress(RuntimeError):
-                self.group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
+        for group in self._groups:
+            for peer in (peer for peer in range(group.size()) if peer != group.rank()):
+                with contextlib.suppress(RuntimeError):
+                    group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        destroy_group(self.group)
+        while self._groups:
+            destroy_group(self._groups.pop())
         self.group = None
 
     def _fail(self, peer: int | None, activity: str, error: RuntimeError) -> NoReturn:
@@ -159,3 +173,19 @@ class Link:
                 "If that rank is only slow, raise communication.timeout_seconds."
             )
         return f"{who} is gone: it was killed (often for lack of memory), it exited, or it destroyed its engine."
+
+
+class GroupLink:
+    """A link among some of another's ranks, which are numbered from 0."""
+
+    def __init__(self, link: Link, members: list[int], group: Any) -> None:
+        self._link, self._members, self.group = link, members, group
+        self.rank, self.size = members.index(link.rank), len(members)
+        self.wait, self.blaming = link.wait, link.blaming
+
+    def peers(self) -> list[int]:
+        return _following(self.rank, self.size)
+
+    def post(self, sends: Transfers, receives: Transfers, tag: int, activity: str) -> Pending:
+        sends, receives = ([(self._members[peer], tensor) for peer, tensor in each] for each in (sends, receives))
+        return self._link.post(sends, receives, tag, activity)

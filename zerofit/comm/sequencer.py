@@ -63,6 +63,7 @@ class Sequencer:
     def __init__(self, link: Link) -> None:
         self._link = link
         self.exchanges_intents = False
+        self.can_announce = True
         self._operations: weakref.WeakValueDictionary[int, Operation] = weakref.WeakValueDictionary()
         self._registered = 0
         self._scripts = Scripts()
@@ -167,6 +168,8 @@ class Sequencer:
         self._link.leave_word(error)
         if isinstance(error, RankError) or self._link.failure or not self.exchanges_intents:
             return
+        if not self.can_announce:
+            return self._link.abandon(error, "failed, which under tensor parallelism ends the engine")
         if vars(error).get(_ANNOUNCED):
             return
         vars(error)[_ANNOUNCED] = True
@@ -201,7 +204,7 @@ class Sequencer:
                 operation.issue(number == self._wanted)
             except Exception as error:
                 if self._link.size > 1 and not self._link.failure:  # the others have started it, and cannot go back
-                    self._link.abandon(error, operation.activity)
+                    self._link.abandon(error, f"could not start {operation.activity}")
                 raise
 
     def _gathers_for(self, entry: int) -> list[int] | None:

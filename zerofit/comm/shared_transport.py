@@ -22,6 +22,8 @@ class SharedTransport(PairwiseTransport):
     on a tensor that some rank did not get from `allocate` goes over gloo.
     """
 
+    link: Link
+
     def __init__(self, link: Link, weights: Mapping, buffers: Mapping, region_bytes: int) -> None:
         super().__init__(link)
         self.weights, self._buffers = weights, buffers

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zerofit import torch_internals
-from zerofit.comm.link import Link, Pending
+from zerofit.comm.link import GroupLink, Link, Pending
 from zerofit.device import allocate
 
 Wait = Callable[[], None]
@@ -33,7 +33,7 @@ class Transport:
 
     needs_inbox = False
 
-    def __init__(self, link: Link, gathers: Any = None, reductions: Any = None) -> None:
+    def __init__(self, link: Link | GroupLink, gathers: Any = None, reductions: Any = None) -> None:
         """Without groups of its own it uses the link's."""
         self.link, self._gathers, self._reductions = link, gathers, reductions
 
@@ -64,6 +64,12 @@ class Transport:
 
         return finish
 
+    def swap_parts(self, received: Tensor, sent: Tensor, activity: str) -> Wait:
+        """Each rank gets its shard of every rank's `sent`."""
+        with self.link.blaming(None, activity):
+            work = dist.all_to_all_single(received, sent, group=self._reductions or self.link.group, async_op=True)
+        return lambda: self._wait(work, activity)
+
     def all_reduce(self, tensor: Tensor, activity: str) -> None:
         if self.link.size == 1:
             return
@@ -74,7 +80,7 @@ class Transport:
         if self.link.size == 1 or not tensor.numel():
             return
         with self.link.blaming(None, activity):
-            dist.broadcast(_as_bytes(tensor.view(-1)), source, group=self._gathers or self.link.group)
+            dist.broadcast(_as_bytes(tensor.view(-1)), group=self._gathers or self.link.group, group_src=source)
 
     def all_to_all(self, outgoing: Sequence[Tensor], sizes: Sequence[int], activity: str) -> Sequence[Tensor]:
         """Send one flat tensor to each rank, and receive one of the given length from each."""
@@ -119,3 +125,10 @@ class PairwiseTransport(Transport):
             deliver([parts[link.rank], *received])
 
         return finish
+
+    def swap_parts(self, received: Tensor, sent: Tensor, activity: str) -> Wait:
+        link, incoming, outgoing = self.link, received.chunk(self.link.size), sent.chunk(self.link.size)
+        sends, receives = ([(peer, parts[peer]) for peer in link.peers()] for parts in (outgoing, incoming))
+        pending = link.post(sends, receives, _TAG, activity)
+        incoming[link.rank].copy_(outgoing[link.rank])
+        return lambda: link.wait(pending, activity)

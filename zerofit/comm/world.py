@@ -1,8 +1,10 @@
 """This process's connections to the other ranks, which all its engines share."""
 
 import atexit
+import socket
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,10 +14,12 @@ import torch
 import torch.distributed as dist
 
 from zerofit import torch_internals
-from zerofit.comm.bootstrap import ensure_process_group, select_device
+from zerofit.comm.bootstrap import ensure_process_group, find_place, select_device
 from zerofit.comm.link import Link, destroy_group
+from zerofit.comm.mesh import Mesh
 from zerofit.comm.sequencer import Sequencer
 from zerofit.comm.transport import PairwiseTransport, Transport
+from zerofit.config.parallel import MeshShape
 from zerofit.errors import RankError, ZerofitError
 
 _WARM_UP_ELEMENTS = 1 << 23
@@ -37,6 +41,7 @@ class World:
         """The parameters that are sharded outside any engine."""
         self._joined = self._users = 0
         self._device_groups: list[Any] = []
+        self._meshes: dict[MeshShape, Mesh] = {}
         # gloo lets a rank go on while a peer is still connecting. If it then hung up, that peer would see only a
         # closed socket, and not the error that both are about to raise.
         self.sequencer.meet("zerofit.initialize()")
@@ -48,13 +53,45 @@ class World:
             return PairwiseTransport(self.link)
         self._device_groups = [torch_internals.new_nccl_group(self.link.timeout) for _ in range(2)]
         transport = Transport(self.link, *self._device_groups)
-        # NCCL connects on an operation's first use, which should not happen with the other group's kernels in flight.
-        whole = torch.zeros(self.size, _WARM_UP_ELEMENTS // self.size, device=self.device)
-        transport.all_gather(whole.view(-1), whole[self.rank], "connecting")()
+        self._connect(transport)
+        return transport
+
+    def _connect(self, transport: Transport) -> None:
+        """NCCL connects on an operation's first use, which should not happen with another group's kernels in flight."""
+        size = transport.link.size
+        whole = torch.zeros(size, _WARM_UP_ELEMENTS // size, device=self.device)
+        transport.all_gather(whole.view(-1), whole[transport.link.rank], "connecting")()
         torch.cuda.synchronize(self.device)
         transport.reduce_scatter(whole.view(-1), None, lambda _: None, "connecting")()
         torch.cuda.synchronize(self.device)
-        return transport
+
+    def _new_group(self, ranks: list[int]) -> Any:
+        if self.device.type == "cpu":
+            return self.link.new_group(ranks)
+        group = torch_internals.new_nccl_group(self.link.timeout, ranks)
+        self._device_groups += [group] if self.rank in ranks else []
+        return group
+
+    def mesh(self, shape: MeshShape) -> Mesh:
+        """Call it on every rank."""
+        if shape not in self._meshes:
+            self._meshes[shape] = mesh = Mesh(shape, self.transport, self.device, self._new_group)
+            for transport in (mesh.shards, mesh.tensor) if self.device.type == "cuda" and not mesh.is_flat else ():
+                if transport.link.size > 1:
+                    self._connect(transport)
+            self.sequencer.meet("zerofit.initialize()")  # as in __init__, no rank may still be connecting
+        return self._meshes[shape]
+
+    def count_neighbours(self) -> tuple[int, bool]:
+        """Call it on every rank. The ranks on this host, and whether every host has as many."""
+        place = find_place()
+        counts = self.sequencer.meet("zerofit.initialize()", place.size == self.size and place.local_size).values()
+        if all(counts) and place.local_size:
+            return place.local_size, len(counts) == 1
+        # The launcher has not said, so each rank sends its host's name: a message that grows with the world.
+        names = self.sequencer.meet("zerofit.initialize()", [socket.gethostname(), self.rank]).values()
+        hosts = Counter(host for host, _ in names)
+        return hosts[socket.gethostname()], len(set(hosts.values())) == 1
 
     @classmethod
     def join(cls, timeout_seconds: float, exchange_intents: bool) -> tuple["World", int]:
@@ -99,6 +136,7 @@ class World:
         for group in self._device_groups:
             destroy_group(group)
         self.link.close()
+        self._meshes.clear()
         self._device_groups = self.transport = None  # type: ignore[assignment]
 
     def _at_exit(self) -> None:

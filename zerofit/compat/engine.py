@@ -194,5 +194,6 @@ class DeepSpeedEngine(nn.Module):
         if self._is_destroyed:
             return
         self._is_destroyed, model = True, insides_of(self._engine).model
-        with LooseShards.of(model.world).inheriting(model) if model.weights else contextlib.nullcontext():
+        keeps = model.weights and model.mesh.shape.tensor == 1
+        with LooseShards.of(model.world).inheriting(model) if keeps else contextlib.nullcontext():
             self._engine.destroy()

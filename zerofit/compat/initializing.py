@@ -26,6 +26,7 @@ _TRAINER_FLAGS = {
 
 # A model keeps its engine alive, since at stage 3 that has its weights.
 _ENGINE_OF_A_MODEL = "_zerofit_engine"
+_TENSOR_SIZE = "_zerofit_tensor_size"
 
 
 class _Keeper:
@@ -77,6 +78,23 @@ def _without_idle_scheduler(source: Any, optimizer: Any) -> Any:
     return {key: value for key, value in source.items() if key != "scheduler"} if is_idle else source
 
 
+def tp_model_init(model: nn.Module, tp_size: int, dtype: Any = None, config: Any = None) -> nn.Module:
+    """`initialize` does the splitting."""
+    vars(model)[_TENSOR_SIZE] = tp_size
+    return model
+
+
+def _with_tensor_size(config: Config, model: nn.Module) -> Config:
+    settings, size = dict(settings_of(config)), config.tensor_parallel.size
+    if (asked := vars(model).get(_TENSOR_SIZE, size)) != size:
+        if size > 1:
+            raise ConfigError(f"{config.source}: autotp_size is {size}, but tp_model_init got {asked}. Use one size.")
+        settings["tensor_parallel"] = {"size": asked}
+    if asked > 1 and config.train_micro_batch_size_per_gpu and config.gradient_accumulation_steps:
+        settings.pop("train_batch_size", None)  # Hugging Face fills it in as if all ranks had their own batches
+    return validate(settings, config.source) if asked > 1 else config
+
+
 def _optimizer_source(optimizer: Any, model_parameters: Iterable[Any] | None) -> OptimizerSource:
     if model_parameters is None:
         return optimizer
@@ -90,7 +108,7 @@ def _refuse_model_parallelism(mpu: Any, mesh_param: Any) -> None:
     if mesh_param or any(size > 1 for size in sizes):
         raise ZerofitError(
             f"zerofit does not offer `{'mesh_param' if mesh_param else 'mpu'}`, for a model that splits itself over "
-            "ranks. Pass the whole model, and use stage 3."
+            "ranks. Pass the whole model, and use stage 3 or tensor_parallel."
         )
 
 
@@ -114,7 +132,7 @@ def initialize(
         raise ZerofitError(f"deepspeed.initialize needs `model=`, a torch.nn.Module, but got {type(model).__name__}.")
     _refuse_model_parallelism(mpu, mesh_param)
     source = _source_of(args, config, config_params)
-    own = load_config(_without_idle_scheduler(source, optimizer))
+    own = _with_tensor_size(load_config(_without_idle_scheduler(source, optimizer)), model)
     init_distributed(distributed_port=distributed_port)
     held_world(own.communication.timeout_seconds)
     model = model.module if isinstance(model, DeepSpeedEngine) else model

@@ -23,7 +23,7 @@ _WHOLE_TENSORS = _from(
 _CPU_ADAM, _FUSED_ADAM = _from("optimizers", "DeepSpeedCPUAdam"), _from("optimizers", "FusedAdam")
 
 _LEAVES = {
-    "": _from("initializing", "initialize add_config_arguments")
+    "": _from("initializing", "initialize add_config_arguments tp_model_init")
     | _from("comm", "init_distributed")
     | _from("surface", "__version__=VERSION")
     | _ENGINE
@@ -80,7 +80,7 @@ _INSTEAD = {
     "onebit zoadam": 'Use AdamW or Lamb, with "communication_data_type": "bf16" for less traffic.',
     "pipe": "Use stage 3 for a model that does not fit one device.",
     "moe": "Write the experts as ordinary modules: ranks may route differently at every stage.",
-    "sequence ulysses": "Turn on activation_checkpointing for long sequences.",
+    "sequence ulysses": "Use tensor_parallel with its sequence_parallel.",
     "transformer sparse_attention": "Use torch's scaled_dot_product_attention or flex_attention, and `compile`.",
     "estimate_zero stage3 stage_1_and_2": "`zerofit plan` estimates the memory of each stage.",
     "profil": "Use the config's flops_profiler section.",

@@ -11,6 +11,7 @@ from zerofit.config.compiling import CompileConfig
 from zerofit.config.monitors import FileSinkConfig, FlopsConfig, MonitorConfig, WandbConfig
 from zerofit.config.offload import AioConfig, RecomputationConfig
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
+from zerofit.config.parallel import MeshShape, TensorParallelConfig, data_parallel_size, shape_of_mesh
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp16Config
 from zerofit.config.section import BadKey, Count, Real, Section, fixed, hint, refused
 from zerofit.config.tuning import AutotuningConfig
@@ -25,7 +26,7 @@ _KNOWN_WHEN_AUTO = (
 _SCALED_ONCE = "Gradients are averaged once, in fp32, inside the update."
 _QUANTISE_FIRST = "Quantise frozen weights before initialize; they are then left as they are."
 _REMOVE = "Remove the section or disable it."
-_USE_STAGE_3 = "Use stage 3 for a model that does not fit one device."
+_USE_STAGE_3 = "Use stage 3 or tensor_parallel for a model that does not fit one device."
 
 
 class Config(Section):
@@ -58,6 +59,7 @@ class Config(Section):
     )
     scheduler: SchedulerConfig | None = Field(None, description="Used unless one is passed to `initialize`.")
     zero_optimization: ZeroConfig = ZeroConfig()
+    tensor_parallel: TensorParallelConfig = TensorParallelConfig()
     bf16: Bf16Config = Field(Bf16Config(), validation_alias=AliasChoices("bf16", "bfloat16"))
     fp16: Fp16Config = Fp16Config()
     torch_autocast: AutocastConfig = AutocastConfig()
@@ -109,10 +111,9 @@ class Config(Section):
     quantization: Any = refused(_QUANTISE_FIRST)
     quantize_training: Any = refused(_QUANTISE_FIRST)
     weight_quantization: Any = refused(_QUANTISE_FIRST)
-    sequence_parallel_size: Any = refused("Turn on activation_checkpointing for long sequences.", harmless=1)
+    sequence_parallel_size: Any = refused("Use tensor_parallel with its sequence_parallel.", harmless=1)
     data_parallel_size: Any = hint("It follows from the number of ranks.")
     sparse_attention: Any = refused("Use torch's flex_attention in the model.")
-    tensor_parallel: Any = refused(_USE_STAGE_3, harmless={"autotp_size": 1})
 
     _source: str = PrivateAttr("config")
     _leftovers: tuple[str, ...] = PrivateAttr(())
@@ -135,6 +136,9 @@ class Config(Section):
         if self.splits_batches and not self.communication.exchange_intents:
             fix = 'A micro-batch size of "auto" needs it, to tell the other ranks when one runs out of memory.'
             raise BadKey("communication.exchange_intents", False, fix)
+        if self.splits_batches and self.tensor_parallel.size > 1:
+            fix = 'A micro-batch size of "auto" cannot go with it: a group cannot tell that one rank ran out of memory.'
+            raise BadKey("tensor_parallel.size", self.tensor_parallel.size, fix)
         return self
 
     @property
@@ -156,7 +160,13 @@ class Config(Section):
     def batch_sizes(self, ranks: int) -> BatchSizes:
         sizes = self.train_batch_size, self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps
         try:
-            return resolve_batch(*sizes, ranks)
+            return resolve_batch(*sizes, data_parallel_size(ranks, self.tensor_parallel.size))
+        except ConfigError as error:
+            raise ConfigError(f"{self.source}: {error}") from None
+
+    def mesh_shape(self, ranks: int, ranks_per_host: int | None) -> MeshShape:
+        try:
+            return shape_of_mesh(ranks, self.tensor_parallel.size, self.zero_optimization.shard_size, ranks_per_host)
         except ConfigError as error:
             raise ConfigError(f"{self.source}: {error}") from None
 
@@ -167,6 +177,8 @@ class Config(Section):
             lines.append(f"{self.source}: unknown keys, ignored: {', '.join(self._leftovers)}")
         if self.autotuning.model_fields_set - {"unfilled"}:
             lines.append(f"{self.source}: `autotuning` is read by `zerofit autotune` alone.")
+        if (zero := self.zero_optimization).zero_quantized_weights and zero.stage < 3 and "stage" not in zero.unfilled:
+            lines.append(f"{self.source}: zero_quantized_weights does nothing below stage 3.")
         if hints := self.unused_hints():
             lines.append(f"{self.source}: DeepSpeed tuning hints, not needed here: {', '.join(hints)}")
         return lines

@@ -6,7 +6,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, field_validator, mode
 
 from zerofit.config.batch import BATCH_KEYS
 from zerofit.config.offload import OffloadDevice
-from zerofit.config.section import BadKey, Count, Real, Section, Whole, any_case, hint, refused
+from zerofit.config.section import BadKey, Count, Real, Section, Whole, any_case, hint
 
 _PREDICTED = "The tuner ranks all candidates by prediction, and stops when none could win."
 _BESIDE_THE_OUTPUT = "The trials are recorded beside the output file."
@@ -38,6 +38,7 @@ class CandidatesConfig(Section):
     prefetch_units: Annotated[tuple[Annotated[Whole, Field(le=16)], ...], _Listed] | None = _candidates(
         "zero_optimization.prefetch_units", "prefetch_units"
     )
+    shard_size: Annotated[tuple[Count, ...], _Listed] | None = _candidates("zero_optimization.shard_size", "shard_size")
     shared_memory: Annotated[tuple[bool, ...], _Listed] | None = _candidates(
         "communication.shared_memory", "shared_memory"
     )
@@ -70,7 +71,7 @@ class AutotuningConfig(Section):
     metric_path: Any = hint(_BESIDE_THE_OUTPUT)
     model_info: Any = hint(_MEASURED)
     model_info_path: Any = hint(_MEASURED)
-    mp_size: Any = refused("All ranks are data-parallel. Remove the key.", harmless=1)
+    mp_size: Any = hint("The tuner keeps tensor_parallel.size as it is.")
 
     @property
     def timed_steps(self) -> int:

@@ -1,17 +1,28 @@
 """The sections that say what is sharded and how ranks talk."""
 
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
 
 from zerofit.config.offload import OffloadConfig
 from zerofit.config.section import BadKey, Count, Positive, Section, Whole, hint, refused
 
 _BY_UNIT = "Weights and gradients travel one block at a time."
+_HYBRID = 'Write "shard_size" in its place: that also keeps gathers inside a group, and shards all state there.'
 _BY_OFFLOAD = "offload_optimizer says where state lies, and whether it is pinned."
 _ANY_LAYOUT = "Every checkpoint loads on any number of ranks, a window at a time."
 _BY_PREFETCH = "prefetch_units bounds how many weights are whole at once."
+
+
+def _number_or_node(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return check(value.strip().lower() if isinstance(value, str) else value)
+    except ValidationError:
+        raise ValueError('Use a whole number from 1 on, or "node".') from None
+
+
+ShardSize = Annotated[Count | Literal["node"], WrapValidator(_number_or_node)]
 
 
 def _stage3_hint(name: str, why_unused: str) -> Any:
@@ -30,6 +41,13 @@ class ZeroConfig(Section):
         description="0 shards nothing; 1 the optimizer state; 2 gradients too; 3 weights too. "
         '`"auto"` is the lowest that fits.',
     )
+    shard_size: ShardSize | None = Field(
+        None,
+        description='Shard inside groups of this many data-parallel ranks, or each `"node"`, and replicate across '
+        "them. By default all ranks are one group.",
+    )
+    zero_quantized_weights: bool = Field(False, description="At stage 3, gather weights as int8. It is lossy.")
+    zero_quantized_gradients: bool = Field(False, description="Reduce gradients as int8 in a group. It is lossy.")
     prefetch_units: Whole = Field(1, le=16, description="At stage 3, blocks gathered ahead of the running one.")
 
     offload_optimizer: OffloadConfig = Field(
@@ -86,13 +104,11 @@ class ZeroConfig(Section):
     cpu_offload_param: Any = refused('Write "offload_param": {"device": "cpu"}.')
     cpu_offload_params: Any = refused('Write "offload_param": {"device": "cpu"}.')
     zenflow: Any = refused("Every step updates all weights. Remove the section.")
-    mics_shard_size: Any = refused("Weights are sharded over all ranks. Remove it.", harmless=-1)
+    mics_shard_size: Any = refused(_HYBRID, harmless=-1)
     mics_hierarchical_params_gather: Any = hint(_BY_UNIT)
     zeropp_loco_param: Any = refused("Remove the section.")
     zero_quantized_nontrainable_weights: Any = refused("Quantise frozen weights before initialize.")
-    zero_hpz_partition_size: Any = refused("Weights are sharded over all ranks. Remove it.", harmless=1)
-    zero_quantized_weights: Any = refused("Use bf16 to halve the traffic.")
-    zero_quantized_gradients: Any = refused('Use "communication_data_type": "bf16" to halve the traffic.')
+    zero_hpz_partition_size: Any = refused(_HYBRID, harmless=1)
 
     @property
     def optimizer_offload(self) -> OffloadConfig:

@@ -57,9 +57,15 @@ class Checkpoints:
             section.background if background is None else background,
         )
         self.background.wait()
-        record = {"engine": self._progress.state_dict(), "random": random_state.capture(world.device, world.rank)}
+        record: dict[str, Any] = {
+            "engine": self._progress.state_dict(),
+            "random": random_state.capture(world.device, world.rank),
+        }
         save = Save(self._model, options)
-        record["client_state"] = {} if client_state is None else client_state
+        record |= {
+            "client_state": {} if client_state is None else client_state,
+            "shard_size": self._model.mesh.shape.shard,
+        }
         with self._phases.during("checkpoint"):
             save.begin(self._hyperparameters, record, self.attachments.states)
             self.background.finish(save) if options.background else save.finish()
@@ -76,8 +82,12 @@ class Checkpoints:
         load = Load(self._model, self._hyperparameters, found[0], options or LoadOptions(strict, False, False, False))
         self._apply(load, options)
         if options:
-            random_state.restore(load.record["random"], self._model.world.device, self._model.world.rank)
+            self._restore_randomness(load)
         return str(found[0]), load.record["client_state"]
+
+    def _restore_randomness(self, load: Load) -> None:
+        world = self._model.world
+        random_state.restore(load.record["random"], world.device, world.rank - self._model.mesh.place.tensor)
 
     def _refuse_to_undo_a_resume(self, folder: Path) -> None:
         directory, step = self._resumed or (None, None)
@@ -98,8 +108,8 @@ class Checkpoints:
                 self._say(f"PASSING OVER A DAMAGED CHECKPOINT. {error}")
                 continue
             self._apply(load, LoadOptions())
-            world, self._resumed = self._model.world, (directory.resolve(), self._progress.global_steps)
-            restore = functools.partial(random_state.restore, load.record["random"], world.device, world.rank)
+            self._resumed = directory.resolve(), self._progress.global_steps
+            restore = functools.partial(self._restore_randomness, load)
             if load.record["engine"]["loaders"]:  # until then the script must draw what it drew in the first run
                 self._progress.bookmarks.when_training_resumes = restore
             else:
@@ -118,7 +128,8 @@ class Checkpoints:
     def _apply(self, load: Load, options: LoadOptions | None) -> None:
         model, progress, saved = self._model, self._progress, load.record["engine"]
         scale = progress.scaler.scale_after_loading(saved["loss_scaler"])
-        load.apply(scale / saved["loss_scaler"]["scale"] * model.world.size / len(load.manifest.shards))
+        summed_over = load.record.get("shard_size", len(load.manifest.shards))
+        load.apply(scale / saved["loss_scaler"]["scale"] * model.mesh.shape.shard / summed_over)
         progress.micro_steps, progress.bookmarks.when_training_resumes = 0, None
         if options:
             progress.load_state_dict(saved, with_gradients=options.optimizer and bool(model.updater))

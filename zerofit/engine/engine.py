@@ -42,8 +42,9 @@ class Engine(nn.Module):
         self.config = config
         self.monitor: Any = None
         self.device = model.world.device
-        self.rank = self.data_parallel_rank = model.world.rank
-        self.world_size = self.data_parallel_size = model.world.size
+        self.rank, self.world_size = model.world.rank, model.world.size
+        self.data_parallel_rank = self.rank // model.mesh.shape.tensor
+        self.data_parallel_size = model.mesh.shape.data_parallel
         self.optimizer = model.updater.optimizer if model.updater else None
         self.lr_scheduler = lr_scheduler
         kernels = model.updater and model.updater.kernels

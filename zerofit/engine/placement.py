@@ -1,7 +1,6 @@
 """Finding a stage that fits, refusing a plan that does not, and opening the tiers that it needs."""
 
 import contextlib
-import socket
 from collections.abc import Iterator
 
 from torch import Tensor
@@ -45,10 +44,8 @@ def _more_frugal(zero: ZeroConfig) -> Iterator[tuple[str, ZeroConfig]]:
         yield f'"stage": 3{text}', zero.model_copy(update={"stage": 3, "cpu_offload": False, **sections})
 
 
-def room_of(sizing: Sizing, config: Config, world: World, device: Device) -> fit.Room:
+def room_of(sizing: Sizing, config: Config, world: World, device: Device, neighbours: int) -> fit.Room:
     model, reaches = sizing.model, sizing.reaches
-    hosts = world.sequencer.meet("zerofit.initialize()", [socket.gethostname(), world.rank]).values()
-    neighbours = sum(host == socket.gethostname() for host, _ in hosts)
     # What the model and the optimizer hold already is freed as it is sharded.
     state = (value for optimizer in reaches for entry in optimizer.state.values() for value in entry.values())
     held = [*model.parameters(), *(parameter.grad for parameter in model.parameters()), *state]

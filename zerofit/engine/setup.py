@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from zerofit.comm.world import World
 from zerofit.config import Config
 from zerofit.device import CPU, Device, open_device
-from zerofit.engine import placement
+from zerofit.engine import placement, tensor_parallel
 from zerofit.engine.agreement import check_model, check_ranks_agree, check_takes_hooks
 from zerofit.engine.compiling import check_backend, compile_blocks
 from zerofit.engine.engine import Engine
@@ -25,6 +25,7 @@ from zerofit.optim.combined import Combined, parts_of
 from zerofit.optim.factory import Groups, build_optimizer
 from zerofit.optim.kinds import Reach, reach_of
 from zerofit.optim.schedules import Schedule
+from zerofit.parallel.plan import TensorPlan, make_tensor_plan
 from zerofit.zero.construction import Construction
 from zerofit.zero.fit import Room
 from zerofit.zero.loose import LooseShards
@@ -115,10 +116,12 @@ def _notices(config: Config, optimizer: OptimizerSource, lr_scheduler: Scheduler
     return notices
 
 
-def _sizing(model: nn.Module, optimizer: Optimizer | None, world: World, device: Device) -> Sizing:
+def _sizing(
+    model: nn.Module, optimizer: Optimizer | None, world: World, device: Device, per_host: int | None, plan: TensorPlan
+) -> Sizing:
     reaches = {part: reach_of(part) for part in (parts_of(optimizer) if optimizer else ())}
-    on_cpu, needs_inbox = world.device.type == "cpu", world.transport.needs_inbox
-    return Sizing(model, reaches, world.size, world.rank, device.has_host_tier, on_cpu, needs_inbox)
+    traits = device.has_host_tier, world.device.type == "cpu", world.transport.needs_inbox
+    return Sizing(model, reaches, world.size, world.rank, *traits, per_host, plan.splits)
 
 
 def _shard(
@@ -133,7 +136,10 @@ def _shard(
     """Gives the config with its stage, and the notices. A model that has values is not touched until nothing is left
     to refuse."""
     device = open_device(world.device)
-    sizing = _sizing(model, optimizer, world, device)
+    check_ranks_agree(world, model, config, optimizer)
+    neighbours, hosts_are_alike = world.count_neighbours()
+    tensor_plan = make_tensor_plan(model, config.tensor_parallel, world.rank % config.tensor_parallel.size)
+    sizing = _sizing(model, optimizer, world, device, neighbours if hosts_are_alike else None, tensor_plan)
     reaches = sizing.reaches
     notices = [
         f"{type(part).__name__} may couple its tensors, so rank 0 alone holds its state and computes its update."
@@ -141,8 +147,8 @@ def _shard(
         if reach is Reach.MODEL and world.size > 1
     ]
     placement.check_optimizers(sizing.policy(config), reaches, config.source)
-    check_ranks_agree(world, model, config, optimizer)
-    room = placement.room_of(sizing, config, world, device)
+    tensor_parallel.check_optimizers(tensor_plan, reaches, config)
+    room = placement.room_of(sizing, config, world, device, neighbours)
     if "stage" in config.zero_optimization.unfilled:
         config = placement.with_lowest_stage(config, sizing, room, world)
         notices.append(f"{config.source}: stage {config.zero_optimization.stage} is the lowest whose state fits.")
@@ -156,7 +162,9 @@ def _shard(
         construction = Construction(model, weights, world.device)
         tiers = placement.open_tiers(plan, config, reaches, device)
 
-    sharded = ShardedModel(plan, world, number, tiers, construction)
+    sharded = ShardedModel(plan, world, world.mesh(sizing.mesh_shape(config)), number, tiers, construction)
+    if tensor_plan.styles:
+        tensor_parallel.split_layers(sharded, tensor_plan)
     if optimizer:
         sharded.attach_optimizer(optimizer, reaches, kernels)
     return sharded, config, notices + construction.notices
@@ -196,7 +204,10 @@ def build_engine(
             notices.append(f"{config.source}: activation_checkpointing does nothing, since the model has no blocks.")
         for notice in notices + more_notices if world.rank == 0 else ():
             _say_once(notice)
-        return Engine(sharded, config, batch_sizes, scheduler)
+        engine = Engine(sharded, config, batch_sizes, scheduler)
+        if config.tensor_parallel.size > 1:
+            tensor_parallel.check_first_update(engine, sharded)
+        return engine
     except BaseException:
         if number in world.models:
             world.models[number].close()

@@ -1,16 +1,19 @@
 """What a config means for one model on given ranks: the policy, the plan and the bytes. It allocates nothing."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
-from torch import nn
+from torch import Tensor, nn
 
 from zerofit.config import Config
 from zerofit.config.offload import OffloadConfig
+from zerofit.config.parallel import MeshShape
 from zerofit.device import Tier
 from zerofit.engine.precision import DTYPES, compute_dtype, kept_in_fp32
 from zerofit.optim.kinds import Reach, state_bytes
 from zerofit.zero.plan import Bytes, Plan, make_plan
 from zerofit.zero.policy import Policy
+from zerofit.zero.split import Split
 from zerofit.zero.update import Reaches
 from zerofit.zero.whole_update import bytes_for_owning
 
@@ -25,6 +28,12 @@ class Sizing:
     can_share: bool = False
     """Whether the ranks compute on CPUs, and so may be able to share memory."""
     needs_inbox: bool = False
+    ranks_per_host: int | None = None
+    """None if hosts differ."""
+    splits: Mapping[Tensor, Split] = field(default_factory=dict)
+
+    def mesh_shape(self, config: Config) -> MeshShape:
+        return config.mesh_shape(self.ranks, self.ranks_per_host)
 
     def _tier(self, section: OffloadConfig) -> Tier:
         if section.device == "nvme":
@@ -36,7 +45,9 @@ class Sizing:
         zero = config.zero_optimization
         has_owners = any(reach is not Reach.ELEMENT for reach in self.reaches.values())  # one rank has a tensor's state
         state_tier, weights_tier = self._tier(zero.optimizer_offload), self._tier(zero.offload_param)
-        can_share = self.can_share and self.ranks > 1 and weights_tier == "device"
+        quantises = zero.zero_quantized_weights and zero.stage >= 3, zero.zero_quantized_gradients
+        is_plain = self.mesh_shape(config).shard == self.ranks and not any(quantises)
+        can_share = self.can_share and self.ranks > 1 and weights_tier == "device" and is_plain
         return Policy(
             shard_optimizer=zero.stage >= 1 or has_owners,
             shard_gradients=zero.stage >= 2,
@@ -51,19 +62,30 @@ class Sizing:
             fp32_parameters=config.data_types.fp32_parameters,
             fp32_if_present=kept_in_fp32(config, self.model),
             wire_dtype=DTYPES[config.communication_data_type] if config.communication_data_type else None,
+            quantises_weights=quantises[0],
+            quantises_gradients=quantises[1],
             prefetch=zero.prefetch_units,
             reserves_pool=config.splits_batches,
         )
 
     def plan(self, config: Config) -> Plan:
+        shape = self.mesh_shape(config)
         return make_plan(
-            self.model, self.policy(config), self.ranks, trains=bool(self.reaches), needs_inbox=self.needs_inbox
+            self.model,
+            self.policy(config),
+            shape.shard,
+            trains=bool(self.reaches),
+            needs_inbox=self.needs_inbox,
+            replicas=shape.replicate,
+            splits=self.splits,
         )
 
     def replan(self, plan: Plan, config: Config) -> Plan:
-        """For another stage or tier, without going through the model again."""
-        return replace(plan, policy=self.policy(config))
+        """For another stage, tier or shard size, without going through the model again."""
+        plan, shape = replace(plan, policy=self.policy(config)), self.mesh_shape(config)
+        return plan if shape.shard == plan.ranks else plan.for_groups(shape.shard, shape.replicate)
 
     def bytes_of(self, plan: Plan) -> Bytes:
         by_kind = plan.bytes_by_kind(state_bytes(self.reaches, plan.policy.bf16_moments))
-        return by_kind + bytes_for_owning(self.reaches, plan.policy, self.rank, self.ranks)
+        place = self.rank // (self.ranks // (plan.ranks * plan.replicas)) % plan.ranks
+        return by_kind + bytes_for_owning(self.reaches, plan.policy, place, plan.ranks)

@@ -42,9 +42,10 @@ class OptimizerStep:
         selection = model.finish_gradients(self._updater)
         try:
             sums = torch.stack([self._updater.local_sum_squares(selection, model.world.device), *weighting])
-            model.transport.all_reduce(sums, "adding up the gradient norm")
+            model.world.transport.all_reduce(sums, "adding up the gradient norm")
             squares, weight, loss = sums.tolist()  # the only time in a step that the host waits for the device
-            divisor = weight or 1
+            # A total is the sum over one group of ranks, and a tensor-parallel group weighs the same batch many times.
+            divisor = (weight or 1) / (model.mesh.shape.replicate * model.mesh.shape.tensor)
             unscale = 1 / (self.scaler.scale * divisor)
             norm = math.sqrt(squares) * unscale
             skipped = not math.isfinite(norm)
@@ -58,7 +59,7 @@ class OptimizerStep:
             model.gradients.clear(set(self._updater.parameters()))
         self.scaler.record(overflow=skipped)
         model.gradients.loss_scale = self.scaler.scale
-        return StepResult(norm, skipped, loss / divisor)
+        return StepResult(norm, skipped, loss / (weight or 1))
 
     def _skip(self, selection: Selection) -> None:
         if self.scaler.can_shrink:

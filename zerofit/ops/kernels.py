@@ -14,12 +14,14 @@ import torch
 from torch import Tensor
 
 from zerofit.ops.builder import find_or_build
+from zerofit.ops.quantising import BLOCK, Quantiser, packed_bytes
 from zerofit.ops.toolchain import OpUnavailable, cpu_recipe, cuda_recipe, find_cxx, find_nvcc
 
 # The enums and structs of csrc/common.h.
 _FORMATS = {None: 0, torch.bfloat16: 1, torch.float16: 2}
 _SPAN = struct.Struct("Pq")
 _SEGMENT = struct.Struct("5Pq10f")
+_CONVERSION = struct.Struct("2P2q")
 
 
 class Rule(IntEnum):
@@ -40,7 +42,7 @@ class Segment:
     coefficients: tuple[float, ...]
 
 
-class Kernels(Protocol):
+class Kernels(Quantiser, Protocol):
     name: str
 
     def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
@@ -83,6 +85,19 @@ def segment_tables(segments: Sequence[Segment], device: torch.device) -> Iterato
         yield copy_format, b"".join(rows), len(rows)
 
 
+def conversion(values: Tensor, packed: Tensor, device: torch.device, *, packs: bool) -> tuple[int, bytes]:
+    """The format and the job, for csrc/blocks.h."""
+    size = values.numel()
+    parts = 1 if packs else max(packed.numel() // max(packed_bytes(size), 1), 1)
+    if size % BLOCK or (values.dtype is not torch.float32 and values.dtype not in _FORMATS):
+        raise ValueError(f"The kernel needs whole blocks of {BLOCK} floats, but got {size} of {values.dtype}.")
+    addresses = (
+        _address(values, size, device, values.dtype),
+        _address(packed, parts * packed_bytes(size), device, torch.uint8),
+    )
+    return _FORMATS.get(values.dtype, 0), _CONVERSION.pack(*addresses, size // BLOCK, 0 if packs else parts)
+
+
 def open_library(path: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
@@ -102,7 +117,7 @@ class CpuKernels:
         self.path = find_or_build(recipe, find_cxx)
         self._library = open_library(self.path)
         self._library.zf_sum_squares.restype = ctypes.c_double
-        self._library.zf_update.restype = None
+        self._library.zf_update.restype = self._library.zf_convert.restype = None
 
     def sum_squares(self, tensors: Sequence[Tensor]) -> Tensor:
         table, count = span_table(tensors, self._device), ctypes.c_int64(len(tensors))
@@ -115,6 +130,12 @@ class CpuKernels:
                 int(rule), copy_format, table, ctypes.c_int64(count), ctypes.c_float(scale), torch.get_num_threads()
             )
 
+    def quantise(self, values: Tensor, packed: Tensor) -> None:
+        self._library.zf_convert(*conversion(values, packed, self._device, packs=True), torch.get_num_threads())
+
+    def dequantise(self, packed: Tensor, values: Tensor) -> None:
+        self._library.zf_convert(*conversion(values, packed, self._device, packs=False), torch.get_num_threads())
+
 
 class CudaKernels:
     """They are launched on the stream that is current at the call, and never wait for the device."""
@@ -125,6 +146,7 @@ class CudaKernels:
         self._library = open_library(path)
         self._library.zf_count_sums.restype = ctypes.c_int64
         self._library.zf_sum_squares.restype = self._library.zf_update.restype = ctypes.c_char_p
+        self._library.zf_convert.restype = ctypes.c_char_p
         self._try_out()
 
     @classmethod
@@ -162,6 +184,12 @@ class CudaKernels:
         for copy_format, table, count in segment_tables(segments, self._device):
             arguments = int(rule), copy_format, table, ctypes.c_int64(count), ctypes.c_float(scale)
             self._launch(self._library.zf_update, *arguments)
+
+    def quantise(self, values: Tensor, packed: Tensor) -> None:
+        self._launch(self._library.zf_convert, *conversion(values, packed, self._device, packs=True))
+
+    def dequantise(self, packed: Tensor, values: Tensor) -> None:
+        self._launch(self._library.zf_convert, *conversion(values, packed, self._device, packs=False))
 
 
 def ops_are_off() -> bool:

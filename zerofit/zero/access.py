@@ -1,6 +1,6 @@
 """Whole weights for the user: to read, to write, and to save."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -33,6 +33,11 @@ def _parameters_of(model: ShardedModel, things: Sequence[Any], call: str) -> lis
 def gathered(model: ShardedModel, things: Sequence[Any], writer: int | None = None) -> Iterator[None]:
     """With a `writer`, that rank's values count, whoever else wrote."""
     parameters = _parameters_of(model, things or [model.module], "engine.gathered()")
+    if split := [model.name_of(parameter) for parameter in parameters if model.places[parameter][1].plan.splits]:
+        raise ZerofitError(
+            f"{split[0]} is split over a tensor-parallel group, so no rank can have it whole in place. Use "
+            "engine.full_tensor() and engine.set_full_tensor(), or engine.full_state_dict()."
+        )
     units = sorted({model.places[parameter][0] for parameter in parameters}, key=lambda unit: unit.index)
     asked = model.meet_and_keep_writes("engine.gathered()", [model.name_of(parameter) for parameter in parameters])
     model.fence()
@@ -70,13 +75,17 @@ def freeze(model: ShardedModel, things: Sequence[Any]) -> None:
         model.updater.forget(set(parameters))
 
 
-def whole_of(model: ShardedModel, flat: Flat, owned: Tensor) -> Tensor:
-    """From a tensor that covers the flat's owned span on every rank, one that covers all of it."""
-    if owned.numel() == flat.layout.size:
-        return owned
-    whole = owned.new_empty(flat.layout.size)
-    model.transport.all_gather(whole, owned, f"gathering {flat.names[0]}")()
-    return whole
+def whole_parameters(
+    model: ShardedModel, flat: Flat, owned: Tensor, positions: Iterable[int]
+) -> Iterator[tuple[int, Tensor]]:
+    """A collective. From a tensor that covers the flat's owned span on every rank, some parameters' whole values."""
+    whole = owned
+    if owned.numel() != flat.layout.size:
+        whole = owned.new_empty(flat.layout.size)
+        model.transport.all_gather(whole, owned, f"gathering {flat.names[0]}")()
+    for position in positions:
+        part, split = flat.view(whole, position), flat.splits[position]
+        yield position, split.join(part, model.mesh, flat.names[position]) if split else part
 
 
 def full_state_dict(
@@ -88,9 +97,10 @@ def full_state_dict(
     left_out = {p for p in model.module.parameters() if exclude_frozen and not p.requires_grad}
     values: dict[Tensor, Tensor] = {}
     for flat in (flat for flat in model.flats if not left_out.issuperset(flat.parameters)):
-        whole = whole_of(model, flat, flat.weights.load() if rounded else flat.load_master())
-        for position, parameter in enumerate(flat.parameters if keeps else ()):
-            values[parameter] = flat.view(whole, position).to("cpu", copy=True)
+        owned = flat.weights.load() if rounded else flat.load_master()
+        for position, whole in whole_parameters(model, flat, owned, range(len(flat.parameters))):
+            if keeps:
+                values[flat.parameters[position]] = whole.to("cpu", copy=True)
     if not keeps:
         return {}
     state = model.module.state_dict(keep_vars=True)

@@ -16,6 +16,7 @@ from zerofit.device import Tier, Transfer
 from zerofit.ops import fallback
 from zerofit.zero.flat import Flat
 from zerofit.zero.pool import Pools
+from zerofit.zero.quantised import Quantised
 from zerofit.zero.stores import Store, Tiers
 
 
@@ -38,12 +39,14 @@ def _write(view: Tensor, gradient: Tensor) -> None:
 class Accumulator(ABC):
     """No buffer is ever cleared: `has_total` and `_unsent` say which parts mean something."""
 
-    def __init__(self, flat: Flat, pools: Pools, transport: Transport) -> None:
+    def __init__(self, flat: Flat, pools: Pools, transport: Transport | Quantised) -> None:
         self.flat, self._transport = flat, transport
         self._staging, self._inboxes = pools.find(flat.plan, "staging"), pools.find(flat.plan, "inbox")
         self._padding = list(flat.layout.padding())
         self._unsent: dict[int, Tensor] = {}
         self.has_total = False
+        self.is_averaged = False
+        """Whether `total` is the same in all groups that replicate this shard."""
         self.known_squares: Tensor | None = None
         """The sum of the squares of `total`, if it was taken while that was at hand."""
         self.used: set[int] = set()
@@ -88,6 +91,14 @@ class Accumulator(ABC):
         self.has_total, self.known_squares = True, None
         self.used.add(position)
 
+    def average(self, replicas: Transport, wire: torch.dtype) -> None:
+        """The gradient is the mean of the groups' totals, so this changes nothing but where it can be read."""
+        with self.total.editing() as total:
+            sent = (total if self.has_total else total.zero_()).to(wire)
+            replicas.all_reduce(sent, f"averaging the gradients of {self.flat.names[0]} between groups")
+            total.copy_(sent).div_(replicas.link.size)
+        self.has_total, self.is_averaged, self.known_squares = True, True, None
+
     def start_from_zero(self, positions: Collection[int]) -> None:
         """Before a checkpoint's sums for these parameters are written into `total`."""
         self.clear()
@@ -121,7 +132,7 @@ class Accumulator(ABC):
         layout = self.flat.layout
         inbox = self._inboxes.take(layout.size - layout.shard_size) if self._inboxes else None
         wait = self._transport.reduce_scatter(outgoing, inbox, self._deliverer(overwrite=overwrite), activity)
-        self.has_total = True
+        self.has_total, self.is_averaged = True, False
 
         def finish() -> None:
             wait()
@@ -136,7 +147,7 @@ class Accumulator(ABC):
 class ShardedAccumulator(Accumulator):
     """Keeps only its shard. Gradients wait as autograd made them until backward moves on to another unit."""
 
-    def __init__(self, flat: Flat, pools: Pools, transport: Transport, tiers: Tiers, tier: Tier) -> None:
+    def __init__(self, flat: Flat, pools: Pools, transport: Transport | Quantised, tiers: Tiers, tier: Tier) -> None:
         super().__init__(flat, pools, transport)
         self._pool, self._sums = pools.of(flat.plan, "staging"), pools.find(flat.plan, "sum")
         self._tiers, self._tier = tiers, tier
@@ -177,7 +188,7 @@ class ShardedAccumulator(Accumulator):
 class WholeAccumulator(Accumulator):
     """Keeps all of the gradient, so it needs to communicate only once in a step. `total` is a part of `whole`."""
 
-    def __init__(self, flat: Flat, pools: Pools, transport: Transport, tiers: Tiers) -> None:
+    def __init__(self, flat: Flat, pools: Pools, transport: Transport | Quantised, tiers: Tiers) -> None:
         super().__init__(flat, pools, transport)
         self._tiers = tiers
         self.total = self._allocate()

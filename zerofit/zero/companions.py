@@ -25,6 +25,8 @@ class Shard(NamedTuple):
 
     name: str
     start: int
+    part: int
+    """Under tensor parallelism, `start` counts within this part of a parameter that is split."""
     is_original: bool
     """False where a lower rank has the same elements. A sum over the model must leave those out."""
 
@@ -75,9 +77,7 @@ def for_each_shard(
         raise ZerofitError(f"There is no kind {unknown[0]!r}. Use one of {', '.join((*BUILT_IN, *model.companions))}.")
     if unread := set(writes) - set(kinds):
         raise ZerofitError(f"`writes` has {sorted(unread)}, which is not among the kinds {list(kinds)}. Add it there.")
-    if "gradient" in kinds:
-        model.gradients.settle_for_reading()
-    model.meet_and_keep_writes(f"{_CALL} for {', '.join(kinds)}")
+    (model.settle_gradients if "gradient" in kinds else model.meet_and_keep_writes)(f"{_CALL} for {', '.join(kinds)}")
     model.fence()
     with model.reporting_errors():
         for flat, accumulator in model.gradients.accumulators.items():
@@ -86,6 +86,10 @@ def for_each_shard(
             with ExitStack() as exits:
                 arrays = [exits.enter_context(_opened(model, flat, kind, writes=kind in writes)) for kind in kinds]
                 for position, inside, span in flat.layout.fragments(flat.shard):
-                    function(Shard(flat.names[position], inside.start, True), *(array[span] for array in arrays))
+                    part = model.mesh.place.tensor * bool(flat.plan.splits)
+                    function(
+                        Shard(flat.names[position], inside.start, part, flat.is_original),
+                        *(array[span] for array in arrays),
+                    )
     if "weight" in writes:
         model.share_loaded([])

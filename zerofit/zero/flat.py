@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from zerofit import torch_internals
+from zerofit.comm.mesh import Mesh
 from zerofit.comm.shared_transport import SharedTransport
 from zerofit.comm.transport import Transport, Wait
 from zerofit.device import allocate
@@ -14,6 +15,7 @@ from zerofit.errors import ZerofitError
 from zerofit.ops import fallback
 from zerofit.zero.plan import FlatPlan
 from zerofit.zero.policy import Policy
+from zerofit.zero.quantised import Quantised
 from zerofit.zero.stores import Store, Tiers
 
 
@@ -24,13 +26,26 @@ class Flat:
     """
 
     def __init__(
-        self, plan: FlatPlan, policy: Policy, transport: Transport, tiers: Tiers, values: Mapping[Tensor, Tensor]
+        self,
+        plan: FlatPlan,
+        policy: Policy,
+        mesh: Mesh,
+        transport: Transport,
+        tiers: Tiers,
+        values: Mapping[Tensor, Tensor],
     ) -> None:
         """A parameter that is not in `values` starts from its own. Rank 0's count."""
         self.plan, self.layout, self._transport, self._tiers = plan, plan.layout, transport, tiers
         self.names = list(plan.parameters)
         self.parameters: list[Tensor] = list(plan.parameters.values())
-        self.shapes = [parameter.shape for parameter in self.parameters]
+        self.splits = [plan.splits.get(parameter) for parameter in self.parameters]
+        self.is_original = mesh.is_original(split=bool(plan.splits))
+        self.quantised: Quantised | None = None
+        """Gathers for a pass go through this, if there is one."""
+        self.shapes = [
+            split.shape_of(split.index) if split else parameter.shape
+            for split, parameter in zip(self.splits, self.parameters, strict=True)
+        ]
         self.strides = [torch.empty(shape, device="meta").stride() for shape in self.shapes]
         self.shard = self.layout.shard(transport.link.rank)
         self.owned = self.shard if policy.shard_optimizer else slice(0, self.layout.size)
@@ -41,9 +56,11 @@ class Flat:
         dtype = policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype
         exact = allocate(self.layout.size, dtype, tiers.device.compute).zero_()
         for position, parameter in enumerate(self.parameters):
-            self.view(exact, position).copy_(values.get(parameter, parameter).detach())
+            whole, split = values.get(parameter, parameter).detach(), self.splits[position]
+            part = split.scatter(whole, mesh, exact.device, self.names[position]) if split else whole
+            self.view(exact, position).copy_(part)
             parameter.grad = None
-        transport.broadcast(exact, 0, f"receiving {self.names[0]}")
+        mesh.broadcast(exact, 0, f"receiving {self.names[0]}", split=bool(plan.splits))
         self.weights = self._place(exact, policy)
         self.master = (
             self.weights if dtype == plan.dtype else tiers.holding(exact[self.owned], dtype, policy.state_tier)
@@ -126,13 +143,18 @@ class Flat:
         if self.has_copy:
             self.weights.write(0, master.to(self.plan.dtype)).wait()
 
-    def gather_into(self, whole: Tensor, activity: str) -> Wait:
+    def key_of(self, position: int, key: str) -> str:
+        """In a checkpoint, for this rank's part of the tensor `key`."""
+        return split.key_of(key) if (split := self.splits[position]) else key
+
+    def gather_into(self, whole: Tensor, activity: str, *, exact: bool) -> Wait:
+        transport = self._transport if exact else self.quantised or self._transport
         if (shard := self.weights.memory_in("device")) is not None:
-            return self._transport.all_gather(whole, shard, activity)
+            return transport.all_gather(whole, shard, activity)
         fetch = self.weights.read(0, shard := whole[self.shard])
         if self.layout.ranks == 1:
             return fetch.wait
-        gathered = fetch.then(lambda: self._transport.all_gather(whole, shard, activity))
+        gathered = fetch.then(lambda: transport.all_gather(whole, shard, activity))
 
         def wait() -> None:
             gathered()

@@ -145,6 +145,7 @@ class LooseShards:
             for position, parameter in enumerate(flat.parameters):
                 found = [flat.layout.fragment(position, flat.layout.shard(rank)) for rank in range(flat.layout.ranks)]
                 spans = [fragment.in_span if fragment else slice(0, 0) for fragment in found]
+                spans += [slice(0, 0)] * (self._world.size - len(spans))  # the first group has it all
                 shares[parameter] = _Share(weights[spans[self._world.rank]], [each.stop - each.start for each in spans])
         try:
             yield

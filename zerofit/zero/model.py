@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zerofit import torch_internals
+from zerofit.comm.mesh import Mesh
 from zerofit.comm.sequencer import CallKey
 from zerofit.comm.shared_transport import SharedTransport
 from zerofit.comm.world import World
@@ -25,6 +26,7 @@ from zerofit.zero.hooks import ModuleHook, takes_hooks
 from zerofit.zero.loose import LooseShards
 from zerofit.zero.plan import Plan, UnitPlan
 from zerofit.zero.pool import Pools
+from zerofit.zero.quantised import Quantised
 from zerofit.zero.replicated import replicate
 from zerofit.zero.saved import Place
 from zerofit.zero.stores import Store, Tiers
@@ -35,11 +37,17 @@ from zerofit.zero.writes import Writes
 
 
 class ShardedModel:
-    def __init__(self, plan: Plan, world: World, number: int, tiers: Tiers, construction: Construction) -> None:
+    def __init__(
+        self, plan: Plan, world: World, mesh: Mesh, number: int, tiers: Tiers, construction: Construction
+    ) -> None:
         shared = SharedTransport.open(world, *plan.shared_bytes()) if plan.policy.shared_memory else None
         plan = replace(plan, policy=replace(plan.policy, shared_memory=shared is not None))
         self.plan, self.policy, self.world, self.number = plan, plan.policy, world, number
-        self.transport = transport = shared or world.transport
+        self.mesh = mesh
+        self.transport = transport = shared or mesh.shards
+        """Among the ranks that share the shards."""
+        quantises = self.policy.quantises_weights or self.policy.quantises_gradients
+        self._quantised = Quantised(transport, world.device) if quantises else None
         self.module = plan.units[ROOT].module
         self.tiers = tiers
         construction.leave_the_meta_device()
@@ -54,7 +62,7 @@ class ShardedModel:
         self.unmanaged: dict[Any, str] = {p: name for name, p in self.module.named_parameters() if p not in self.places}
         with world.failing_together():
             construction.fill_the_rest(self.unmanaged, makes_them=world.rank == 0)
-        replicate(self.module, self.unmanaged, transport, world.device)
+        replicate(self.module, self.unmanaged, world.transport, world.device)
 
         self.pools = Pools(plan, transport, world.device)
         accumulators = {flat: self._accumulator(flat) for flat in self.flats if flat.plan.trainable}
@@ -79,7 +87,12 @@ class ShardedModel:
         ]
         self.recomputing: list[Any] = []
         """The handles of the blocks that are recomputed."""
-        self.writes = Writes(self.module, {parameter: self.name_of(parameter) for parameter in self.places}, transport)
+        self.writes = Writes(
+            self.module,
+            {parameter: self.name_of(parameter) for parameter in self.places},
+            mesh,
+            self.split_parameters(),
+        )
         self.handles += self.writes.handles
         for unit in dict.fromkeys(self.places[parameter][0] for parameter in self.writes.merged):
             if self.weights:  # for good: its rows differ by rank until the step merges them
@@ -95,14 +108,20 @@ class ShardedModel:
         with self.world.failing_together() if construction.has_work else nullcontext():
             values = construction.values_for(parameters, makes_them=self.world.rank == 0)
         kind = MappedFlat if self.policy.maps_weights else Flat
-        flats = [kind(flat, self.policy, self.transport, self.tiers, values) for flat in plan.flats]
+        flats = [kind(flat, self.policy, self.mesh, self.transport, self.tiers, values) for flat in plan.flats]
+        for flat in flats:
+            flat.quantised = self._quantised if self.plan.quantises(flat.plan, "weights") else None
         release_free_heap()  # or the model would be in memory twice
         return Unit(index, plan.name, plan.module, flats)
 
     def _accumulator(self, flat: Flat) -> Accumulator:
+        transport = (self.plan.quantises(flat.plan, "gradients") and self._quantised) or self.transport
         if self.policy.shard_gradients:
-            return ShardedAccumulator(flat, self.pools, self.transport, self.tiers, self.policy.gradient_tier)
-        return WholeAccumulator(flat, self.pools, self.transport, self.tiers)
+            return ShardedAccumulator(flat, self.pools, transport, self.tiers, self.policy.gradient_tier)
+        return WholeAccumulator(flat, self.pools, transport, self.tiers)
+
+    def split_parameters(self) -> set[Tensor]:
+        return {parameter for flat in self.flats for parameter in flat.plan.splits}
 
     def _note_path(self, unit: Unit, module: nn.Module, _args: Any) -> None:
         if module.training or torch.is_grad_enabled():
@@ -179,6 +198,21 @@ class ShardedModel:
         self.release_all()
         return {rank: theirs for rank, (theirs, *_) in replies.items()}
 
+    def settle_gradients(self, name: str, payload: Any = None) -> dict[int, Any]:
+        """As `meet_and_keep_writes`, and afterwards the totals are the whole gradient so far."""
+        self.gradients.settle_for_reading()
+        replies = self.meet_and_keep_writes(name, payload)
+        self._average_replicas(name)
+        return replies
+
+    def _average_replicas(self, name: str) -> None:
+        if self.mesh.shape.replicate == 1:
+            return
+        accumulators = list(self.gradients.accumulators.values())
+        mine = [at for at, each in enumerate(accumulators) if each.has_total and not each.is_averaged]
+        for at in sorted({at for theirs in self.meet(name, mine).values() for at in theirs}):
+            accumulators[at].average(self.mesh.replicas, self.policy.wire_dtype_for(accumulators[at].flat.plan.dtype))
+
     def set_weight(self, flat: Flat, position: int, values: Tensor) -> None:
         if fragment := flat.layout.fragment(position, flat.owned):
             master = flat.load_master()
@@ -209,6 +243,7 @@ class ShardedModel:
             raise
         used = [sum(1 << position for position in accumulator.used) for accumulator in accumulators.values()]
         replies = self.meet_and_keep_writes("engine.step()", [hex(mask) for mask in used]).values()
+        self._average_replicas("engine.step()")
         selection: Selection = {}
         for at, flat in enumerate(accumulators):
             mask = functools.reduce(int.__or__, (int(masks[at], 16) for masks in replies))

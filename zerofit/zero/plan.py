@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from zerofit.device import Tier
 from zerofit.errors import ConfigError
+from zerofit.ops import quantising
 from zerofit.zero.layout import ALIGNMENT, Layout, round_up
 from zerofit.zero.policy import Policy
+from zerofit.zero.split import Split
 from zerofit.zero.swap import SECTOR
 from zerofit.zero.units import ROOT, UnitMembers, find_units
 
@@ -32,6 +34,7 @@ class PoolKey(NamedTuple):
     dtype: torch.dtype
     trainable: bool
     in_root: bool
+    is_split: bool
 
 
 class PoolPlan(NamedTuple):
@@ -47,9 +50,12 @@ class FlatPlan:
     dtype: torch.dtype
     trainable: bool
     in_root: bool
+    splits: Mapping[Tensor, Split]
+    """Of all its parameters, or empty: what a tensor-parallel group holds whole has flats of its own."""
 
     def pool_key(self, purpose: Purpose) -> PoolKey:
-        return PoolKey(purpose, self.dtype, self.trainable, self.in_root and purpose in ("gather", "clean"))
+        in_root = self.in_root and purpose in ("gather", "clean")
+        return PoolKey(purpose, self.dtype, self.trainable, in_root, bool(self.splits))
 
 
 @dataclass(frozen=True)
@@ -65,6 +71,28 @@ class Plan:
     ranks: int
     needs_inbox: bool
     units: tuple[UnitPlan, ...]
+    replicas: int = 1
+    """The groups, each of `ranks` ranks, that hold the same shards."""
+
+    def for_groups(self, ranks: int, replicas: int) -> "Plan":
+        def repacked(flat: FlatPlan) -> FlatPlan:
+            return replace(flat, layout=Layout.pack(flat.layout.sizes, ranks, _shard_multiple(self.policy)))
+
+        units = tuple(replace(unit, flats=tuple(map(repacked, unit.flats))) for unit in self.units)
+        return replace(self, ranks=ranks, replicas=replicas, units=units)
+
+    def quantises(self, flat: FlatPlan, what: Literal["weights", "gradients"]) -> bool:
+        asked = self.policy.quantises_weights if what == "weights" else self.policy.quantises_gradients
+        return asked and self.ranks > 1 and flat.dtype in quantising.DTYPES
+
+    def _packing_bytes(self, flat: FlatPlan) -> int:
+        """The int8 buffers of the gathers in flight, and of one reduction with its sum."""
+        packed, reduces = (
+            quantising.packed_bytes(flat.layout.size),
+            flat.trainable and self.quantises(flat, "gradients"),
+        )
+        gathers = (1 + self.policy.prefetch) * self.quantises(flat, "weights")
+        return packed * gathers + (2 * packed + 4 * flat.layout.shard_size) * reduces
 
     def flats(self) -> Iterator[FlatPlan]:
         return (flat for unit in self.units for flat in unit.flats)
@@ -82,7 +110,7 @@ class Plan:
             yield "staging", PoolPlan(1, layout.size, wire)
         if policy.gradient_tier != "device":  # one is added up while the other is on its way out
             yield "sum", PoolPlan(2, layout.shard_size, policy.master_dtype(flat.dtype))
-        if self.ranks > 1 and self.needs_inbox and not policy.shared_memory:
+        if self.ranks > 1 and self.needs_inbox and not (policy.shared_memory or self.quantises(flat, "gradients")):
             yield "inbox", PoolPlan(1, layout.size - layout.shard_size, wire)
 
     def pools(self) -> dict[PoolKey, PoolPlan]:
@@ -130,10 +158,11 @@ class Plan:
             total["master", policy.state_tier] += (
                 kept[policy.shard_optimizer] * master.itemsize * (master != flat.dtype)
             )
-            states = sum(state_bytes.get(parameter, 0) * parameter.numel() for parameter in parameters)
+            states = sum(state_bytes.get(p, 0) * size for p, size in zip(parameters, flat.layout.sizes, strict=True))
             total["optimizer", policy.state_tier] += states // (self.ranks if policy.shard_optimizer else 1)
             chunk_bytes = max(chunk_bytes, self._chunk_bytes(flat, max(state_bytes.get(p, 0) for p in parameters)))
         total["pool", "device"] += sum(slots * size * dtype.itemsize for slots, size, dtype in self.pools().values())
+        total["pool", "device"] += max(map(self._packing_bytes, self.flats()), default=0)
         total["pool", policy.update_tier] += chunk_bytes * self.chunk_size()
         return total
 
@@ -161,11 +190,24 @@ def _named_by(model: nn.Module, patterns: tuple[str, ...]) -> set[nn.Parameter]:
     return found
 
 
-def make_plan(model: nn.Module, policy: Policy, ranks: int, *, trains: bool, needs_inbox: bool) -> Plan:
+def _shard_multiple(policy: Policy) -> int:
+    return _ON_DISK_MULTIPLE if "disk" in (policy.state_tier, policy.weights_tier) else ALIGNMENT
+
+
+def make_plan(
+    model: nn.Module,
+    policy: Policy,
+    ranks: int,
+    *,
+    trains: bool,
+    needs_inbox: bool,
+    replicas: int = 1,
+    splits: Mapping[Tensor, Split] | None = None,
+) -> Plan:
+    splits = splits or {}
     kept, in_fp32 = _kept_as_they_are(model), _named_by(model, policy.fp32_parameters)
     named = model.named_parameters(remove_duplicate=False)
     in_fp32 |= {p for name, p in named if any(fnmatchcase(name, pattern) for pattern in policy.fp32_if_present)}
-    multiple = _ON_DISK_MULTIPLE if "disk" in (policy.state_tier, policy.weights_tier) else ALIGNMENT
 
     def compute_dtype(parameter: nn.Parameter) -> torch.dtype:
         if parameter in in_fp32:
@@ -173,14 +215,18 @@ def make_plan(model: nn.Module, policy: Policy, ranks: int, *, trains: bool, nee
         castable = parameter.is_floating_point() and parameter not in kept
         return policy.compute_dtype if policy.compute_dtype and castable else parameter.dtype
 
+    def plan_flat(members: dict[str, nn.Parameter], dtype: torch.dtype, trainable: bool, in_root: bool) -> FlatPlan:
+        its: dict[Tensor, Split] = {p: splits[p] for p in members.values() if p in splits}
+        sizes = [(its[p].shape_of(its[p].index) if its else p.shape).numel() for p in members.values()]
+        return FlatPlan(members, Layout.pack(sizes, ranks, _shard_multiple(policy)), dtype, trainable, in_root, its)
+
     def plan_unit(index: int, unit: UnitMembers) -> UnitPlan:
-        alike: dict[tuple[torch.dtype, bool], dict[str, nn.Parameter]] = defaultdict(dict)
+        alike: dict[tuple[torch.dtype, bool, bool], dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in unit.parameters.items():
-            alike[compute_dtype(parameter), trains and parameter.requires_grad][name] = parameter
+            alike[compute_dtype(parameter), trains and parameter.requires_grad, parameter in splits][name] = parameter
         flats = (
-            FlatPlan(members, Layout.pack([p.numel() for p in members.values()], ranks, multiple), *kind, index == ROOT)
-            for kind, members in alike.items()
+            plan_flat(members, dtype, trainable, index == ROOT) for (dtype, trainable, _), members in alike.items()
         )
         return UnitPlan(unit.name, unit.module, tuple(flats))
 
-    return Plan(policy, ranks, needs_inbox, tuple(plan_unit(*unit) for unit in enumerate(find_units(model))))
+    return Plan(policy, ranks, needs_inbox, tuple(plan_unit(*unit) for unit in enumerate(find_units(model))), replicas)

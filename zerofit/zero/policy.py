@@ -29,6 +29,8 @@ class Policy:
     """More of those, which need not match anything."""
     wire_dtype: torch.dtype | None = None
     """The type in which gradients travel. None is that of the compute weights."""
+    quantises_weights: bool = False
+    quantises_gradients: bool = False
     prefetch: int = 1
     reserves_pool: bool = False
     """On a GPU too, the pool is allocated once: a rank that has run out of memory must still serve the others."""

@@ -84,9 +84,9 @@ class Residency:
         """Gather at a meeting, where all ranks name the same units. Those that are resident are refreshed."""
         for unit in units:
             if unit in self._resident:
-                self._finish(self._gather(unit, self._resident[unit]))
+                self._finish(self._gather(unit, self._resident[unit], exact=True))
             else:
-                self._bind(self._gather(unit, self._borrow(unit, briefly=False)))
+                self._bind(self._gather(unit, self._borrow(unit, briefly=False), exact=True))
 
     def hold(self, unit: Unit, *, may_write: bool) -> None:
         """For a resident unit."""
@@ -153,7 +153,7 @@ class Residency:
         room = self._prefetch - (unit is not self._awaited or awaited is not None)
         for arrival in spare[: max(0, len(spare) - max(room, 0))]:
             self._drop(arrival)
-        self._arrivals.append(self._gather(unit, self._borrow(unit)))
+        self._arrivals.append(self._gather(unit, self._borrow(unit), exact=False))
 
     def arrival_of(self, unit: Unit) -> Arrival | None:
         return next((arrival for arrival in self._arrivals if arrival.unit is unit), None)
@@ -165,9 +165,11 @@ class Residency:
     def _borrow(self, unit: Unit, *, briefly: bool = True) -> list[Tensor]:
         return [self._pools.of(flat.plan, "gather").take(flat.layout.size, briefly=briefly) for flat in unit.flats]
 
-    def _gather(self, unit: Unit, buffers: list[Tensor]) -> Arrival:
+    def _gather(self, unit: Unit, buffers: list[Tensor], *, exact: bool) -> Arrival:
         activity = self._gathers[unit.index].activity
-        waits = [flat.gather_into(buffer, activity) for flat, buffer in zip(unit.flats, buffers, strict=True)]
+        waits = [
+            flat.gather_into(buffer, activity, exact=exact) for flat, buffer in zip(unit.flats, buffers, strict=True)
+        ]
         return Arrival(unit, buffers, waits)
 
     def _finish(self, arrival: Arrival) -> None:

@@ -41,7 +41,12 @@ class Array:
         """The fragments in this rank's shard of the parameters at some positions. The store may cover all shards."""
         offset = flat.shard.start if store.size == flat.layout.size else 0
         runs = [
-            Run(keys[at], tuple(flat.shapes[at]), inside.start, slice(offset + span.start, offset + span.stop))
+            Run(
+                flat.key_of(at, keys[at]),
+                tuple(flat.shapes[at]),
+                inside.start,
+                slice(offset + span.start, offset + span.stop),
+            )
             for at, inside, span in flat.layout.fragments(flat.shard)
             if at in keys
         ]

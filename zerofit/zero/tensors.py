@@ -23,11 +23,11 @@ class WholeTensor:
             raise ZerofitError(f"{self._name} is frozen, so it has no {kind}.")
         self._companion = model.companions[kind].stores[self._flat] if kind in model.companions else None
         self._is_sharded = kind == "gradient" or bool(self._companion)
+        self._split = self._flat.splits[self._position]
         if kind == "gradient":
-            model.gradients.settle_for_reading()
-        self._replies = {
-            rank: reply for rank, reply in model.meet_and_keep_writes(self._activity, self._holding()).items() if reply
-        }
+            model.gradients.settle_for_reading()  # before this rank says what it has
+        meet = model.settle_gradients if kind == "gradient" else model.meet_and_keep_writes
+        self._replies = {rank: reply for rank, reply in meet(self._activity, self._holding()).items() if reply}
         model.fence()
 
     def _find(self, parameter: Tensor | str) -> Tensor:
@@ -81,7 +81,7 @@ class WholeTensor:
         return self._flat.load_master()[span] if self._kind == "weight" else self._read_state()
 
     def _gradient_scale(self) -> float:
-        return self._model.gradients.loss_scale * self._model.world.size if self._kind == "gradient" else 1
+        return self._model.gradients.loss_scale * self._model.mesh.shape.shard if self._kind == "gradient" else 1
 
     def _require_state(self) -> tuple[int, Any]:
         if not self._replies:
@@ -100,7 +100,7 @@ class WholeTensor:
             whole = torch.empty(holding[0], dtype=getattr(torch, holding[1]), device=model.world.device)
             if model.world.rank == holder:
                 whole.copy_(self._read_state())
-            model.transport.broadcast(whole, holder, self._activity)
+            model.world.transport.broadcast(whole, holder, self._activity)
             return whole
         whole = torch.zeros(self._shape.numel(), dtype=flat.master.dtype, device=model.world.device)
         if fragment := self._fragment():
@@ -109,16 +109,20 @@ class WholeTensor:
             model.transport.all_reduce(whole, self._activity)  # all other ranks add zeros
         model.fence()
         whole = whole.view(self._shape) / self._gradient_scale()
+        whole = self._split.join(whole, model.mesh, self._name) if self._split else whole
         return whole.to(self._companion.dtype) if self._companion else whole
 
     def write(self, value: Tensor) -> None:
         flat, model = self._flat, self._model
         holding: Any = "fragments" if self._kind == "gradient" else self._require_state()[1]
-        shape = self._shape if holding == "fragments" else torch.Size(holding[0])
+        whole_shape = torch.Size(self._split.shape) if self._split else self._shape
+        shape = whole_shape if holding == "fragments" else torch.Size(holding[0])
         if value.shape != shape:
             raise ZerofitError(f"The {self._kind} of {self._name} has shape {tuple(shape)}, not {tuple(value.shape)}.")
         value = value.detach().to(model.world.device, flat.master.dtype, copy=True).contiguous()
-        model.transport.broadcast(value, 0, self._activity)
+        model.world.transport.broadcast(value, 0, self._activity)
+        if self._split and holding == "fragments":
+            value = self._split.take(value).contiguous()
         fragment = self._fragment()
         part = value.view(-1)[fragment.in_parameter if fragment else slice(0)]
         if holding != "fragments":

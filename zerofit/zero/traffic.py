@@ -7,13 +7,16 @@ from typing import Literal, NamedTuple
 from torch import Tensor
 
 from zerofit.device import Tier
+from zerofit.ops.quantising import BLOCK, BLOCK_BYTES
 from zerofit.zero.plan import FlatPlan, Plan
 from zerofit.zero.units import ROOT
 
-Move = Literal["collectives", "gather", "reduce", "host", "disk", "copy", "update", "rebinds"]
-"""The count of collectives; bytes sent to other ranks by gathers and by reductions; bytes between the device and the
-host, and to and from the disk; bytes read and written by copies on the device, and by the optimizer; and the count
-of parameters that are pointed at gathered weights."""
+_PACKED = BLOCK_BYTES / BLOCK
+
+Move = Literal["collectives", "gather", "reduce", "between", "host", "disk", "copy", "update", "rebinds"]
+"""The count of collectives; bytes sent by gathers and by reductions in a group, and between groups; bytes between the
+device and the host, and to and from the disk; bytes read and written by copies on the device, and by the optimizer;
+and the count of parameters that are pointed at gathered weights."""
 
 
 class Traffic(NamedTuple):
@@ -31,9 +34,9 @@ def _fetch(moves: Counter[Move], tier: Tier, size: int, has_host_tier: bool) -> 
     moves["disk"] += size * (tier == "disk")
 
 
-def _collective(moves: Counter[Move], kind: Move, flat: FlatPlan, width: int) -> None:
+def _collective(moves: Counter[Move], kind: Move, flat: FlatPlan, width: float) -> None:
     moves["collectives"] += flat.layout.ranks > 1
-    moves[kind] += (flat.layout.size - flat.layout.shard_size) * width
+    moves[kind] += int((flat.layout.size - flat.layout.shard_size) * width)
 
 
 def _weights(plan: Plan, traffic: Traffic, has_host_tier: bool) -> None:
@@ -43,7 +46,7 @@ def _weights(plan: Plan, traffic: Traffic, has_host_tier: bool) -> None:
             last = index == len(plan.units) - 1
             for moves in [traffic.once] if index == ROOT else [traffic.per_pass] * (2 - last):
                 shard = flat.layout.shard_size * flat.dtype.itemsize
-                _collective(moves, "gather", flat, flat.dtype.itemsize)
+                _collective(moves, "gather", flat, _PACKED if plan.quantises(flat, "weights") else flat.dtype.itemsize)
                 _fetch(moves, plan.policy.weights_tier, shard, has_host_tier)
                 moves["rebinds"] += len(flat.parameters)
                 moves["copy"] += 3 * shard  # into the buffer, and after a forward pass back again
@@ -53,7 +56,11 @@ def _gradients(plan: Plan, flat: FlatPlan, traffic: Traffic, has_host_tier: bool
     policy, layout = plan.policy, flat.layout
     wide, wire = policy.master_dtype(flat.dtype).itemsize, policy.wire_dtype_for(flat.dtype).itemsize
     moves = traffic.per_pass if policy.shard_gradients else traffic.once
-    _collective(moves, "reduce", flat, wire)
+    _collective(moves, "reduce", flat, _PACKED if plan.quantises(flat, "gradients") else wire)
+    if plan.replicas > 1:  # an all-reduce
+        traffic.update["collectives"] += 1
+        traffic.update["between"] += 2 * layout.shard_size * wire * (plan.replicas - 1) // plan.replicas
+        _fetch(traffic.update, policy.gradient_tier, 2 * layout.shard_size * wide, has_host_tier)
     moves["copy"] += layout.size * wire * plan.needs_inbox + layout.shard_size * (wire + 2 * wide)
     # A sharded gradient waits and is then copied to be sent. A whole one is added up while it is still in the cache.
     traffic.per_pass["copy"] += layout.size * (flat.dtype.itemsize + wire if policy.shard_gradients else 2 * wide)
@@ -87,3 +94,17 @@ def traffic_of(plan: Plan, state_bytes: Mapping[Tensor, int], *, has_host_tier: 
             _gradients(plan, flat, traffic, has_host_tier)
             _update(plan, flat, traffic.update, max(state_bytes.get(p, 0) for p in flat.parameters.values()))
     return traffic
+
+
+def leaving_the_host(plan: Plan, sent: Mapping[Move, int], per_host: int) -> int:
+    """Of what a rank sends, the mean that goes to other hosts. `per_host` counts a host's data-parallel ranks.
+
+    A ring, as NCCL's, leaves a host at one of its ranks. Over gloo, and when quantised, a rank sends to each other.
+    """
+    near, groups = min(plan.ranks, per_host), max(per_host // plan.ranks, 1)
+    direct, ring = (plan.ranks - near) / max(plan.ranks - 1, 1), (plan.ranks > near) / near
+    gathers = direct if plan.needs_inbox else ring
+    reductions = direct if plan.policy.quantises_gradients else gathers
+    return int(
+        sent["gather"] * gathers + sent["reduce"] * reductions + sent["between"] * (plan.replicas > groups) / groups
+    )

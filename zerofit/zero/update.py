@@ -146,6 +146,8 @@ class Updater:
                         continue
                     if value.is_meta:
                         value = torch.full(value.shape, optimizer.defaults.get("initial_accumulator_value", 0.0))
+                    if split := flat.splits[position]:
+                        value = split.take(value)
                     value = value.reshape(-1)[fragment.in_parameter] if fragment else value
                     dtype = flat.master.dtype if value.is_floating_point() else value.dtype
                     state[key] = value.to(self.whole.device, dtype, copy=True)
@@ -164,6 +166,8 @@ class Updater:
         at_hand: list[Tensor] = []
         for flat, positions in selection.items():
             accumulator = self._accumulators[flat]
+            if not flat.is_original:  # another rank counts it
+                continue
             if accumulator.known_squares is not None and optimized.issuperset(flat.parameters):
                 sums.append(accumulator.known_squares)
             elif accumulator.total.tier == "device":

@@ -11,15 +11,15 @@ import torch
 from torch import Tensor, nn
 
 from zerofit import torch_internals
-from zerofit.comm.transport import Transport
+from zerofit.comm.mesh import Mesh
 from zerofit.errors import ZerofitError
 from zerofit.zero.hooks import ModuleHook
 from zerofit.zero.released import Released
 
 
 class Writes:
-    def __init__(self, model: nn.Module, names: dict[Tensor, str], transport: Transport) -> None:
-        self._names, self._transport = names, transport
+    def __init__(self, model: nn.Module, names: dict[Tensor, str], mesh: Mesh, split: set[Tensor]) -> None:
+        self._names, self._mesh, self._transport, self._split = names, mesh, mesh.everyone, split
         # With max_norm, each rank's forward rescales the rows that it looks up, and all of those writes count.
         tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag) and m.max_norm]
         self.merged = [table.weight for table in tables if table.weight in names]
@@ -65,7 +65,8 @@ class Writes:
         for parameter in (parameter for parameter in self._names if parameter in sources) if sources else ():
             if not isinstance(parameter, Released):
                 values = parameter.data.contiguous()
-                self._transport.broadcast(values, sources[parameter], f"sharing {self._names[parameter]}")
+                activity = f"sharing {self._names[parameter]}"
+                self._mesh.broadcast(values, sources[parameter], activity, split=parameter in self._split)
                 parameter.data = values
             elif not all(parameter in theirs for theirs in written.values()):
                 raise ZerofitError(

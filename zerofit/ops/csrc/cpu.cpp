@@ -1,4 +1,5 @@
 // The CPU kernels. The compiler vectorises the loops for the instruction set that the builder names.
+#include "blocks.h"
 #include "chunks.h"
 #include "rules.h"
 
@@ -64,6 +65,12 @@ struct SumJob {
   std::vector<double> sums;
 };
 
+template <class Format, class Value>
+void convert_chunk(void* context, const Chunk& chunk, size_t) {
+  const Conversion job = *static_cast<Conversion*>(context);
+  for (int64_t block = chunk.start / BLOCK; block < chunk.stop / BLOCK; ++block) convert_block<Format, Value>(job, block);
+}
+
 }  // namespace
 
 ZF_EXPORT double zf_sum_squares(const Span* spans, int64_t count, int32_t threads) {
@@ -85,5 +92,13 @@ ZF_EXPORT void zf_update(int32_t rule, int32_t format, const Segment* segments, 
   UpdateJob job{segments, scale};
   with_types(rule, segments[0].state[0] != nullptr, format, [&](auto rule, auto copy) {
     run_chunks(chunks_of(segments, count), threads, update_chunk<decltype(rule), decltype(copy)>, &job);
+  });
+}
+
+ZF_EXPORT void zf_convert(int32_t format, const Conversion* conversion, int32_t threads) {
+  Conversion job = *conversion;
+  Span all{nullptr, job.blocks * BLOCK};
+  with_format(format, [&](auto format, auto value) {
+    run_chunks(chunks_of(&all, 1), threads, convert_chunk<decltype(format), decltype(value)>, &job);
   });
 }

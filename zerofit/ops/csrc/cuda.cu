@@ -2,6 +2,7 @@
 // device memory would need a copy from the host first.
 #include <cuda_runtime.h>
 
+#include "blocks.h"
 #include "rules.h"
 
 namespace {
@@ -114,6 +115,13 @@ __global__ void __launch_bounds__(THREADS) sum_squares_kernel(const Batch<Span> 
   batch.sums[blockIdx.x] = total;
 }
 
+// A thread takes one block of 32 values, so it needs no other thread's maximum.
+template <class Format, class Value>
+__global__ void __launch_bounds__(THREADS) convert_kernel(const Conversion job) {
+  int64_t block = int64_t(blockIdx.x) * THREADS + threadIdx.x;
+  if (block < job.blocks) convert_block<Format, Value>(job, block);
+}
+
 // Gives null, or the text of the first error.
 template <class Entry>
 const char* launch(void (*kernel)(Batch<Entry>), const Entry* table, int64_t count, float scale, double* sums,
@@ -155,4 +163,18 @@ ZF_EXPORT const char* zf_update(int32_t rule, int32_t format, const Segment* seg
     error = launch(update_kernel<decltype(rule), decltype(copy)>, segments, count, scale, nullptr, device, stream);
   });
   return error;
+}
+
+ZF_EXPORT const char* zf_convert(int32_t format, const Conversion* conversion, int32_t device, void* stream) {
+  Conversion job = *conversion;
+  void* arguments[] = {&job};
+  cudaError_t error = cudaSetDevice(device);
+  with_format(format, [&](auto format, auto value) {
+    void (*kernel)(Conversion) = convert_kernel<decltype(format), decltype(value)>;
+    dim3 grid((job.blocks + THREADS - 1) / THREADS);
+    if (error == cudaSuccess && job.blocks) {
+      error = cudaLaunchKernel(kernel, grid, dim3(THREADS), arguments, 0, cudaStream_t(stream));
+    }
+  });
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }

@@ -85,6 +85,8 @@ class GradientStatistics:
         on_host: bool = False,
     ) -> None:
         self._engine, self._home = engine, torch.device("cpu") if on_host else engine.device
+        if engine.data_parallel_size < engine.world_size:
+            raise ZerofitError("Gradient statistics need whole layers. Load the checkpoint without tensor_parallel.")
         linear = {name: module for name, module in engine.module.named_modules() if _sides_of(module)}
         patterns = [layers] if isinstance(layers, str) else list(layers)
         for pattern in patterns or [""]:

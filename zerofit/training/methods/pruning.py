@@ -79,19 +79,19 @@ def _kth_key(engine: Engine, names: Mapping[str, Any], count: int) -> tuple[int,
     return prefix, count
 
 
-def _share_of_ties(engine: Engine, names: Mapping[str, Any], key: int, count: int) -> dict[tuple[str, int], int]:
+def _share_of_ties(engine: Engine, names: Mapping[str, Any], key: int, count: int) -> dict[tuple[str, int, int], int]:
     """How many to prune in each shard, of the weights at the threshold. The first in the model go first."""
-    ties: list[tuple[int, int, int]] = []
+    ties: list[tuple[int, int, int, int]] = []
     order = {name: index for index, name in enumerate(names)}
 
     def note(shard: Any, mask: Tensor, weights: Tensor) -> None:
         if shard.name in names and shard.is_original and (found := int((_keys_of(mask, weights) == key).sum())):
-            ties.append((order[shard.name], shard.start, found))
+            ties.append((order[shard.name], shard.part, shard.start, found))
 
     engine.for_each_shard(note, MASK, "weight")
     shares, listed = {}, list(names)
-    for index, start, found in sorted(tie for theirs in engine.gather_from_ranks(ties) for tie in theirs):
-        shares[listed[index], start] = min(found, count)
+    for index, part, start, found in sorted(tie for theirs in engine.gather_from_ranks(ties) for tie in theirs):
+        shares[listed[index], part, start] = min(found, count)
         count -= min(found, count)
     return shares
 
@@ -131,7 +131,7 @@ def prune(engine: Engine, sparsity: float, parameters: Sequence[str] | None = No
         if shard.name in chosen:
             keys = _keys_of(mask, weights)
             ties = keys == key
-            mask &= ~((keys < key) | (ties & (ties.cumsum(0) <= shares.get((shard.name, shard.start), 0))))
+            mask &= ~((keys < key) | (ties & (ties.cumsum(0) <= shares.get((shard.name, shard.part, shard.start), 0))))
 
     engine.for_each_shard(mask_smallest, MASK, "weight", writes=MASK)
     _apply_masks(engine, chosen)

@@ -1,0 +1,42 @@
+"""Makes this process the last rank of a job of any size. Collectives are NCCL's calls on torch's fake process group,
+so they move nothing, and every other rank is taken to say what this one says."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch.distributed as dist
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from zerofit.comm import control
+from zerofit.comm.link import Link
+from zerofit.comm.transport import Transport
+from zerofit.comm.world import World
+
+
+def _agree(_link: Link, payload: bytes, *_: Any) -> bytes:
+    return json.dumps(dict.fromkeys(json.loads(payload), 0)).encode()
+
+
+def _new_group(_link: Link, ranks: list[int] | None) -> Any:
+    return dist.new_group(ranks, backend="fake")
+
+
+@contextmanager
+def fake_world(size: int) -> Iterator[None]:
+    place = {"RANK": str(size - 1), "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": "1"}
+    doubles = (
+        mock.patch.dict(os.environ, place),
+        mock.patch.object(control, "_pass_on", _agree),
+        mock.patch.object(Link, "new_group", _new_group),
+        mock.patch.object(World, "_open_transport", lambda world: Transport(world.link)),
+    )
+    dist.init_process_group("fake", rank=size - 1, world_size=size, store=FakeStore())
+    with ExitStack() as exits:
+        exits.callback(dist.destroy_process_group)
+        for double in doubles:
+            exits.enter_context(double)
+        yield

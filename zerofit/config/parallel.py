@@ -1,0 +1,93 @@
+"""The `tensor_parallel` section, and the shape of the mesh of ranks."""
+
+from typing import Annotated, Any, Literal, NamedTuple, get_args
+
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
+
+from zerofit.config.section import BadKey, Section, Whole, hint, refused
+from zerofit.errors import ConfigError
+
+Style = Literal[
+    "colwise",
+    "rowwise",
+    "packed_colwise",
+    "colwise_gather_output",
+    "rowwise_split_input",
+    "embedding_rowwise",
+    "vocabulary",
+    "replicated_with_grad_allreduce",
+]
+STYLES: tuple[str, ...] = get_args(Style)
+_USE_A_PLAN = "Write the modules and their styles in `plan`."
+
+
+class MeshShape(NamedTuple):
+    """Neighbouring ranks form a tensor-parallel group, and neighbouring such groups a group that shares the shards."""
+
+    replicate: int
+    shard: int
+    tensor: int
+
+    @property
+    def data_parallel(self) -> int:
+        return self.replicate * self.shard
+
+    def place_of(self, rank: int) -> "MeshShape":
+        """Its index along each dimension."""
+        return MeshShape(rank // (self.shard * self.tensor), rank // self.tensor % self.shard, rank % self.tensor)
+
+
+def data_parallel_size(ranks: int, tensor: int) -> int:
+    if ranks % tensor:
+        raise ConfigError(
+            f"tensor_parallel.size ({tensor}) does not divide the {ranks} ranks. Use a size that does, or a multiple "
+            f"of {tensor} ranks."
+        )
+    return ranks // tensor
+
+
+def shape_of_mesh(ranks: int, tensor: int, shard_size: int | str | None, ranks_per_host: int | None) -> MeshShape:
+    data_parallel = data_parallel_size(ranks, tensor)
+    if isinstance(shard_size, str) and (not ranks_per_host or ranks_per_host % tensor):
+        raise ConfigError(
+            'A shard_size of "node" needs the same number of ranks on each host'
+            f"{f', and a multiple of tensor_parallel.size ({tensor})' * (tensor > 1)}. Write a number in its place."
+        )
+    shard = (ranks_per_host or 1) // tensor if isinstance(shard_size, str) else shard_size or data_parallel
+    if data_parallel % shard:
+        sizes = [str(size) for size in range(1, data_parallel + 1) if not data_parallel % size]
+        raise ConfigError(
+            f"zero_optimization.shard_size ({shard}) does not divide the {data_parallel} data-parallel ranks. "
+            f"Use one of {', '.join(sizes)}."
+        )
+    return MeshShape(data_parallel // shard, shard, tensor)
+
+
+class TensorParallelConfig(Section):
+    size: Annotated[Whole, BeforeValidator(lambda value: 1 if value == 0 and value is not False else value)] = Field(
+        1, description="Ranks that split each layer between them.", validation_alias=AliasChoices("size", "autotp_size")
+    )
+    plan: dict[str, Style] | None = Field(
+        None, description="From patterns of module names to styles; by default a Hugging Face model's own."
+    )
+    sequence_parallel: bool = Field(False, description="Also split the sequence, for the norms and between blocks.")
+    vocab_parallel_embedding: bool = Field(True, description="Split a Hugging Face model's embedding by token.")
+    vocab_parallel_lm_head: bool = Field(
+        True, description="When a Hugging Face language model trains on `labels`, never gather its logits."
+    )
+    dtype: Any = hint("bf16.enabled or fp16.enabled sets the type of the weights.")
+    tp: Any = hint("`size` is the size, and layers are split evenly.", "tp", "tensor_parallel")
+    tp_overlap_comm: Any = hint("A layer waits for its collective.")
+    vocab_parallel_ce_backend: Any = hint("The cross-entropy is made of torch's operations.")
+    keep_module_on_host: Any = hint("A model is moved to the device one block at a time.")
+    preset_model: Any = hint("A Hugging Face model brings its own plan.")
+    partition_config: Any = refused(_USE_A_PLAN)
+    injection_policy_tuple: Any = refused(_USE_A_PLAN)
+    replace_with_kernel_inject: Any = refused("Use `compile`.")
+    kernel_inject: Any = refused("Use `compile`.")
+
+    @model_validator(mode="after")
+    def _has_a_size(self) -> "TensorParallelConfig":
+        if (self.plan or self.sequence_parallel) and not {"size"} & {*self.model_fields_set, *self.unfilled}:
+            raise BadKey("size", None, "Add it: the other keys do nothing without it.")
+        return self

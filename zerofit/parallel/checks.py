@@ -1,0 +1,94 @@
+"""What makes tensor parallelism silently wrong, turned into errors."""
+
+import zlib
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerofit import torch_internals
+from zerofit.comm.mesh import Mesh
+from zerofit.errors import ZerofitError
+from zerofit.parallel import randomness
+from zerofit.zero.model import ShardedModel
+
+# Ranks of a group compute the same gradient for a whole parameter, but a GPU's atomics may round it differently.
+_TOLERANCE = 0.02
+_ACTIVITY = "comparing the batches of its tensor-parallel group"
+
+
+def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
+    """It depends on the order of the values. Sums of whole numbers wrap around, alike on every rank."""
+    raw = tensor.detach().to(device).contiguous().view(-1).view(torch.uint8)
+    words = raw.view({1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32))
+    return (words * torch.arange(1, 2 * len(words), 2, device=device, dtype=torch.int32)).sum()
+
+
+class SameInputs:
+    """A forward pre-hook. The ranks of a group must get one batch, and go on from its first rank's random state."""
+
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        self._mesh, self._device = mesh, device
+        self.compare(())
+
+    def __call__(self, _module: nn.Module, args: Any, kwargs: Any) -> None:
+        self.compare((args, dict(sorted(kwargs.items()))))
+
+    def compare(self, inputs: Any) -> None:
+        mesh, device, on_gpu = self._mesh, self._device, self._device.type == "cuda"
+        leaves = torch_internals.tree_leaves(inputs)
+        tensors = [
+            leaf for leaf in leaves if isinstance(leaf, Tensor) and torch_internals.is_plain(leaf) and leaf.numel()
+        ]
+        shapes = torch.full((), zlib.crc32(str([tensor.shape for tensor in tensors]).encode()), device=device)
+        checksum = sum((_checksum(each, device) * (2 * at + 1) for at, each in enumerate(tensors)), shapes)
+        states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if on_gpu else [])]
+        mine = torch.cat([checksum.reshape(1).view(torch.uint8), torch.cat(states).to(device)])
+        every = mine.new_empty(mesh.shape.tensor, len(mine))
+        mesh.tensor.all_gather(every.view(-1), mine, _ACTIVITY)()
+        checksums, *states = every.cpu().split([8, *map(len, states)], dim=1)
+        if (checksums != checksums[0]).any():
+            first = mesh.everyone.link.rank - mesh.place.tensor
+            raise ZerofitError(
+                f"Ranks {first} to {first + mesh.shape.tensor - 1} are one tensor-parallel group, but got different "
+                "batches. Use engine.dataloader(), or divide the data by engine.data_parallel_rank and seed its "
+                "random transforms with that."
+            )
+        torch.set_rng_state(states[0][0].clone())
+        if on_gpu:
+            torch.cuda.set_rng_state(states[1][0].clone(), device)
+        randomness.leave_own(0, device)  # in case a pass raised inside
+
+
+def check_whole_gradients(model: ShardedModel) -> None:
+    """A whole parameter that is used on split activations gets only a part of its gradient on each rank."""
+    model.settle_gradients("engine.step()")
+    names, norms, tensor = [], [], model.mesh.tensor
+    for flat, accumulator in model.gradients.accumulators.items():
+        if accumulator.has_total and not flat.plan.splits:
+            total = accumulator.total.load()
+            for position, _, span in flat.layout.fragments(flat.shard):
+                names.append(flat.names[position])
+                norms.append(total[span])
+    sizes = [len(values) for values in norms]
+    differing = None
+    if norms:
+        mine = torch.cat([values.abs().float() if values.is_complex() else values.float() for values in norms])
+        tensor.broadcast(first := mine.clone(), 0, "comparing the gradients of its tensor-parallel group")
+        gaps = torch.stack([part.norm() for part in (mine - first).split(sizes)])
+        allowed = _TOLERANCE * torch.stack([part.norm() for part in first.split(sizes)]) + 1e-4 * first.norm()
+        differing = next((name for name, is_off in zip(names, (gaps > allowed).tolist(), strict=True) if is_off), None)
+    if name := next(filter(None, model.meet("engine.step()", differing).values()), None):
+        raise ZerofitError(
+            f"The ranks of a tensor-parallel group have different gradients for {name}, which all of them hold whole. "
+            'If it is applied to split activations, give its module the style "replicated_with_grad_allreduce". '
+            "Otherwise the ranks compute different losses, as with different labels."
+        )
+
+
+def refuse_state_dict(module: nn.Module, prefix: str, keep_vars: bool) -> None:
+    if not keep_vars:
+        raise ZerofitError(
+            f"{prefix or 'This layer'}weight is split over a tensor-parallel group, so a state_dict would hold only a "
+            "part of it. Use engine.full_state_dict() or engine.export(), before engine.destroy()."
+        )

@@ -1,0 +1,125 @@
+"""The moves of activations inside a tensor-parallel group, each with the move of its gradient."""
+
+import weakref
+from collections.abc import Callable
+from enum import Enum
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from zerofit import torch_internals
+from zerofit.comm.mesh import Mesh
+from zerofit.parallel import randomness
+
+
+class Held(Enum):
+    WHOLE = "each rank has all of it"
+    CUT = "each rank has a chunk"
+    PARTIAL = "the ranks' tensors add up to it"
+    CANDIDATE = "it is the largest of the ranks' tensors"
+
+
+class Route(NamedTuple):
+    there: tuple[Held, Held]
+    back: tuple[Held, Held]
+
+
+ENTER = Route((Held.WHOLE, Held.WHOLE), (Held.PARTIAL, Held.WHOLE))
+ADD_UP = Route((Held.PARTIAL, Held.WHOLE), (Held.WHOLE, Held.WHOLE))
+CUT = Route((Held.WHOLE, Held.CUT), (Held.CUT, Held.WHOLE))
+JOIN = Route((Held.CUT, Held.WHOLE), (Held.WHOLE, Held.CUT))
+JOIN_AND_ENTER = Route((Held.CUT, Held.WHOLE), (Held.PARTIAL, Held.CUT))
+ADD_UP_AND_CUT = Route((Held.PARTIAL, Held.CUT), (Held.CUT, Held.WHOLE))
+
+
+class Axis(NamedTuple):
+    """Along which a tensor is cut, with its whole length."""
+
+    dim: int
+    length: int
+
+    def shape_of(self, tensor: Tensor) -> torch.Size:
+        shape = list(tensor.shape)
+        shape[self.dim] = self.length
+        return torch.Size(shape)
+
+
+class _Move(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: Tensor, group: Any, route: Route, axis: Axis | None, known: Any) -> Tensor:
+        context.back = group, Route(route.back, route.there), axis, None
+        if route.there[0] is route.there[1]:
+            return tensor.view_as(tensor)
+        moved: Tensor = known[0] if known else group.redistribute(tensor, *route.there, axis)
+        return moved.detach()
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
+        return _Move.apply(gradient, *context.back), None, None, None, None
+
+
+def _outside_graphs(function: Callable[..., Any]) -> Any:
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
+class TensorGroup:
+    _of_mesh: ClassVar["weakref.WeakValueDictionary[DeviceMesh, TensorGroup]"] = weakref.WeakValueDictionary()
+
+    def __init__(self, mesh: Mesh, device: torch.device) -> None:
+        assert mesh.device_mesh
+        self.size, self.index, self._device = mesh.shape.tensor, mesh.place.tensor, device
+        self._link, self._mesh = mesh.tensor.link, mesh.device_mesh["tensor"]
+        self._of_mesh[self._mesh] = self
+
+    @classmethod
+    def of(cls, tensor: Any) -> "TensorGroup | None":
+        """That of a tensor from `wrap`. DTensor's caches may have given it an equal mesh of an earlier engine."""
+        return cls._of_mesh.get(getattr(tensor, "device_mesh", None) or cls)  # type: ignore[arg-type]
+
+    def move(self, tensor: Tensor, route: Route, axis: Axis | None = None, known: Tensor | None = None) -> Tensor:
+        """`known` is the result, if another route has brought it already."""
+        moved: Tensor = _outside_graphs(_Move.apply)(tensor, self, route, axis, None if known is None else [known])
+        return moved
+
+    def _as_dtensor(self, local: Tensor, held: Held, axis: Axis | None) -> Any:
+        shape = axis.shape_of(local) if axis else local.shape
+        strides = torch.empty(shape, device="meta").stride()
+        return torch_internals.dtensors().DTensor.from_local(
+            local.contiguous(), self._mesh, [self._placement(held, local, axis)], shape=shape, stride=strides
+        )
+
+    def _placement(self, held: Held, local: Tensor, axis: Axis | None) -> Any:
+        dtensors = torch_internals.dtensors()
+        if held is Held.CUT and axis:
+            return dtensors.Shard(axis.dim % local.dim())
+        return (
+            dtensors.Replicate() if held is Held.WHOLE else dtensors.Partial("sum" if held is Held.PARTIAL else "max")
+        )
+
+    def redistribute(self, local: Tensor, source: Held, target: Held, axis: Axis | None = None) -> Tensor:
+        with self._link.blaming(None, "moving activations in its tensor-parallel group"), torch.no_grad():
+            moved = self._as_dtensor(local, source, axis).redistribute(
+                placements=[self._placement(target, local, axis)]
+            )
+            result: Tensor = moved.to_local()
+            return result
+
+    def wrap(self, chunk: Tensor, axis: Axis) -> Tensor:
+        """For a chunk that other code gets to see: a DTensor has the whole's shape, and cannot be mistaken for it."""
+        wrapped: Tensor = self._as_dtensor(chunk, Held.CUT, axis)
+        return wrapped
+
+    def unwrap(self, tensor: Any, dim: int) -> tuple[Tensor, Axis] | None:
+        """None for a plain tensor."""
+        if not isinstance(tensor, torch_internals.dtensors().DTensor):
+            return None
+        axis = Axis(dim, tensor.shape[dim])
+        return tensor.redistribute(placements=[self._placement(Held.CUT, tensor, axis)]).to_local(), axis
+
+    def enter_own_randomness(self) -> None:
+        _outside_graphs(randomness.enter_own)(self.index, self._device)
+
+    def leave_own_randomness(self) -> None:
+        _outside_graphs(randomness.leave_own)(self.index, self._device)

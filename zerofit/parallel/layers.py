@@ -1,0 +1,192 @@
+"""Wraps the `forward` of each module that a plan names, so that the parts of its weight act as the whole.
+
+A recomputation may run any of these without those around it, so none relies on another's state for its result.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from zerofit import torch_internals
+from zerofit.errors import ZerofitError
+from zerofit.parallel import group as moves
+from zerofit.parallel.group import Axis, Held, TensorGroup
+from zerofit.parallel.loss import causal_loss
+from zerofit.parallel.plan import COLUMNS, TensorPlan, is_inside
+from zerofit.zero.hooks import WrappedMethod
+
+Forward = Callable[..., Any]
+_SEQUENCE = 1
+
+
+def _with_hidden(args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable[[Tensor], Tensor]) -> Any:
+    """The arguments, with the first tensor changed."""
+    if args:
+        return (change(args[0]), *args[1:]), kwargs
+    name = "hidden_states" if "hidden_states" in kwargs else next(k for k, v in kwargs.items() if isinstance(v, Tensor))
+    return args, kwargs | {name: change(kwargs[name])}
+
+
+class SplitLayers:
+    def __init__(self, model: nn.Module, plan: TensorPlan, group: TensorGroup) -> None:
+        self._plan, self._group, self._exits = plan, group, ExitStack()
+        self.remove = self._exits.close
+        self._sequence: Axis | None = None
+        """That of the block that is running."""
+        self._entered: dict[Tensor, Tensor] | None = None
+        """Inputs that the running module's layers share, so that their gradients are added up once."""
+        self._head_that_keeps: nn.Module | None = None
+        modules, blocks = dict(model.named_modules()), plan.sequence_blocks
+        sublayers = {name.rpartition(".")[0] for name, style in plan.styles.items() if style in COLUMNS} - set(blocks)
+        self._in_blocks = {module for name in blocks for module in modules[name].modules()}
+        self._get_chunks = {
+            module for name, module in modules.items() if module in self._in_blocks and not is_inside(name, sublayers)
+        }
+        for name, style in plan.styles.items():
+            self._apply(modules[name], style)
+        for name in sorted(sublayers):
+            self._wrap(modules[name], self._sublayer)
+        for name in blocks:
+            self._wrap(modules[name], self._block, modules[name] is [*modules[name.rpartition(".")[0]].children()][-1])
+        for name, module in modules.items():  # norms, and biases after a sum, see this rank's part of the sequence
+            is_norm = module in self._get_chunks and name not in plan.styles and name not in sublayers
+            if is_norm or (module in self._in_blocks and plan.styles.get(name) == "rowwise"):
+                self._add_up_gradients([p for p in module.parameters(recurse=False) if p not in plan.splits])
+        for language_model in plan.language_models:
+            self._wrap(language_model, self._language_model)
+            self._replace(language_model, "loss_function", causal_loss(group, language_model.loss_function))  # type: ignore[arg-type]
+
+    def _wrap(self, module: nn.Module, wrapper: Forward, *more: Any) -> None:
+        wrapped = WrappedMethod(module, "forward", lambda forward: functools.partial(wrapper, module, forward, *more))
+        self._exits.callback(wrapped.remove)
+
+    def _replace(self, module: nn.Module, name: str, value: Any) -> None:
+        self._exits.callback(setattr, module, name, getattr(module, name))
+        setattr(module, name, value)
+
+    def _apply(self, module: Any, style: str) -> None:
+        if style == "replicated_with_grad_allreduce":
+            return self._add_up_gradients(list(module.parameters()))
+        split = self._plan.splits[module.weight]
+        axis, span = Axis(-1, split.shape[split.dim]), split.span(split.index)
+        if style == "embedding_rowwise":
+            padding = module.padding_idx
+            self._replace(
+                module, "padding_idx", padding - span.start if padding is not None and padding in span else None
+            )
+            self._wrap(module, self._embedding, span, axis.length)
+        elif style.startswith("rowwise"):
+            self._wrap(module, self._rows, axis if style == "rowwise_split_input" else None)
+        elif style in COLUMNS:
+            self._wrap(module, self._columns)
+        else:
+            self._wrap(module, self._joined_columns, axis, style == "vocabulary" and not self._plan.language_models)
+
+    def _add_up_gradients(self, parameters: list[nn.Parameter]) -> None:
+        def add_up(gradient: Tensor) -> Tensor:
+            return self._group.redistribute(gradient, Held.PARTIAL, Held.WHOLE)
+
+        with torch_internals.unguarded():
+            for parameter in (parameter for parameter in parameters if parameter.requires_grad):
+                self._exits.enter_context(parameter.register_hook(add_up))
+
+    @contextmanager
+    def _calling(self, sequence: Axis | None, entered: dict[Tensor, Tensor]) -> Iterator[None]:
+        outer, self._sequence, self._entered = (self._sequence, self._entered), sequence, entered
+        try:
+            yield
+        finally:
+            self._sequence, self._entered = outer
+
+    def _axis_of(self, chunk: Tensor) -> Axis:
+        if self._sequence:
+            return self._sequence
+        length = torch.full((1,), chunk.shape[_SEQUENCE], device=chunk.device)
+        return Axis(_SEQUENCE, int(self._group.redistribute(length, Held.PARTIAL, Held.WHOLE)))
+
+    def _columns(self, module: nn.Module, forward: Forward, input: Tensor) -> Any:
+        known = {} if self._entered is None else self._entered
+        if input not in known:
+            axis = self._axis_of(input) if module in self._get_chunks else None
+            known[input] = self._group.move(input, moves.JOIN_AND_ENTER if axis else moves.ENTER, axis)
+        if module.training:
+            self._group.enter_own_randomness()
+        return forward(known[input])
+
+    def _joined_columns(self, module: nn.Module, forward: Forward, axis: Axis, keeps: bool, input: Tensor) -> Tensor:
+        group = self._group
+        output = forward(group.move(input, moves.ENTER))
+        return (
+            group.wrap(output, axis)
+            if keeps or module is self._head_that_keeps
+            else group.move(output, moves.JOIN, axis)
+        )
+
+    def _rows(self, module: nn.Linear, _forward: Forward, axis: Axis | None, input: Tensor) -> Tensor:
+        group = self._group
+        part = F.linear(group.move(input, moves.CUT, axis) if axis else input, module.weight)
+        if module in self._in_blocks:
+            total = group.move(part, moves.ADD_UP_AND_CUT, Axis(_SEQUENCE, part.shape[_SEQUENCE]))
+        else:
+            group.leave_own_randomness()
+            total = group.move(part, moves.ADD_UP)
+        return total if module.bias is None else total + module.bias.to(total.dtype)
+
+    def _embedding(self, _module: nn.Module, forward: Forward, span: range, rows: int, input: Tensor) -> Tensor:
+        # An id outside the whole table goes to a rank at its end, and fails there as it would without the split.
+        is_here = ((input >= span.start) | (not span.start)) & ((input < span.stop) | (span.stop == rows))
+        found = forward(torch.where(is_here, input - span.start, 0))
+        return self._group.move(torch.where(is_here.unsqueeze(-1), found, 0), moves.ADD_UP)
+
+    def _sublayer(self, module: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        """Attention takes its shapes from its input, so the sequence is joined here and not in its layers."""
+        entered, group = {}, self._group
+
+        def join(chunk: Tensor) -> Tensor:
+            whole = group.move(chunk, moves.JOIN, axis := self._axis_of(chunk))
+            entered[whole] = group.move(chunk, moves.JOIN_AND_ENTER, axis, known=whole)
+            return whole
+
+        if module in self._get_chunks:
+            args, kwargs = _with_hidden(args, kwargs, join)
+        with self._calling(self._sequence, entered):
+            output = forward(*args, **kwargs)
+        if module not in self._in_blocks:
+            group.leave_own_randomness()
+        return output
+
+    def _block(self, module: nn.Module, forward: Forward, is_last: bool, *args: Any, **kwargs: Any) -> Any:
+        group, axes = self._group, []
+
+        def cut(hidden: Tensor) -> Tensor:
+            if hidden.dim() != 3:
+                raise ZerofitError(
+                    f"sequence_parallel needs (batch, sequence, features), but got {tuple(hidden.shape)}."
+                )
+            whole = Axis(_SEQUENCE, hidden.shape[_SEQUENCE])
+            chunk, axis = group.unwrap(hidden, _SEQUENCE) or (group.move(hidden, moves.CUT, whole), whole)
+            axes.append(axis)
+            return chunk
+
+        args, kwargs = _with_hidden(args, kwargs, cut)
+        if module.training:
+            group.enter_own_randomness()
+        with self._calling(axes[0], {}):
+            output = forward(*args, **kwargs)
+        group.leave_own_randomness()
+        chunk = output if isinstance(output, Tensor) else output[0]
+        hidden = group.move(chunk, moves.JOIN, axes[0]) if is_last else group.wrap(chunk, axes[0])
+        return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
+
+    def _language_model(self, module: Any, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+        trains_on_labels = module.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
+        self._head_that_keeps = module.get_output_embeddings() if trains_on_labels else None
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self._head_that_keeps = None

@@ -1,0 +1,181 @@
+"""Which modules are split and how: from the user's plan, or a Hugging Face model's own. It changes nothing."""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+
+from zerofit.config.parallel import STYLES, TensorParallelConfig
+from zerofit.errors import ConfigError
+from zerofit.zero.split import Split
+from zerofit.zero.units import is_managed
+
+COLUMNS = ("colwise", "packed_colwise")
+"""The styles whose output stays split, for the code of their parent module."""
+_BY_OUTPUT = (*COLUMNS, "colwise_gather_output", "vocabulary")
+_MAY_BE_UNEVEN = ("colwise_gather_output", "vocabulary", "embedding_rowwise", "rowwise_split_input")
+_HEADS = ("num_attention_heads", "num_key_value_heads", "num_heads", "n_heads", "n_head", "heads")
+_WRITE_A_PLAN = 'Write tensor_parallel.plan, as in {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}.'
+
+
+@dataclass
+class TensorPlan:
+    styles: dict[str, str] = field(default_factory=dict)
+    """By the module's name."""
+    splits: dict[Tensor, Split] = field(default_factory=dict)
+    language_models: list[nn.Module] = field(default_factory=list)
+    """Those of Hugging Face's whose loss can take split logits."""
+    sequence_blocks: list[str] = field(default_factory=list)
+
+
+def _pretrained_parts(model: nn.Module, prefix: str = "") -> list[tuple[str, Any]]:
+    """The outermost Hugging Face models, with the prefix of their modules' names."""
+    if hasattr(type(model), "tp_plan"):
+        return [(prefix, model)]
+    return [part for name, child in model.named_children() for part in _pretrained_parts(child, f"{prefix}{name}.")]
+
+
+def _matching(modules: dict[str, nn.Module], pattern: str) -> list[str]:
+    return [name for name in modules if fnmatchcase(name, pattern)]
+
+
+def _styles_of_user(modules: dict[str, nn.Module], plan: dict[str, Any]) -> dict[str, str]:
+    styles: dict[str, str] = {}
+    for pattern, style in plan.items():
+        if not (names := _matching(modules, pattern)):
+            example = next((name for name, module in modules.items() if isinstance(module, nn.Linear)), "")
+            raise ConfigError(
+                f'tensor_parallel.plan: "{pattern}" names no module. A pattern must match a whole name, such as '
+                f'"{example}"; * stands for any text.'
+            )
+        styles |= dict.fromkeys(names, style)
+    return styles
+
+
+def _styles_of_hugging_face(model: nn.Module, section: TensorParallelConfig) -> dict[str, str]:
+    modules, styles = dict(model.named_modules()), dict[str, str]()
+    for prefix, part in _pretrained_parts(model):
+        for pattern, style in (part.tp_plan or {}).items():
+            if style not in STYLES:
+                raise ConfigError(
+                    f'The plan of {type(part).__name__} has the style "{style}", for {pattern}, which zerofit does '
+                    f"not offer. {_WRITE_A_PLAN} Modules that it leaves out stay whole."
+                )
+            # Their * is a layer's number, and their plans also list modules that only some configs have.
+            depth = (prefix + pattern).count(".")
+            styles |= {name: style for name in _matching(modules, prefix + pattern) if name.count(".") == depth}
+        tables = (
+            [module for module in (part.get_input_embeddings(),) if isinstance(module, nn.Embedding)] if styles else []
+        )
+        split_weights = {getattr(modules[name], "weight", None) for name in styles}
+        for name, module in modules.items():
+            if module in tables and (section.vocab_parallel_embedding or module.weight in split_weights):
+                styles[name] = "embedding_rowwise"
+    if not any(style in COLUMNS for style in styles.values()) and "rowwise_split_input" not in styles.values():
+        raise ConfigError(f"{type(model).__name__} has no plan of its own for tensor parallelism. {_WRITE_A_PLAN}")
+    return styles
+
+
+def _check_heads(name: str, parent: Any, size: int) -> None:
+    owners = (parent, getattr(parent, "config", None)) if hasattr(parent, "head_dim") else (parent,)
+    for owner in owners:
+        for key in _HEADS:
+            if isinstance(heads := getattr(owner, key, None), int) and heads % size:
+                raise ConfigError(
+                    f"tensor_parallel.size ({size}) does not divide the {heads} heads of {name or 'the model'} "
+                    f"({key}). Use a size that does."
+                )
+
+
+def _splits_of(name: str, module: Any, style: str, size: int, index: int) -> dict[Tensor, Split]:
+    if style == "replicated_with_grad_allreduce":
+        return {}
+    is_table = style == "embedding_rowwise"
+    fits = (
+        isinstance(module, nn.Embedding) and not module.max_norm
+        if is_table
+        else type(module).forward is nn.Linear.forward
+    )
+    if not fits or not is_managed(name, module.weight) or not isinstance(module.weight, nn.Parameter):
+        wanted = "an nn.Embedding without max_norm" if is_table else "a plain nn.Linear"
+        raise ConfigError(
+            f'{name} is a {type(module).__module__}.{type(module).__name__}, and "{style}" needs {wanted}. Adapters '
+            "and quantised layers cannot be split: leave them out of tensor_parallel.plan, or use stage 3 alone."
+        )
+    dim, packs = int(not is_table and style not in _BY_OUTPUT), 1 + (style == "packed_colwise")
+    with_bias = [module.bias] if style in _BY_OUTPUT and module.bias is not None else []
+    splits = {p: Split(tuple(p.shape), dim, size, index, packs) for p in (module.weight, *with_bias)}
+    length = module.weight.shape[dim]
+    if not splits[module.weight].span(size - 1) or (length % (size * packs) and style not in _MAY_BE_UNEVEN):
+        raise ConfigError(
+            f"tensor_parallel.size ({size}) does not divide the {length} features of {name}. Use a size that does, "
+            "or leave the module out of tensor_parallel.plan."
+        )
+    return splits
+
+
+def _check_ties(modules: dict[str, nn.Module], by_module: dict[str, dict[Tensor, Split]], plan: TensorPlan) -> None:
+    for name, module in modules.items():
+        for parameter in module.parameters(recurse=False):
+            if by_module.get(name, {}).get(parameter) != plan.splits.get(parameter):
+                other = next(other for other, splits in by_module.items() if parameter in splits and other != name)
+                raise ConfigError(
+                    f"{name} and {other} share a weight, but are not split alike. For an embedding and its head, "
+                    'use "embedding_rowwise" and "vocabulary".'
+                )
+
+
+def _takes_split_logits(part: Any, heads: set[nn.Module]) -> bool:
+    calls_it = "loss_function" in inspect.unwrap(type(part).forward).__code__.co_names
+    return calls_it and part.get_output_embeddings() in heads and part.loss_function.__name__ == "ForCausalLMLoss"
+
+
+def is_inside(name: str, parents: Iterable[str]) -> bool:
+    return any(name != parent and name.startswith(f"{parent}." if parent else "") for parent in parents)
+
+
+def _sequence_blocks(modules: dict[str, nn.Module], styles: dict[str, str]) -> list[str]:
+    columns = [name for name, style in styles.items() if style in COLUMNS]
+    lists = [name for name, module in modules.items() if isinstance(module, nn.ModuleList | nn.Sequential)]
+    holding = [name for name in lists if any(is_inside(column, [name]) for column in columns)]
+    outermost = [name for name in holding if not is_inside(name, holding)]
+    blocks = [f"{name}.{key}".lstrip(".") for name in outermost for key, _ in modules[name].named_children()]
+    inner = {name: module for block in blocks for name, module in modules[block].named_modules(prefix=block)}
+    if not blocks or {styles.get(name) for name in inner} & set(_MAY_BE_UNEVEN):
+        raise ConfigError('sequence_parallel needs a list of blocks with "colwise" and "rowwise" layers. Turn it off.')
+    sublayers = {column.rpartition(".")[0] for column in columns} - set(blocks)
+    for name, module in inner.items():
+        is_known = name in styles or name in sublayers or "norm" in type(module).__name__.lower()
+        if list(module.parameters(recurse=False)) and not is_known and not is_inside(name, sublayers):
+            raise ConfigError(
+                f"With sequence_parallel, {name} would see only a part of the sequence, which is safe for norms "
+                "alone. Add it to tensor_parallel.plan, or turn sequence_parallel off."
+            )
+    return blocks
+
+
+def make_tensor_plan(model: nn.Module, section: TensorParallelConfig, index: int) -> TensorPlan:
+    if section.size == 1:
+        return TensorPlan()
+    modules = dict(model.named_modules())
+    if section.plan is not None and not section.plan:
+        raise ConfigError(f"tensor_parallel.plan names no module. {_WRITE_A_PLAN}")
+    plan = TensorPlan(
+        _styles_of_user(modules, section.plan) if section.plan else _styles_of_hugging_face(model, section)
+    )
+    for parent in dict.fromkeys(name.rpartition(".")[0] for name, style in plan.styles.items() if style in COLUMNS):
+        _check_heads(parent, modules[parent], section.size)
+    by_module = {
+        name: _splits_of(name, modules[name], style, section.size, index) for name, style in plan.styles.items()
+    }
+    plan.splits = {parameter: split for splits in by_module.values() for parameter, split in splits.items()}
+    _check_ties(modules, by_module, plan)
+    heads = {modules[name] for name, style in plan.styles.items() if style in ("colwise_gather_output", "vocabulary")}
+    if section.vocab_parallel_lm_head:
+        plan.language_models = [part for _, part in _pretrained_parts(model) if _takes_split_logits(part, heads)]
+    if section.sequence_parallel:
+        plan.sequence_blocks = _sequence_blocks(modules, plan.styles)
+    return plan

@@ -1,0 +1,51 @@
+"""Gathers and reductions whose payload is block-wise int8. A rank's own shard never travels, and stays exact."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+from zerofit.comm.transport import Deliver, Transport, Wait
+from zerofit.ops import quantising
+from zerofit.ops.kernels import load_kernels
+from zerofit.ops.toolchain import OpUnavailable
+
+
+class Quantised:
+    def __init__(self, transport: Transport, device: torch.device) -> None:
+        self._transport, self.allocate = transport, transport.allocate
+        self._rank, self._ranks = transport.link.rank, transport.link.size
+        self._ops: quantising.Quantiser = quantising  # it gives the same bits, so ranks need not agree on it
+        with contextlib.suppress(OpUnavailable):
+            self._ops = load_kernels(device)
+
+    def _packed_like(self, whole: Tensor) -> Tensor:
+        """A row for each rank."""
+        return whole.new_empty(quantising.packed_bytes(len(whole)), dtype=torch.uint8).view(self._ranks, -1)
+
+    def all_gather(self, whole: Tensor, shard: Tensor, activity: str) -> Wait:
+        packed, parts = self._packed_like(whole), whole.view(self._ranks, -1)
+        self._ops.quantise(shard, packed[self._rank])
+        wait = self._transport.all_gather(packed.view(-1), packed[self._rank], activity)
+
+        def finish() -> None:
+            wait()
+            for others in (slice(0, self._rank), slice(self._rank + 1, None)):
+                self._ops.dequantise(packed[others].view(-1), parts[others].view(-1))
+            parts[self._rank].copy_(shard)
+
+        return finish
+
+    def reduce_scatter(self, whole: Tensor, _inbox: Tensor | None, deliver: Deliver, activity: str) -> Wait:
+        """Each part goes straight to its owner, so it is rounded once, and not at each hop of a ring."""
+        sent, received, mine = self._packed_like(whole), self._packed_like(whole), whole.chunk(self._ranks)[self._rank]
+        self._ops.quantise(whole, sent.view(-1))
+        sent[self._rank].zero_()
+        wait = self._transport.swap_parts(received.view(-1), sent.view(-1), activity)
+
+        def finish() -> None:
+            wait()
+            self._ops.dequantise(received.view(-1), theirs := torch.empty_like(mine, dtype=torch.float32))
+            deliver([mine, theirs])
+
+        return finish
