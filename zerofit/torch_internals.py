@@ -52,6 +52,11 @@ def storage_id(tensor: torch.Tensor) -> int | None:
     return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
+def is_held_by_torch(tensor: torch.Tensor) -> bool:
+    """Whether anything beside its Python object refers to it, such as a graph."""
+    return bool(tensor._use_count() > 1)
+
+
 def storage_users(tensor: torch.Tensor) -> int:
     """A count that goes up by one for each further tensor that shares this one's storage."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)

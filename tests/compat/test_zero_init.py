@@ -198,3 +198,30 @@ def test_ranks_that_build_different_models_are_told_so(aliased):
 
     for raised in aliased(2).run(differ):
         assert "(4, 3)" in str(raised) and "(5, 3)" in str(raised)
+
+
+def test_backward_through_a_frozen_model_that_is_in_no_engine(aliased):
+    def gradient(model, inputs):
+        return torch.autograd.grad(model.requires_grad_(False)(inputs.requires_grad_()).square().sum(), inputs)[0]
+
+    def compare(rank):
+        model, inputs = build(rank), torch.linspace(-1, 1, 14).view(2, 7)
+        torch.manual_seed(0)
+        plain = gradient(Stack(), inputs)
+        return [gradient(model, inputs) for _ in range(2)], [plain] * 2
+
+    assert_same_weights(*aliased(2).run(compare)[1])
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_checkpoint_loads_into_the_model_that_trained(aliased, tmp_path, stage):
+    def reload(rank):
+        model = build(rank)
+        engine = start(model, stage, optimizer=sgd(list(model.parameters())))
+        saved = train_engine(engine, Case())
+        engine.save_checkpoint(tmp_path)
+        train_engine(engine, Case())
+        loaded = deepspeed.utils.zero_to_fp32.load_state_dict_from_zero_checkpoint(model, tmp_path)
+        return dict(loaded.state_dict()), saved
+
+    assert_same_bits(*aliased(2).run(reload)[1])

@@ -223,6 +223,8 @@ def with_an_unknown_style():
         (even_stack, {"plan": {}}, "plan names no module"),
         (even_stack, {"plan": {"*.norm": "colwise"}}, "needs a plain nn.Linear"),
         (TiedLanguageModel, {"plan": {"head": "vocabulary"}}, "embedding and head share a weight"),
+        (even_stack, {"plan": {"*.up": "colwise"}}, 'no layer beside it is "rowwise"'),
+        (even_stack, {"plan": {"*.down": "rowwise"}}, 'no layer beside it is "colwise"'),
         (partial(llama, lora=True), {}, "Adapters"),
         (with_an_unknown_style, {}, 'has the style "moe_tp_experts"'),
         (
@@ -261,6 +263,43 @@ class Scaled(Block):
 
     def forward(self, x):
         return x + self.down(self.scale(self.up(x)))
+
+
+class Intricate(Scaled):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.gate, self.scale = nn.Parameter(torch.tensor(0.7)), nn.Linear(7, 20), nn.Sequential(self.scale)
+
+    def forward(self, x):
+        hidden = self.norm(x)
+        gate = checkpoint(self.gate, hidden, use_reentrant=True)
+        return x + self.down(self.gain * gate * self.scale(self.up(hidden)))
+
+
+def test_each_partial_gradient_is_added_up_once_and_a_checkpointed_layer_loses_none(two):
+    adds_up = dict.fromkeys(("blocks.?", "*.scale*"), "replicated_with_grad_allreduce")
+    case = Case(partial(Stack, block=Intricate), config=split(plan=adds_up | MLP | {"*.gate": "colwise"}))
+    assert_matches(two, case, 3, LATE)
+
+
+def test_whole_weights_stay_alike_where_ranks_round_differently(two):
+    def train(rank):
+        engine = start_case(Case(even_stack, config=split(plan=MLP)), 1, rank, LATE)
+        (weight := engine.module.blocks[0].norm.weight).register_hook(lambda gradient: gradient * (1 + rank * 1e-3))
+        train_engine(engine, Case(even_stack))
+        return weight.detach().cpu().clone()
+
+    assert_same_bits(*two.run(train))
+
+
+def test_a_single_strided_value_and_a_cache_of_a_ranks_own_heads_are_no_other_batch(two):
+    def run(rank):
+        model = partial(even_stack, lambda stack, x, *_: stack.blocks[0](x))
+        engine = start_case(Case(model, config=split(plan=MLP)), 1, rank, LATE)
+        with torch.no_grad():
+            return engine(torch.ones(1, 7), torch.arange(6)[None][:, -1], torch.full((2,), rank + 0.5)).cpu()
+
+    assert_same_bits(*two.run(run))
 
 
 @pytest.mark.parametrize(

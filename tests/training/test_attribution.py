@@ -49,6 +49,7 @@ def test_statistics_match_per_example_gradients_across_a_resume(three, two, tmp_
         engine = engine_for(model, activation_checkpointing={"enabled": recomputes})
         engine.load_checkpoint(tmp_path / "run")
         statistics = GradientStatistics(engine, ["*.up", "blocks.2.down"], projection=projection, on_host=recomputes)
+        GradientStatistics(engine, "head")
 
         def after_batch():
             if interrupt:
@@ -56,13 +57,14 @@ def test_statistics_match_per_example_gradients_across_a_resume(three, two, tmp_
                 raise Interrupted
 
         try:
-            statistics.add_dataset(TensorDataset(TOKENS), token_loss, after_batch)
+            statistics.add_dataset(TensorDataset(TOKENS[:2]), token_loss)
+            statistics.add_dataset(TensorDataset(TOKENS[2:]), token_loss, after_batch)
         except Interrupted:
             return statistics.examples, sum(key.startswith("sum/") for key in statistics.state_dict())
         statistics.save(tmp_path / "out")
         return statistics.examples
 
-    assert sorted(three.run(lambda _: collect(True))) == [(6, 1), (6, 1), (6, 2)]
+    assert sorted(three.run(lambda _: collect(True))) == [(8, 1), (8, 1), (8, 2)]
     assert (two if recomputes else three).run(lambda _: collect(False))[0] == 13
     for name in LAYERS:
         saved = load_file(tmp_path / "out" / f"{name}.safetensors")

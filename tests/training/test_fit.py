@@ -1,6 +1,6 @@
+import contextlib
 import io
 import re
-from contextlib import redirect_stdout
 
 import pytest
 import torch
@@ -12,7 +12,7 @@ import zerofit
 from tests.support.models import Block, Stack
 from tests.support.parity import Case, assert_same_bits, assert_same_weights, sgd
 from tests.support.ranks import DEVICE
-from tests.training.kit import Plain, classify, data, engine_for, fit, weights, with_a_resume
+from tests.training.kit import Interrupt, Interrupted, Plain, classify, data, engine_for, fit, weights, with_a_resume
 from zerofit import ZerofitError
 from zerofit.training import Callback, evaluate
 
@@ -139,7 +139,7 @@ def test_the_micro_batch_shrinks_until_it_fits(two):
 @pytest.mark.parametrize("terminal", [False, True])
 def test_progress_shows_loss_throughput_and_time_left_on_rank_0(two, terminal):
     def train(_rank):
-        with redirect_stdout(io.StringIO()) as shown, pytest.MonkeyPatch.context() as patch:
+        with contextlib.redirect_stdout(io.StringIO()) as shown, pytest.MonkeyPatch.context() as patch:
             patch.setenv("TTY_COMPATIBLE", str(int(terminal)))
             patch.setenv("COLUMNS", "120")
             patch.setenv("TERM", "xterm")
@@ -179,3 +179,48 @@ def test_bad_input_names_the_cause(two, options, says):
         return True
 
     assert all(two.run(train))
+
+
+@pytest.mark.parametrize("after", [2, 5])
+def test_a_resume_gives_each_of_two_calls_its_own_state(two, tmp_path, after):
+    class Counting(zerofit.training.Callback):
+        count = 0
+
+        def on_step(self, run):
+            self.count += 1
+
+        def state_dict(self):
+            return {"count": self.count}
+
+        def load_state_dict(self, state):
+            self.count = state["count"]
+
+    def attempt(*extra):
+        engine = engine_for(checkpoint={"dir": str(tmp_path), "every_steps": 1, "auto_resume": True})
+        dataset, second = data(), Counting()
+        fit(engine, dataset, steps=2, callbacks=[Counting()])
+        with contextlib.suppress(Interrupted):
+            fit(engine, dataset, steps=7, callbacks=[second, *extra])
+        return second.count
+
+    assert two.run(lambda _: attempt(Interrupt(after))) == [after - 2] * 2
+    assert two.run(lambda _: attempt()) == [5, 5]
+
+
+def test_one_rank_can_stop_all_at_the_start(two):
+    class Stopping(zerofit.training.Callback):
+        def on_start(self, run):
+            run.engine.rank and run.stop()
+
+    assert two.run(lambda _: fit(engine_for(), data(), steps=2, callbacks=[Stopping()]).step) == [0, 0]
+
+
+def test_an_optimizer_can_be_attached_as_a_state(one, tmp_path):
+    def resume(_rank):
+        engine, optimizers = engine_for(), [torch.optim.Adam([torch.zeros(1)], lr=lr) for lr in (0.5, 0.1)]
+        for optimizer, call in zip(optimizers, (engine.save_checkpoint, engine.load_checkpoint), strict=True):
+            engine.add_state("own", optimizer)
+            call(tmp_path)
+        return optimizers[1].param_groups[0]["lr"]
+
+    assert one.run(resume) == [0.5]

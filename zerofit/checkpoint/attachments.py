@@ -59,6 +59,10 @@ class _SavedState(Mapping[str, Any]):
     def __len__(self) -> int:
         return len(self._encoded)
 
+    def copy(self) -> dict[str, Any]:
+        """torch's optimizers call it."""
+        return dict(self)
+
 
 class SavedAttachments:
     """It outlives its load: a method may be attached only after `initialize` has resumed."""

@@ -64,6 +64,15 @@ class World:
         torch.cuda.synchronize(self.device)
         transport.reduce_scatter(whole.view(-1), None, lambda _: None, "connecting")()
         torch.cuda.synchronize(self.device)
+        transport.all_reduce(whole, "connecting")
+        torch.cuda.synchronize(self.device)
+
+    def connect_pairs(self, transport: Transport) -> None:
+        """Only for those who need `swap_parts`, since NCCL keeps buffers for each pair."""
+        if self.device.type == "cuda" and transport.link.size > 1:
+            received, sent = torch.zeros(2, transport.link.size * 1024, device=self.device)
+            transport.swap_parts(received, sent, "connecting")()
+            torch.cuda.synchronize(self.device)
 
     def _new_group(self, ranks: list[int]) -> Any:
         if self.device.type == "cpu":
@@ -76,8 +85,8 @@ class World:
         """Call it on every rank."""
         if shape not in self._meshes:
             self._meshes[shape] = mesh = Mesh(shape, self.transport, self.device, self._new_group)
-            for transport in (mesh.shards, mesh.tensor) if self.device.type == "cuda" and not mesh.is_flat else ():
-                if transport.link.size > 1:
+            for transport in (mesh.replicas, mesh.shards, mesh.tensor):
+                if self.device.type == "cuda" and not mesh.is_flat and transport.link.size > 1:
                     self._connect(transport)
             self.sequencer.meet("zerofit.initialize()")  # as in __init__, no rank may still be connecting
         return self._meshes[shape]

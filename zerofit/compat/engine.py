@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import IterableDataset
 
 from zerofit.autotuning.findings import Order
 from zerofit.checkpoint.together import Together
@@ -131,6 +132,7 @@ class DeepSpeedEngine(nn.Module):
         num_local_io_workers: int | None = None,
     ) -> Iterable[Any]:
         on_gpu = self.device.type == "cuda"
+        workers = 2 * (on_gpu and not isinstance(dataset, IterableDataset))  # each would yield the whole stream
         return loader_for(
             self._engine,
             dataset,
@@ -139,7 +141,7 @@ class DeepSpeedEngine(nn.Module):
             sampler=data_sampler,
             collate_fn=collate_fn or self.collate_fn,
             pin_memory=pin_memory and on_gpu,
-            num_workers=2 * on_gpu if num_local_io_workers is None else num_local_io_workers,
+            num_workers=workers if num_local_io_workers is None else num_local_io_workers,
         )
 
     def compile(self, backend: str = "inductor", compile_kwargs: dict[str, Any] | None = None) -> None:

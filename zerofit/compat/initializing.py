@@ -10,6 +10,7 @@ from torch import nn
 
 import zerofit.api
 from zerofit.autotuning.findings import Order
+from zerofit.compat import keeping
 from zerofit.compat.comm import held_world, init_distributed
 from zerofit.compat.engine import DeepSpeedEngine
 from zerofit.compat.zero import mark_as_sharded
@@ -24,19 +25,7 @@ _TRAINER_FLAGS = {
     "gradient_accumulation_steps": "--gradient_accumulation_steps",
 }
 
-# A model keeps its engine alive, since at stage 3 that has its weights.
-_ENGINE_OF_A_MODEL = "_zerofit_engine"
 _TENSOR_SIZE = "_zerofit_tensor_size"
-
-
-class _Keeper:
-    """Lies among a model's attributes. A copy or a pickle of the model gets none."""
-
-    def __init__(self, engine: DeepSpeedEngine) -> None:
-        self.engine = engine
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return tuple, ()
 
 
 def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
@@ -136,8 +125,7 @@ def initialize(
     init_distributed(distributed_port=distributed_port)
     held_world(own.communication.timeout_seconds)
     model = model.module if isinstance(model, DeepSpeedEngine) else model
-    for earlier in _engines_inside(model):
-        earlier.destroy()
+    keeping.end_engines_of(model)
     inner = zerofit.api.initialize(
         model,
         _adapted(own, trains=optimizer is not None or own.optimizer is not None),
@@ -151,14 +139,9 @@ def initialize(
         settings["zero_optimization"] = {**settings.get("zero_optimization", {}), "stage": stage}
     gathers = asked.stage < 3 or asked.gather_16bit_weights_on_model_save
     engine = DeepSpeedEngine(inner, settings, collate_fn, gathers_on_save=gathers)
-    vars(model)[_ENGINE_OF_A_MODEL] = _Keeper(engine)
+    keeping.keep(engine)
     for parameter in model.parameters() if stage == 3 else ():
         mark_as_sharded(parameter)
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, inner.optimizer, engine.training_dataloader, inner.lr_scheduler
-
-
-def _engines_inside(model: nn.Module) -> list[DeepSpeedEngine]:
-    keepers = (vars(module).get(_ENGINE_OF_A_MODEL) for module in model.modules())
-    return [keeper.engine for keeper in keepers if isinstance(keeper, _Keeper)]

@@ -12,6 +12,7 @@ from torch import nn
 from zerofit.checkpoint import folders, manifest
 from zerofit.checkpoint.export import export_checkpoint
 from zerofit.checkpoint.reader import Reader
+from zerofit.compat.keeping import take_to_host
 from zerofit.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]
@@ -52,7 +53,9 @@ def get_fp32_state_dict_from_zero_checkpoint(
 
 
 def load_state_dict_from_zero_checkpoint(model: nn.Module, checkpoint_dir: PathLike, tag: object = None) -> nn.Module:
-    model.cpu().load_state_dict(get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag), strict=False)
+    """As in DeepSpeed, a model that was in an engine cannot go on training there."""
+    state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag)
+    take_to_host(model).load_state_dict(state, strict=False)
     return model
 
 

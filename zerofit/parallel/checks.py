@@ -19,7 +19,7 @@ _ACTIVITY = "comparing the batches of its tensor-parallel group"
 
 def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
     """It depends on the order of the values. Sums of whole numbers wrap around, alike on every rank."""
-    raw = tensor.detach().to(device).contiguous().view(-1).view(torch.uint8)
+    raw = tensor.detach().to(device).contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     words = raw.view({1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32))
     return (words * torch.arange(1, 2 * len(words), 2, device=device, dtype=torch.int32)).sum()
 
@@ -40,6 +40,8 @@ class SameInputs:
         tensors = [
             leaf for leaf in leaves if isinstance(leaf, Tensor) and torch_internals.is_plain(leaf) and leaf.numel()
         ]
+        if not torch.is_grad_enabled():  # beside the tokens there may be a cache of this rank's heads
+            tensors = [tensor for tensor in tensors if not tensor.is_floating_point()] or tensors
         shapes = torch.full((), zlib.crc32(str([tensor.shape for tensor in tensors]).encode()), device=device)
         checksum = sum((_checksum(each, device) * (2 * at + 1) for at, each in enumerate(tensors)), shapes)
         states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if on_gpu else [])]
@@ -63,25 +65,21 @@ class SameInputs:
 def check_whole_gradients(model: ShardedModel) -> None:
     """A whole parameter that is used on split activations gets only a part of its gradient on each rank."""
     model.settle_gradients("engine.step()")
-    names, norms, tensor = [], [], model.mesh.tensor
+    norms: dict[str, Tensor] = {}
     for flat, accumulator in model.gradients.accumulators.items():
         if accumulator.has_total and not flat.plan.splits:
-            total = accumulator.total.load()
+            mine = accumulator.total.load()
+            model.mesh.tensor.broadcast(first := mine.clone(), 0, "comparing its tensor-parallel group's gradients")
             for position, _, span in flat.layout.fragments(flat.shard):
-                names.append(flat.names[position])
-                norms.append(total[span])
-    sizes = [len(values) for values in norms]
-    differing = None
-    if norms:
-        mine = torch.cat([values.abs().float() if values.is_complex() else values.float() for values in norms])
-        tensor.broadcast(first := mine.clone(), 0, "comparing the gradients of its tensor-parallel group")
-        gaps = torch.stack([part.norm() for part in (mine - first).split(sizes)])
-        allowed = _TOLERANCE * torch.stack([part.norm() for part in first.split(sizes)]) + 1e-4 * first.norm()
-        differing = next((name for name, is_off in zip(names, (gaps > allowed).tolist(), strict=True) if is_off), None)
+                norms[flat.names[position]] = torch.stack([first[span].norm(), first[span].sub_(mine[span]).norm()])
+    sizes, gaps = torch.stack([pair.float() for pair in norms.values()]).T if norms else torch.zeros(2, 0)
+    are_off = (gaps > _TOLERANCE * sizes + 1e-4 * sizes.norm()).tolist()
+    differing = next((name for name, is_off in zip(norms, are_off, strict=True) if is_off), None)
     if name := next(filter(None, model.meet("engine.step()", differing).values()), None):
         raise ZerofitError(
             f"The ranks of a tensor-parallel group have different gradients for {name}, which all of them hold whole. "
-            'If it is applied to split activations, give its module the style "replicated_with_grad_allreduce". '
+            "If it is applied to split activations, give the module that owns it the style "
+            '"replicated_with_grad_allreduce". '
             "Otherwise the ranks compute different losses, as with different labels."
         )
 

@@ -47,8 +47,13 @@ class SplitLayers:
         self._get_chunks = {
             module for name, module in modules.items() if module in self._in_blocks and not is_inside(name, sublayers)
         }
+        partial: list[nn.Parameter] = []
         for name, style in plan.styles.items():
-            self._apply(modules[name], style)
+            if style == "replicated_with_grad_allreduce":
+                # Around split layers it means the module's own parameters: the others' gradients are complete.
+                partial += modules[name].parameters(recurse=not any(is_inside(other, [name]) for other in plan.styles))
+            else:
+                self._apply(modules[name], style)
         for name in sorted(sublayers):
             self._wrap(modules[name], self._sublayer)
         for name in blocks:
@@ -56,7 +61,8 @@ class SplitLayers:
         for name, module in modules.items():  # norms, and biases after a sum, see this rank's part of the sequence
             is_norm = module in self._get_chunks and name not in plan.styles and name not in sublayers
             if is_norm or (module in self._in_blocks and plan.styles.get(name) == "rowwise"):
-                self._add_up_gradients([p for p in module.parameters(recurse=False) if p not in plan.splits])
+                partial += module.parameters(recurse=False)
+        self._add_up_gradients([parameter for parameter in dict.fromkeys(partial) if parameter not in plan.splits])
         for language_model in plan.language_models:
             self._wrap(language_model, self._language_model)
             self._replace(language_model, "loss_function", causal_loss(group, language_model.loss_function))  # type: ignore[arg-type]
@@ -70,8 +76,6 @@ class SplitLayers:
         setattr(module, name, value)
 
     def _apply(self, module: Any, style: str) -> None:
-        if style == "replicated_with_grad_allreduce":
-            return self._add_up_gradients(list(module.parameters()))
         split = self._plan.splits[module.weight]
         axis, span = Axis(-1, split.shape[split.dim]), split.span(split.index)
         if style == "embedding_rowwise":
@@ -110,7 +114,8 @@ class SplitLayers:
         return Axis(_SEQUENCE, int(self._group.redistribute(length, Held.PARTIAL, Held.WHOLE)))
 
     def _columns(self, module: nn.Module, forward: Forward, input: Tensor) -> Any:
-        known = {} if self._entered is None else self._entered
+        # What enters without a graph, as in a reentrant checkpoint, must not be shared with the next layer.
+        known = self._entered if self._entered is not None and torch.is_grad_enabled() else {}
         if input not in known:
             axis = self._axis_of(input) if module in self._get_chunks else None
             known[input] = self._group.move(input, moves.JOIN_AND_ENTER if axis else moves.ENTER, axis)

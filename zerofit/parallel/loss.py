@@ -77,8 +77,9 @@ def causal_loss(group: Any, usual: Callable[..., Tensor]) -> Callable[..., Tenso
         )
         if targets is None:
             targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
-        chunk, axis = split
-        losses = split_cross_entropy(group, chunk, axis, targets.view(chunk.shape[:-1]), ignored)
+        (chunk, axis), targets = split, targets.to(logits.device)
+        count = count.to(logits.device) if isinstance(count, Tensor) else count
+        losses = split_cross_entropy(group, chunk, axis, targets.reshape(chunk.shape[:-1]), ignored)
         return losses.sum() / ((targets != ignored).sum() if count is None else count)
 
     return loss

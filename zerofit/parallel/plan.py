@@ -128,6 +128,24 @@ def _check_ties(modules: dict[str, nn.Module], by_module: dict[str, dict[Tensor,
                 )
 
 
+def _are_near(first: str, second: str) -> bool:
+    """Siblings, or cousins, as in attention.self.query and attention.output.dense."""
+    paths = first.split("."), second.split(".")
+    shared = max(max(map(len, paths)) - 2, 0)
+    return abs(len(paths[0]) - len(paths[1])) <= 1 and paths[0][:shared] == paths[1][:shared]
+
+
+def _check_pairs(styles: dict[str, str]) -> None:
+    columns, rows = ([name for name, style in styles.items() if style in kind] for kind in (COLUMNS, ("rowwise",)))
+    cases = (columns, rows, "rowwise", "colwise_gather_output"), (rows, columns, "colwise", "rowwise_split_input")
+    for names, partners, missing, alone in cases:
+        if name := next((name for name in names if not any(_are_near(name, other) for other in partners)), None):
+            raise ConfigError(
+                f'tensor_parallel.plan: {name} is "{styles[name]}", but no layer beside it is "{missing}". Add that '
+                f'layer, or use "{alone}".'
+            )
+
+
 def _takes_split_logits(part: Any, heads: set[nn.Module]) -> bool:
     calls_it = "loss_function" in inspect.unwrap(type(part).forward).__code__.co_names
     return calls_it and part.get_output_embeddings() in heads and part.loss_function.__name__ == "ForCausalLMLoss"
@@ -173,6 +191,8 @@ def make_tensor_plan(model: nn.Module, section: TensorParallelConfig, index: int
     }
     plan.splits = {parameter: split for splits in by_module.values() for parameter, split in splits.items()}
     _check_ties(modules, by_module, plan)
+    if section.plan:
+        _check_pairs(plan.styles)
     heads = {modules[name] for name, style in plan.styles.items() if style in ("colwise_gather_output", "vocabulary")}
     if section.vocab_parallel_lm_head:
         plan.language_models = [part for _, part in _pretrained_parts(model) if _takes_split_logits(part, heads)]

@@ -57,7 +57,7 @@ def fit(
         loop = _Loop(run, callbacks, exits.enter_context(ProgressDisplay(run, shown=progress)), eval_every)
         if eval_dataset is not None:
             loop.evaluate = lambda: evaluate(engine, eval_dataset, eval_fn or loss_fn, **loader_options)
-        loop.start()
+        loop.start(is_past=run.step > steps if steps else (loader.epoch, _position_of(loader)) > (epochs or 0, 0))
         exits.callback(engine.add_step_observer(loop.after_update))  # after any that the callbacks have added
         loop.train(loader, loss_fn, epochs)
     return run
@@ -87,6 +87,10 @@ def _loader_for(engine: Engine, dataset: Any, options: dict[str, Any]) -> Any:
     return loader
 
 
+def _position_of(loader: Any) -> int:
+    return int(loader.state_dict()["position"])
+
+
 def _steps_until(engine: Engine, loader: Any, epochs: int) -> int | None:
     if isinstance(loader.dataset, IterableDataset):
         return None
@@ -108,15 +112,21 @@ class _Loop:
         # A run that was stopped early stays so, unless it is given another duration.
         self._run.is_stopping = state["stopped_at"] is not False and state["stopped_at"] == self._run.total_steps
 
-    def start(self) -> None:
+    def start(self, *, is_past: bool) -> None:
+        """If the run has gone past this call's end, a checkpoint's states are those of a later call."""
         seen: Counter[str] = Counter()
-        self._engine.add_state("fit", self)
-        for callback in self._callbacks:
-            seen[name := type(callback).__name__] += 1
-            if hasattr(callback, "state_dict"):
-                self._engine.add_state(name if seen[name] == 1 else f"{name} {seen[name]}", callback)  # type: ignore[arg-type]
+        named = [("fit", self), *((type(callback).__name__, callback) for callback in self._callbacks)]
+        for name, owner in () if is_past else named:
+            seen[name] += 1
+            if hasattr(owner, "state_dict"):
+                self._engine.add_state(name if seen[name] == 1 else f"{name} {seen[name]}", owner)  # type: ignore[arg-type]
         for callback in self._callbacks:
             callback.on_start(self._run)
+        self._agree_on_stopping()
+
+    def _agree_on_stopping(self) -> None:
+        if self._callbacks:
+            self._run.is_stopping = bool(self._engine.sum_over_ranks(torch.tensor(int(self._run.is_stopping))))
 
     def _is_over(self) -> bool:
         run = self._run
@@ -127,7 +137,7 @@ class _Loop:
         if not engine.module.training:  # as Hugging Face loads a model
             engine.train()
         while not self._is_over() and (epochs is None or loader.epoch < epochs):
-            run.epoch, before, was_at_start = loader.epoch, run.step, not loader.state_dict()["position"]
+            run.epoch, before, was_at_start = loader.epoch, run.step, not _position_of(loader)
             for batch in loader:
                 for callback in self._callbacks if batch is not None else ():
                     if (batch := callback.on_batch(run, batch)) is None:
@@ -141,7 +151,7 @@ class _Loop:
                 )
         self._finish(has_trained=run.step > first_step)
 
-    def after_update(self, engine: Engine) -> None:
+    def after_update(self, _engine: Engine) -> None:
         """As a step observer, so that a checkpoint of this step holds what the callbacks did."""
         run = self._run
         for callback in self._callbacks:
@@ -149,8 +159,7 @@ class _Loop:
         self._display.show_step()
         if self._eval_every and not run.step % self._eval_every:
             self._evaluate_once()
-        if self._callbacks:
-            run.is_stopping = bool(engine.sum_over_ranks(torch.tensor(int(run.is_stopping))))
+        self._agree_on_stopping()
 
     def _evaluate_once(self) -> None:
         run = self._run

@@ -99,6 +99,12 @@ class Accumulator(ABC):
             total.copy_(sent).div_(replicas.link.size)
         self.has_total, self.is_averaged, self.known_squares = True, True, None
 
+    def agree(self, group: Transport) -> None:
+        """Its ranks computed the same, but a GPU's atomics round differently on each, and the weights would drift."""
+        with self.total.editing() as total:
+            group.broadcast(total, 0, f"sharing the gradients of {self.flat.names[0]} in its tensor-parallel group")
+        self.known_squares = None
+
     def start_from_zero(self, positions: Collection[int]) -> None:
         """Before a checkpoint's sums for these parameters are written into `total`."""
         self.clear()

@@ -225,7 +225,8 @@ class LooseShards:
 
 
 def _is_viewed(parameter: Tensor) -> bool:
-    return torch_internals.storage_users(parameter) > _ALONE
+    """Or saved for a backward pass, which keeps the parameter itself."""
+    return torch_internals.storage_users(parameter) > _ALONE or torch_internals.is_held_by_torch(parameter)
 
 
 _ALONE = torch_internals.storage_users(torch.empty(1, device="cpu"))

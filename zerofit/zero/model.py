@@ -48,6 +48,8 @@ class ShardedModel:
         """Among the ranks that share the shards."""
         quantises = self.policy.quantises_weights or self.policy.quantises_gradients
         self._quantised = Quantised(transport, world.device) if quantises else None
+        if self.policy.quantises_gradients:
+            world.connect_pairs(transport)
         self.module = plan.units[ROOT].module
         self.tiers = tiers
         construction.leave_the_meta_device()
@@ -250,6 +252,8 @@ class ShardedModel:
             positions = [i for i, parameter in enumerate(flat.parameters) if mask >> i & 1 and parameter in optimized]
             if positions:
                 selection[flat] = positions
+                if self.mesh.shape.tensor > 1 and not flat.plan.splits:
+                    accumulators[flat].agree(self.mesh.tensor)
         return selection
 
     def _check_optimized(self, parameters: Sequence[Tensor]) -> set[Tensor]:

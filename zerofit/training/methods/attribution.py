@@ -5,6 +5,7 @@ by rows it is a vector g, and the statistic is the mean of g g^T. Each layer's l
 """
 
 import os
+import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -24,6 +25,7 @@ from zerofit.errors import CheckpointError, ZerofitError, size_text, summarize
 from zerofit.training.evaluation import LossFunction, evaluating, exact_loader
 
 _LONGEST_VECTOR = 1 << 15
+_made: weakref.WeakKeyDictionary[Engine, int] = weakref.WeakKeyDictionary()
 
 
 def _sides_of(module: Any) -> tuple[int, int] | None:
@@ -102,9 +104,11 @@ class GradientStatistics:
         for layer in self._owned:
             layer.total = torch.zeros(layer.size, layer.size, device=self._home)
         self._settings = {"layers": chosen, "projection": projection, "seed": seed}
-        self._place: dict[str, int] | None = None
-        self.examples = 0
-        engine.add_state("GradientStatistics", self)
+        self._place: tuple[int, dict[str, int]] | None = None
+        """Which call of `add_dataset` is under way, and where its loader is."""
+        self.examples = self._calls = 0
+        _made[engine] = _made.get(engine, 0) + 1
+        engine.add_state(f"GradientStatistics {_made[engine]}", self)
 
     def state_dict(self) -> dict[str, Any]:
         sums = {f"sum/{layer.name}": layer.total for layer in self._owned}
@@ -156,14 +160,17 @@ class GradientStatistics:
     def add_dataset(
         self, dataset: Any, loss_fn: LossFunction, after_batch: Callable[[], Any] | None = None, **loader_options: Any
     ) -> None:
-        """Each example once. If `after_batch` saves a checkpoint, the same call goes on from there after a resume."""
+        """Each example once. If `after_batch` saves a checkpoint, the same calls go on from there after a resume."""
+        self._calls += 1
+        if self._place and self._calls < self._place[0]:
+            return
         size = loader_options.pop("batch_size", None) or self._engine.train_micro_batch_size_per_gpu()
         loader = exact_loader(self._engine, dataset, batch_size=size, **loader_options)
         if self._place:
-            loader.load_state_dict(self._place)
+            loader.load_state_dict(self._place[1])
         for batch in () if loader.epoch else loader:
             self.add(batch, loss_fn)
-            self._place = loader.state_dict()
+            self._place = self._calls, loader.state_dict()
             if after_batch:
                 after_batch()
         self._place = None
