@@ -172,11 +172,13 @@ def test_layer_freezing(three, tmp_path):
 
 @pytest.mark.parametrize("stage", [0, 1, 3])
 def test_frozen_layers_free_their_state_and_traffic_and_can_thaw(two, stage):
+    dataset = data()
+
     def measure(engine, steps):
         sent, real = [], Transport.reduce_scatter
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(Transport, "reduce_scatter", lambda *arguments: sent.append(1) or real(*arguments))
-            fit(engine, data(), steps=steps)
+            fit(engine, dataset, steps=steps)
         return {row.kind: row.measured for row in engine.memory_report().rows} | {"reductions": len(sent)}
 
     def train(_rank):
