@@ -1,6 +1,6 @@
 """Pre-trains a small GPT on bytes, with the methods that you name.
 
-zerofit launch --num-procs 2 examples/recipe_gpt.py --optimizer Muon --methods warmup average
+zerofit launch --num-procs 2 examples/recipe_gpt.py --optimizer Muon --lr 0.032 --steps 160
 """
 
 import argparse
@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from corpus import read_text, windows
 from gpt import GPT
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import Dataset, random_split
 
 import zerofit
@@ -39,6 +40,15 @@ def load_data(path: Path | None) -> list[Dataset[Any]]:
     return [*random_split(samples, [len(samples) - held_out, held_out], torch.Generator().manual_seed(0))]
 
 
+class ProductsInFloat32(TorchFunctionMode):
+    """Muon multiplies in bf16, which most CPUs emulate slowly. This adds up in fp32 and rounds, as a GPU does."""
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ in ("matmul", "addmm") and args[0].dtype == torch.bfloat16:
+            return function(*(matrix.float() for matrix in args), **kwargs or {}).bfloat16()
+        return function(*args, **kwargs or {})
+
+
 def start(optimizer: str, lr: float, steps: int, seed: int) -> zerofit.Engine:
     torch.manual_seed(seed)
     options = {"lr": lr, "betas": [0.9, 0.95], "weight_decay": 0.01}
@@ -51,7 +61,10 @@ def start(optimizer: str, lr: float, steps: int, seed: int) -> zerofit.Engine:
         "optimizer": {"type": optimizer, "params": options},
         "scheduler": {"type": "WarmupDecayLR", "params": schedule},
     }
-    return zerofit.initialize(GPT(vocabulary=256, context=CONTEXT, width=96, layers=4, heads=4), config)
+    engine = zerofit.initialize(GPT(vocabulary=256, context=CONTEXT, width=96, layers=4, heads=4), config)
+    if optimizer == "Muon" and engine.device.type == "cpu":
+        engine.watch_phases(lambda _: ProductsInFloat32(), "update")
+    return engine
 
 
 def next_byte_loss(engine: zerofit.Engine, batch: Any) -> torch.Tensor:

@@ -54,7 +54,7 @@ def storage_id(tensor: torch.Tensor) -> int | None:
 
 def is_held_by_torch(tensor: torch.Tensor) -> bool:
     """Whether anything beside its Python object refers to it, such as a graph."""
-    return bool(tensor._use_count() > 1)
+    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
 
 
 def storage_users(tensor: torch.Tensor) -> int:

@@ -1,6 +1,7 @@
 import cProfile
 import json
 import pstats
+import resource
 import sys
 from collections import Counter
 from unittest import mock
@@ -15,6 +16,7 @@ from tests.conftest import REPOSITORY
 from tests.parallel.test_tensor_parallel import MLP, even_stack, split
 from tests.support.ranks import DEVICE, Ranks, after_task, start
 from zerofit.comm.link import Link
+from zerofit.comm.world import World
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="about gloo and a fake process group")
 
@@ -36,7 +38,10 @@ def test_a_step_on_1024_ranks_makes_no_more_calls_but_for_its_hops(private_op_ca
     def compare(_rank):
         dist.destroy_process_group()
         sys.path.insert(0, str(REPOSITORY / "benchmarks"))
-        return count(16), count(128), count(1024)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (1024, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        counts = count(16), count(128), count(1024)
+        assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] > 2 * 1024  # a socket for each rank, in two groups
+        return counts
 
     pool = Ranks(1)
     calls, hops = zip(*pool.run(compare)[0], strict=True)
@@ -60,6 +65,7 @@ def test_planned_traffic_between_hosts_is_what_ranks_send(four, plan, tmp_path, 
     row = next(row for row in rows if (row["stage"], row["shard_size"]) == (3, zero.get("shard_size")))
 
     def run(rank):
+        after_task(mock.patch.object(World, "count_neighbours", lambda _: (2, True)))
         engine, sent, post, reduce = start(stack(), settings), Counter(), Link.post, dist.all_reduce
 
         def posting(link, sends, *rest):

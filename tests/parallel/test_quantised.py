@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -5,9 +7,10 @@ import torch
 from tests.ops.test_kernels import emulated, kernels, own_kernels  # noqa: F401
 from tests.support.models import Weights
 from tests.support.parity import Case, assert_same_bits, start_case, train_engine, train_plain, train_sharded
-from tests.support.ranks import DEVICE, start
+from tests.support.ranks import DEVICE, after_task, start
 from tests.support.tiers import offloading, play_a_gpu
 from tests.support.transports import TRANSPORTS, use_transport
+from zerofit.comm.world import World
 from zerofit.ops import quantising
 
 BOTH = {"zero_quantized_weights": True, "zero_quantized_gradients": True}
@@ -58,6 +61,23 @@ def test_a_gradient_is_its_owners_own_plus_the_others_rounded_once(three, transp
     expected = torch.stack([round_trip(quantising, row) for row in gradients]).view(3, 3, 32)
     expected[range(3), range(3)] = gradients.view(3, 3, 32)[range(3), range(3)]
     torch.testing.assert_close(three.run(reduce)[0], expected.mean(0).flatten())
+
+
+@pytest.mark.parametrize("transport", TRANSPORTS[:2])
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_hosts_gradients_are_added_up_before_they_are_rounded(four, transport, stage):
+    gradients = torch.randn(4, 128, generator=torch.Generator().manual_seed(0), device="cpu")
+
+    def reduce(rank):
+        after_task(mock.patch.object(World, "count_neighbours", lambda _: (2, True)))
+        config = {"zero_optimization": {"stage": stage, "zero_quantized_gradients": True}, "optimizer": {"type": "SGD"}}
+        engine = start(Weights(w=128), config | {"communication": use_transport(transport)})
+        engine.backward(engine(w=gradients[rank].to(DEVICE)))
+        return engine.full_tensor("w", "gradient").cpu()
+
+    first, second = gradients.view(2, 2, 128).sum(1)
+    halves = (first + round_trip(quantising, second))[:64], (second + round_trip(quantising, first))[64:]
+    torch.testing.assert_close(four.run(reduce)[0], torch.cat(halves) / 4)
 
 
 def test_a_pass_sees_rounded_weights_while_the_stored_ones_stay_exact(two, tmp_path):

@@ -3,6 +3,7 @@
 import atexit
 import ipaddress
 import os
+import resource
 import socket
 import sys
 from collections.abc import Iterator
@@ -122,10 +123,19 @@ def reachable_gloo() -> Iterator[None]:
             del os.environ["GLOO_SOCKET_IFNAME"]
 
 
+def _allow_connections(ranks: int) -> None:
+    """Each gloo group has a socket for each other rank, and the usual limit is 1,024 open files."""
+    (soft, hard), needed = resource.getrlimit(resource.RLIMIT_NOFILE), 1000 + 4 * ranks
+    if soft != resource.RLIM_INFINITY and soft < needed:
+        resource.setrlimit(
+            resource.RLIMIT_NOFILE, (needed if hard == resource.RLIM_INFINITY else min(needed, hard), hard)
+        )
+
+
 def ensure_process_group(device: torch.device, timeout: timedelta) -> None:
     if dist.is_initialized():
-        return
-    place = find_place()
+        return _allow_connections(dist.get_world_size())
+    _allow_connections((place := find_place()).size)
     if place.size > 1:
         _set_meeting_point(place)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

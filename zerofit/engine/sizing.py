@@ -70,7 +70,7 @@ class Sizing:
 
     def plan(self, config: Config) -> Plan:
         shape = self.mesh_shape(config)
-        return make_plan(
+        plan = make_plan(
             self.model,
             self.policy(config),
             shape.shard,
@@ -79,6 +79,8 @@ class Sizing:
             replicas=shape.replicate,
             splits=self.splits,
         )
+        per_host, left_over = divmod(self.ranks_per_host or 1, shape.tensor)
+        return replace(plan, per_host=1 if left_over else per_host)
 
     def replan(self, plan: Plan, config: Config) -> Plan:
         """For another stage, tier or shard size, without going through the model again."""

@@ -26,7 +26,7 @@ from zerofit.zero.hooks import ModuleHook, takes_hooks
 from zerofit.zero.loose import LooseShards
 from zerofit.zero.plan import Plan, UnitPlan
 from zerofit.zero.pool import Pools
-from zerofit.zero.quantised import Quantised
+from zerofit.zero.quantised import Quantised, open_reductions
 from zerofit.zero.replicated import replicate
 from zerofit.zero.saved import Place
 from zerofit.zero.stores import Store, Tiers
@@ -46,10 +46,10 @@ class ShardedModel:
         self.mesh = mesh
         self.transport = transport = shared or mesh.shards
         """Among the ranks that share the shards."""
-        quantises = self.policy.quantises_weights or self.policy.quantises_gradients
-        self._quantised = Quantised(transport, world.device) if quantises else None
-        if self.policy.quantises_gradients:
-            world.connect_pairs(transport)
+        self._int8_gathers = Quantised(transport, world.device) if self.policy.quantises_weights else None
+        self._int8_reductions = (
+            open_reductions(world, mesh.shape, plan.adding_up_first) if self.policy.quantises_gradients else None
+        )
         self.module = plan.units[ROOT].module
         self.tiers = tiers
         construction.leave_the_meta_device()
@@ -112,12 +112,12 @@ class ShardedModel:
         kind = MappedFlat if self.policy.maps_weights else Flat
         flats = [kind(flat, self.policy, self.mesh, self.transport, self.tiers, values) for flat in plan.flats]
         for flat in flats:
-            flat.quantised = self._quantised if self.plan.quantises(flat.plan, "weights") else None
+            flat.quantised = self._int8_gathers if self.plan.quantises(flat.plan, "weights") else None
         release_free_heap()  # or the model would be in memory twice
         return Unit(index, plan.name, plan.module, flats)
 
     def _accumulator(self, flat: Flat) -> Accumulator:
-        transport = (self.plan.quantises(flat.plan, "gradients") and self._quantised) or self.transport
+        transport = (self.plan.quantises(flat.plan, "gradients") and self._int8_reductions) or self.transport
         if self.policy.shard_gradients:
             return ShardedAccumulator(flat, self.pools, transport, self.tiers, self.policy.gradient_tier)
         return WholeAccumulator(flat, self.pools, transport, self.tiers)

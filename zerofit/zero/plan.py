@@ -73,6 +73,14 @@ class Plan:
     units: tuple[UnitPlan, ...]
     replicas: int = 1
     """The groups, each of `ranks` ranks, that hold the same shards."""
+    per_host: int = 1
+    """The data-parallel ranks on each host, where that is known."""
+
+    @property
+    def adding_up_first(self) -> int:
+        """The ranks of a host that add up their gradients, so that only one quantised copy leaves it."""
+        spans_hosts = self.per_host < self.ranks and not self.ranks % self.per_host
+        return self.per_host if self.policy.quantises_gradients and spans_hosts else 1
 
     def for_groups(self, ranks: int, replicas: int) -> "Plan":
         def repacked(flat: FlatPlan) -> FlatPlan:
@@ -87,12 +95,12 @@ class Plan:
 
     def _packing_bytes(self, flat: FlatPlan) -> int:
         """The int8 buffers of the gathers in flight, and of one reduction with its sum."""
-        packed, reduces = (
-            quantising.packed_bytes(flat.layout.size),
-            flat.trainable and self.quantises(flat, "gradients"),
-        )
-        gathers = (1 + self.policy.prefetch) * self.quantises(flat, "weights")
-        return packed * gathers + (2 * packed + 4 * flat.layout.shard_size) * reduces
+        size, near = flat.layout.size, self.adding_up_first
+        gathers = (1 + self.policy.prefetch) * self.quantises(flat, "weights") * quantising.packed_bytes(size)
+        if not (flat.trainable and self.quantises(flat, "gradients")):
+            return gathers
+        on_host = size * self.policy.wire_dtype_for(flat.dtype).itemsize * (1 + self.needs_inbox) + 4 * size // near
+        return gathers + 2 * quantising.packed_bytes(size // near) + 4 * flat.layout.shard_size + on_host * (near > 1)
 
     def flats(self) -> Iterator[FlatPlan]:
         return (flat for unit in self.units for flat in unit.flats)

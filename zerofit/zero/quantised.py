@@ -1,11 +1,14 @@
 """Gathers and reductions whose payload is block-wise int8. A rank's own shard never travels, and stays exact."""
 
 import contextlib
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from zerofit.comm.transport import Deliver, Transport, Wait
+from zerofit.comm.world import World
+from zerofit.config.parallel import MeshShape
 from zerofit.ops import quantising
 from zerofit.ops.kernels import load_kernels
 from zerofit.ops.toolchain import OpUnavailable
@@ -49,3 +52,37 @@ class Quantised:
             deliver([mine, theirs])
 
         return finish
+
+
+class QuantisedBetweenHosts(Quantised):
+    """If every rank sent its own gradient, more would leave a host than under NCCL's exact ring. So a host's ranks
+    add theirs up first, exactly, and each sends a part of that sum."""
+
+    def __init__(self, near: Transport, far: Transport, device: torch.device) -> None:
+        super().__init__(far, device)
+        self._near = near
+
+    def reduce_scatter(self, whole: Tensor, inbox: Tensor | None, deliver: Deliver, activity: str) -> Wait:
+        near, per_host = self._near, self._near.link.size
+        by_neighbour = whole.view(self._ranks, per_host, -1).transpose(0, 1).flatten()
+        of_host = whole.new_zeros(len(whole) // per_host, dtype=torch.float32)
+
+        def add_up(addends: Sequence[Tensor]) -> None:
+            for addend in addends:
+                of_host.add_(addend)
+
+        inbox = whole.new_empty(len(whole) - len(of_host)) if near.needs_inbox else None
+        near.reduce_scatter(by_neighbour, inbox, add_up, activity)()
+        return super().reduce_scatter(of_host, None, deliver, activity)
+
+
+def open_reductions(world: World, shape: MeshShape, adding_up_first: int) -> Quantised:
+    """Call it on every rank."""
+    if adding_up_first == 1:
+        world.connect_pairs(shards := world.mesh(shape).shards)
+        return Quantised(shards, world.device)
+    hosts = world.mesh(MeshShape(shape.replicate, shape.shard // adding_up_first, adding_up_first * shape.tensor))
+    in_a_host = MeshShape(shape.data_parallel // adding_up_first, adding_up_first, shape.tensor)
+    near = hosts.tensor if shape.tensor == 1 else world.mesh(in_a_host).shards
+    world.connect_pairs(hosts.shards)
+    return QuantisedBetweenHosts(near, hosts.shards, world.device)

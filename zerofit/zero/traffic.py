@@ -14,9 +14,9 @@ from zerofit.zero.units import ROOT
 _PACKED = BLOCK_BYTES / BLOCK
 
 Move = Literal["collectives", "gather", "reduce", "between", "host", "disk", "copy", "update", "rebinds"]
-"""The count of collectives; bytes sent by gathers and by reductions in a group, and between groups; bytes between the
-device and the host, and to and from the disk; bytes read and written by copies on the device, and by the optimizer;
-and the count of parameters that are pointed at gathered weights."""
+"""The count of collectives; bytes sent by gathers and by reductions in a group, and between groups or hosts; bytes
+between the device and the host, and to and from the disk; bytes read and written by copies on the device, and by the
+optimizer; and the count of parameters that are pointed at gathered weights."""
 
 
 class Traffic(NamedTuple):
@@ -56,7 +56,12 @@ def _gradients(plan: Plan, flat: FlatPlan, traffic: Traffic, has_host_tier: bool
     policy, layout = plan.policy, flat.layout
     wide, wire = policy.master_dtype(flat.dtype).itemsize, policy.wire_dtype_for(flat.dtype).itemsize
     moves = traffic.per_pass if policy.shard_gradients else traffic.once
-    _collective(moves, "reduce", flat, _PACKED if plan.quantises(flat, "gradients") else wire)
+    if plan.quantises(flat, "gradients") and (near := plan.adding_up_first) > 1:
+        moves["collectives"] += 2
+        moves["reduce"] += (layout.size - layout.size // near) * wire
+        moves["between"] += int((layout.size // near - layout.shard_size) * _PACKED)
+    else:
+        _collective(moves, "reduce", flat, _PACKED if plan.quantises(flat, "gradients") else wire)
     if plan.replicas > 1:  # an all-reduce
         traffic.update["collectives"] += 1
         traffic.update["between"] += 2 * layout.shard_size * wire * (plan.replicas - 1) // plan.replicas
@@ -104,6 +109,8 @@ def leaving_the_host(plan: Plan, sent: Mapping[Move, int], per_host: int) -> int
     near, groups = min(plan.ranks, per_host), max(per_host // plan.ranks, 1)
     direct, ring = (plan.ranks - near) / max(plan.ranks - 1, 1), (plan.ranks > near) / near
     gathers = direct if plan.needs_inbox else ring
+    if plan.adding_up_first > 1:
+        return int(sent["gather"] * gathers + sent["between"])
     reductions = direct if plan.policy.quantises_gradients else gathers
     return int(
         sent["gather"] * gathers + sent["reduce"] * reductions + sent["between"] * (plan.replicas > groups) / groups
