@@ -13,7 +13,7 @@ from tests.support.ranks import DEVICE, Ranks
 from tests.support.transports import BOTH_KINDS
 
 REPOSITORY = Path(__file__).parent.parent
-LARGE_MATRIX = 40
+LARGE_MATRIX = 16
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -30,7 +30,7 @@ def pytest_collection_modifyitems(config, items):
 
     def is_kept(item):
         values = item.callspec.params if sizes[item.function] >= LARGE_MATRIX else {}
-        is_hardest = (values.get("stage"), values.get("transport")) == (3, BOTH_KINDS[0])
+        is_hardest = (values.get("stage"), values.get("transport", BOTH_KINDS[0])) == (3, BOTH_KINDS[0])
         return "stage" not in values or is_hardest or not zlib.crc32(item.name.encode()) % 5
 
     if not config.getoption("--whole-matrix"):

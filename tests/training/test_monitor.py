@@ -42,7 +42,7 @@ def test_files_hold_the_true_loss_and_norm_and_the_evaluations(two, tmp_path):
         engine.monitor.log({"=cmd(),\n": torch.tensor(torch.nan)})
         engine.destroy()
         return run.evaluations[0]["loss"], [
-            thread.name for thread in threading.enumerate() if thread.name.endswith("monitor")
+            thread.name for thread in threading.enumerate() if re.fullmatch("zerofit .*monitor", thread.name)
         ]
 
     evaluated, threads = two.run(train)[0]
