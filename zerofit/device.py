@@ -41,6 +41,14 @@ def allocate(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return _mapped(size, dtype)[0]
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """The values in row-major order, in memory that can be read as bytes. It copies only if it must.
+
+    `contiguous()` is not enough: it leaves a conjugate pending, and the stride of a single value as it is."""
+    values = tensor.resolve_conj().resolve_neg().contiguous()
+    return values.as_strided(values.shape, (1,) * values.dim()) if values.numel() == 1 else values
+
+
 def release_free_heap() -> None:
     """glibc keeps the freed memory that lies below anything still in use."""
     with contextlib.suppress(AttributeError, OSError):

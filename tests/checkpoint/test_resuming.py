@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 from tests.support.models import Block, Stack, TiedLanguageModel, next_token_loss
@@ -212,6 +213,37 @@ def test_frozen_weights_buffers_and_extra_state_are_restored(two, three, stage, 
     state, loss = three.run(load)[0]
     assert_same_bits(state, saved)
     assert loss == pytest.approx(next_token_loss(plain, Turn(0, 0, 0)).item(), rel=1e-6)
+
+
+ODD_VIEWS = {
+    "one value of a column": lambda: torch.randn(3, 4)[:1, 2],
+    "one value, expanded": lambda: torch.randn(()).expand(1),
+    "conjugate": lambda: torch.randn(3, dtype=torch.complex64).conj(),
+    "negated": lambda: torch.randn(1, dtype=torch.complex64).conj().imag,
+}
+
+
+def test_buffers_that_are_odd_views_are_shared_saved_and_exported(two, tmp_path):
+    def build(seed):
+        torch.manual_seed(seed)
+        model = Stack(depth=1)
+        for name, make in ODD_VIEWS.items():
+            model.register_buffer(name, make())
+        return model
+
+    def values_of(buffers):
+        return {name: buffers[name].tolist() for name in ODD_VIEWS}
+
+    def run(rank):
+        gathered = (first := start(build(rank), {})).gather_from_ranks(build(rank).conjugate)
+        (unchanged := start(build(0), {})).save_checkpoint(tmp_path / "run")
+        unchanged.export(tmp_path / "out")
+        (loaded := start(build(5), {})).load_checkpoint(tmp_path / "run")
+        return [values_of(each.module.state_dict()) for each in (first, loaded)], gathered[0].tolist()
+
+    expected = two.run(lambda _: values_of(build(0).state_dict()))[0]
+    assert two.run(run) == [([expected] * 2, expected["conjugate"])] * 2
+    assert values_of(load_file(tmp_path / "out" / "model.safetensors")) == expected
 
 
 def test_a_base_that_was_left_out_is_checked_by_its_hash(two, three, tmp_path):

@@ -95,6 +95,14 @@ def test_values_do_not_depend_on_the_ranks_and_the_user_is_told_once_how_they_we
     assert not torch.equal(first["blocks.0.up.weight"], first["blocks.1.up.weight"])
 
 
+def test_buffer_of_one_value_reaches_the_ranks_that_did_not_make_it(two):
+    def run(_rank):
+        engine = start_on_meta(lambda: nn.Sequential(nn.Linear(3, 1), nn.BatchNorm1d(1)))
+        return engine.module[1].running_var.tolist()
+
+    assert two.run(run) == [[1.0], [1.0]]
+
+
 def test_blocks_that_one_parent_initialises_get_different_values(one):
     (state,) = one.run(lambda rank: start_on_meta(partial(nn.Transformer, 8, 2, 2, 2, 12)).full_state_dict())
     assert not torch.equal(state["encoder.layers.0.linear1.weight"], state["encoder.layers.1.linear1.weight"])

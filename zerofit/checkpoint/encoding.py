@@ -16,6 +16,7 @@ from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.checkpoint.tensor_file import bytes_of, dtype_name, dtype_named
+from zerofit.device import dense
 from zerofit.errors import CheckpointError
 
 Keep = Callable[[Any], str]
@@ -85,7 +86,7 @@ def encode(value: Any, where: str, keep: Keep, tensor_types: tuple[type, ...] = 
         entries = value.detach().to_sparse_coo().coalesce()
         return {"$sparse": inner([entries.indices(), entries.values(), list(value.shape), value.is_sparse])}
     if isinstance(value, Tensor) and torch_internals.is_plain(value) and not value.dim():
-        scalar = value.detach().cpu().resolve_conj()
+        scalar = dense(value.detach().cpu())
         return {"$scalar": inner([dtype_name(value.dtype), bytes(bytes_of(scalar))])}
     if isinstance(value, tensor_types) or (isinstance(value, Tensor) and torch_internals.is_plain(value)):
         return {"$tensor": keep(value)}

@@ -18,6 +18,7 @@ from zerofit.checkpoint.reader import Reader
 from zerofit.checkpoint.staging import sync_folder, write_synced
 from zerofit.checkpoint.tensor_file import CODES, Spec, TensorFile, bytes_of, dtype_name, dtype_named
 from zerofit.checkpoint.together import Together
+from zerofit.device import dense
 from zerofit.errors import CheckpointError, some_of
 from zerofit.zero.model import ShardedModel
 from zerofit.zero.shards import WINDOW
@@ -101,7 +102,7 @@ class Export:
         self._directory.mkdir(parents=True, exist_ok=True)
         dtype = self._specs[key].dtype
         for index, part in enumerate(values.detach().reshape(-1).split(WINDOW)):
-            cast = part.to("cpu", dtype).resolve_conj().contiguous()
+            cast = dense(part.to("cpu", dtype))
             if dtype != part.dtype and cast.float().isinf().sum() > part.isinf().sum().cpu():
                 raise CheckpointError(f"{key} has values too large for {dtype_name(dtype)}. Use bf16 or fp32.")
             for file, offset in self.targets[key]:

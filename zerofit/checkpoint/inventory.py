@@ -11,6 +11,7 @@ from torch import Tensor
 from zerofit import torch_internals
 from zerofit.checkpoint.manifest import Kind, ModelEntry
 from zerofit.checkpoint.tensor_file import Spec, bytes_of, dtype_name
+from zerofit.device import dense
 from zerofit.zero.access import whole_parameters
 from zerofit.zero.flat import Flat
 from zerofit.zero.model import ShardedModel
@@ -37,7 +38,7 @@ def portable(name: str) -> str:
 
 
 def checksum_of(tensor: Tensor) -> str:
-    return xxhash.xxh3_64_hexdigest(bytes_of(tensor.detach().cpu().resolve_conj().contiguous()))
+    return xxhash.xxh3_64_hexdigest(bytes_of(dense(tensor.detach().cpu())))
 
 
 class Inventory:

@@ -55,8 +55,8 @@ class Save:
     def begin(self, hyperparameters: Hyperparameters, record: dict[str, Any], states: Mapping[str, Stateful]) -> None:
         model, options = self._model, self._options
         together = Together(lambda message: model.meet(_CALL, message), self._failure)
-        model.gradients.settle_for_reading()
-        used = model.settle_gradients(_CALL, [sorted(each.used) for each in model.gradients.accumulators.values()])
+        accumulators = model.gradients.accumulators.values()
+        used = model.settle_gradients(_CALL, lambda: [sorted(each.used) for each in accumulators])
         model.fence()
         asked = together.gather(lambda: [folders.check_tag(options.tag), options.exclude_frozen, options.background])
         if len(asked) > 1:

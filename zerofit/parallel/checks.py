@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
+from zerofit.device import dense
 from zerofit.errors import ZerofitError
 from zerofit.parallel import randomness
 from zerofit.zero.model import ShardedModel
@@ -19,7 +20,7 @@ _ACTIVITY = "comparing the batches of its tensor-parallel group"
 
 def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
     """It depends on the order of the values. Sums of whole numbers wrap around, alike on every rank."""
-    raw = tensor.detach().to(device).contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    raw = dense(tensor.detach().to(device)).as_strided((tensor.numel(),), (1,)).view(torch.uint8)
     words = raw.view({1: torch.uint8, 2: torch.int16}.get(tensor.element_size(), torch.int32))
     return (words * torch.arange(1, 2 * len(words), 2, device=device, dtype=torch.int32)).sum()
 

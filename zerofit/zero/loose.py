@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from zerofit import torch_internals
 from zerofit.comm.world import World
-from zerofit.device import allocate, release_free_heap
+from zerofit.device import allocate, dense, release_free_heap
 from zerofit.errors import RankError
 from zerofit.zero.released import Guard, Loose, Released, name_of, placeholder_for
 
@@ -194,7 +194,9 @@ class LooseShards:
         world, count = self._world, parameter.numel()
         sizes = [count // world.size + (rank < count % world.size) for rank in range(world.size)]
         nothing = torch.empty(0, dtype=parameter.dtype, device=world.device)
-        parts = [nothing] * world.size if world.rank else parameter.detach().to(world.device).reshape(-1).split(sizes)
+        parts = (
+            [nothing] * world.size if world.rank else dense(parameter.detach().to(world.device)).view(-1).split(sizes)
+        )
         mine, *_ = world.transport.all_to_all(parts, [sizes[world.rank]] + [0] * (world.size - 1), _ROUND)
         self._shares[parameter] = _Share(allocate(len(mine), mine.dtype, self.home).copy_(mine), sizes)
 

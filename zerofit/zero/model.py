@@ -1,7 +1,7 @@
 """A model with its state sharded by a policy. It ties the parts of this package together for the engine."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -200,10 +200,11 @@ class ShardedModel:
         self.release_all()
         return {rank: theirs for rank, (theirs, *_) in replies.items()}
 
-    def settle_gradients(self, name: str, payload: Any = None) -> dict[int, Any]:
-        """As `meet_and_keep_writes`, and afterwards the totals are the whole gradient so far."""
+    def settle_gradients(self, name: str, describe: Callable[[], Any] = lambda: None) -> dict[int, Any]:
+        """As `meet_and_keep_writes`, and afterwards the totals are the whole gradient so far. `describe` makes the
+        payload, once this rank's own gradients are in."""
         self.gradients.settle_for_reading()
-        replies = self.meet_and_keep_writes(name, payload)
+        replies = self.meet_and_keep_writes(name, describe())
         self._average_replicas(name)
         return replies
 

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.comm.transport import Transport
+from zerofit.device import dense
 
 
 def replicate(model: nn.Module, parameters: Iterable[Tensor], transport: Transport, device: torch.device) -> None:
@@ -20,7 +21,7 @@ def replicate(model: nn.Module, parameters: Iterable[Tensor], transport: Transpo
             setattr(module, name, moved.get(buffer, buffer))
     with torch_internals.unguarded():
         for tensor in filter(torch_internals.is_plain, (*parameters, *moved.values())):
-            values = tensor.data.contiguous()
+            values = dense(tensor.data)
             transport.broadcast(values, 0, "receiving the buffers")
-            if not tensor.is_contiguous() and not torch.equal(values, tensor):  # an expanded one cannot be written
-                tensor.data = values
+            if values.data_ptr() != tensor.data_ptr() and not torch.equal(values, tensor):
+                tensor.data = values  # an expanded one cannot be written

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from zerofit.device import dense
 from zerofit.ops import fallback
 from zerofit.zero.flat import Flat
 from zerofit.zero.stores import MemoryStore, Store, Tiers
@@ -59,7 +60,7 @@ class Array:
     @classmethod
     def of_tensor(cls, key: str, tensor: Tensor, tiers: Tiers) -> "Array":
         """Writes reach the tensor if it is contiguous."""
-        store = MemoryStore(tiers, tensor.detach().resolve_conj().contiguous().view(-1), "device")
+        store = MemoryStore(tiers, dense(tensor.detach()).view(-1), "device")
         return cls(store, [Run(key, tuple(tensor.shape), 0, slice(0, store.size))])
 
     def windows(self) -> Iterator[tuple[slice, list[Run]]]:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from zerofit.device import dense
 from zerofit.errors import ZerofitError
 from zerofit.zero.layout import Fragment
 from zerofit.zero.model import ShardedModel
@@ -25,9 +26,10 @@ class WholeTensor:
         self._is_sharded = kind == "gradient" or bool(self._companion)
         self._split = self._flat.splits[self._position]
         if kind == "gradient":
-            model.gradients.settle_for_reading()  # before this rank says what it has
-        meet = model.settle_gradients if kind == "gradient" else model.meet_and_keep_writes
-        self._replies = {rank: reply for rank, reply in meet(self._activity, self._holding()).items() if reply}
+            replies = model.settle_gradients(self._activity, self._holding)
+        else:
+            replies = model.meet_and_keep_writes(self._activity, self._holding())
+        self._replies = {rank: reply for rank, reply in replies.items() if reply}
         model.fence()
 
     def _find(self, parameter: Tensor | str) -> Tensor:
@@ -119,7 +121,7 @@ class WholeTensor:
         shape = whole_shape if holding == "fragments" else torch.Size(holding[0])
         if value.shape != shape:
             raise ZerofitError(f"The {self._kind} of {self._name} has shape {tuple(shape)}, not {tuple(value.shape)}.")
-        value = value.detach().to(model.world.device, flat.master.dtype, copy=True).contiguous()
+        value = dense(value.detach().to(model.world.device, flat.master.dtype, copy=True))
         model.world.transport.broadcast(value, 0, self._activity)
         if self._split and holding == "fragments":
             value = self._split.take(value).contiguous()

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
+from zerofit.device import dense
 from zerofit.errors import ZerofitError
 from zerofit.zero.hooks import ModuleHook
 from zerofit.zero.released import Released
@@ -64,7 +65,7 @@ class Writes:
             self._merge(parameter)
         for parameter in (parameter for parameter in self._names if parameter in sources) if sources else ():
             if not isinstance(parameter, Released):
-                values = parameter.data.contiguous()
+                values = dense(parameter.data)
                 activity = f"sharing {self._names[parameter]}"
                 self._mesh.broadcast(values, sources[parameter], activity, split=parameter in self._split)
                 parameter.data = values
