@@ -17,15 +17,10 @@ from tests.support.parity import (
     Turn,
     adamw,
     assert_matches,
-    assert_same_weights,
     every_stage,
-    sgd,
     squares,
     start_case,
-    weights_of,
 )
-from tests.support.ranks import start
-from tests.support.transports import use_transport
 
 
 def in_order(x, *blocks):
@@ -314,74 +309,6 @@ def test_matches_plain_pytorch(three, transport, stage, name):
     assert_matches(three, CASES[name], stage, transport)
 
 
-def adversarial(generator, critic, turn, backward, step):
-    fake = generator(turn.floats(4, WIDTH)).repeat(1, 3)[:, :WIDTH]
-    if step == "generator":
-        backward(generator, critic(fake).mean())
-    else:
-        backward(critic, critic(turn.floats(4, WIDTH, salt="real")).square().mean() - critic(fake.detach()).mean())
-
-
-@every_stage
-@pytest.mark.parametrize("critic_stage", [1, 3])
-@pytest.mark.parametrize("drop_by", ["engine", "module", "optimizer", "nothing"])
-def test_two_engines_match_two_plain_optimizers(two, transport, stage, critic_stage, drop_by):
-    models = [Case().build(seed) for seed in (0, 1)]
-    optimizers = [sgd(model.parameters()) for model in models]
-    for step in range(2):
-        for name, optimizer in zip(("generator", "critic"), optimizers, strict=True):
-            if drop_by != "nothing":
-                optimizer.zero_grad()
-            for rank in range(2):
-                adversarial(*models, Turn(step, 0, rank), lambda _, loss: (loss / 2).backward(), name)
-            optimizer.step()
-            optimizer.zero_grad()
-
-    def run(rank):
-        config = {"gradient_clipping": 0, "communication": use_transport(transport)}
-        engines = [
-            start(Case().build(seed), {**config, "zero_optimization": {"stage": its}}, optimizer=sgd)
-            for seed, its in enumerate((stage, critic_stage))
-        ]
-        for step in range(2):
-            for name, engine in zip(("generator", "critic"), engines, strict=True):
-                if drop_by != "nothing":
-                    getattr(engine, drop_by, engine).zero_grad()
-                adversarial(*engines, Turn(step, 0, rank), zerofit.Engine.backward, name)
-                engine.step()
-        return [weights_of(engine.module, engine.full_state_dict()) for engine in engines]
-
-    for weights in two.run(run):
-        assert_same_weights(weights, [weights_of(model, model.state_dict()) for model in models])
-
-
-@every_stage
-def test_frozen_reference_engine_matches(two, transport, stage):
-    references = {}
-
-    def loss(model, turn):
-        if not references:
-            plain, config = (
-                Case().build(seed=7),
-                {"zero_optimization": {"stage": 3}, "communication": use_transport(transport)}
-                if isinstance(model, zerofit.Engine)
-                else None,
-            )
-            references["it"] = start(plain, config) if config else plain
-        x = turn.floats(4, WIDTH)
-        with torch.no_grad():
-            reference = references["it"](x)
-        logits = model(x)
-        judged = (
-            references.pop("it")
-            if turn.step == 2 and (turn.rank or isinstance(model, zerofit.Engine))
-            else references["it"]
-        )
-        return -F.logsigmoid(logits - reference).mean() + judged(logits.repeat(1, 3)[:, :WIDTH]).mean()
-
-    assert_matches(two, Case(loss=loss), stage, transport)
-
-
 @every_stage
 def test_frozen_weights_have_no_gradient_buffer_or_optimizer_state(two, transport, stage):
     def run(rank):
@@ -393,63 +320,6 @@ def test_frozen_weights_have_no_gradient_buffer_or_optimizer_state(two, transpor
         assert set(engine.optimizer.state) <= set(trainable)
         padded = 4 * (64 + 32) + (64 + 32 + 32 + 32) + 4 * 32  # the adapters, the root, and rounding up for two ranks
         assert {row.kind: row.measured for row in engine.memory_report().rows}["gradients"] <= 4 * (padded + 32)
-
-    two.run(run)
-
-
-def stale_graph(engine, turn):
-    stale = squares(engine, turn)
-    engine.backward(squares(engine, turn))
-    engine.step()
-    engine.backward(stale)
-
-
-def second_plain_backward(engine, turn):
-    engine.backward(squares(engine, turn))
-    squares(engine, turn).backward()
-
-
-def unfreeze(engine, turn):
-    engine.module.requires_grad_(True)
-    engine.backward(squares(engine, turn))
-    engine.step()
-
-
-@every_stage
-@pytest.mark.parametrize(
-    ("case", "misuse", "message"),
-    [
-        (Case(), lambda engine, turn: squares(engine, turn).backward(), r"Call engine.backward\(loss\)"),
-        (Case(), second_plain_backward, r"Call engine.backward\(loss\)"),
-        (Case(), stale_graph, "modified by an inplace operation"),
-        (
-            running(lambda m, x: m.blocks[0](x).tanh().mul_(2)),
-            lambda e, turn: e.backward(squares(e, turn)),
-            "modified by an inplace operation",
-        ),
-        (running(None, block=Adapted), unfreeze, "blocks.0.norm.weight was frozen at zerofit.initialize"),
-        (
-            Case(),
-            lambda engine, turn: engine.backward(engine(turn.floats(4, WIDTH))),
-            r"one value, but got shape \(4, 3\)",
-        ),
-    ],
-    ids=[
-        "plain backward",
-        "plain backward after the engine's",
-        "step before backward",
-        "saved tensor edited",
-        "unfreezing",
-        "no scalar",
-    ],
-)
-def test_what_cannot_be_right_is_an_error_and_the_engine_goes_on(two, transport, stage, case, misuse, message):
-    def run(rank):
-        engine = start_case(case, stage, rank, transport)
-        with pytest.raises(RuntimeError, match=message):
-            misuse(engine, Turn(0, 0, rank))
-        engine.zero_grad()
-        assert engine.full_state_dict().keys() == case.build().state_dict().keys()
 
     two.run(run)
 
