@@ -7,6 +7,7 @@ from torch.utils.data import TensorDataset
 from tests.support.models import VOCABULARY, TiedLanguageModel
 from tests.support.parity import Case
 from tests.support.ranks import DEVICE
+from tests.support.saved_runs import collect_warnings
 from tests.training.kit import Interrupted, engine_for
 from zerofit import CheckpointError, ZerofitError
 from zerofit.training import GradientStatistics
@@ -72,6 +73,20 @@ def test_statistics_match_per_example_gradients_across_a_resume(three, two, tmp_
         assert len(expected) == (16 if projection else 19 * 8 if "up" in name else 7 * 20)
         for actual in (saved["mean"], vectors * saved["eigenvalues"] @ vectors.T):
             torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5 * expected.abs().max())
+
+
+def test_a_dataset_that_was_finished_before_the_save_is_not_counted_again(two, tmp_path):
+    def collect(*parts):
+        (engine := engine_for(model)).load_checkpoint(tmp_path)
+        statistics, warnings = GradientStatistics(engine, "head"), collect_warnings()
+        for part in parts:
+            statistics.add_dataset(TensorDataset(part), token_loss)
+        engine.save_checkpoint(tmp_path)
+        return statistics.examples, len(warnings)
+
+    assert two.run(lambda _: collect(TOKENS[:2]))[0] == (2, 0)
+    assert two.run(lambda _: collect(TOKENS[:2], TOKENS[2:7]))[0] == (7, 1)
+    assert two.run(lambda _: collect(TOKENS[7:]))[0] == (13, 0)
 
 
 def test_bad_requests_name_the_cause_on_every_rank(two, tmp_path):

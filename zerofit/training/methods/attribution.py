@@ -4,14 +4,15 @@ An example's gradient is a matrix G, with the bias as a last column. With a proj
 by rows it is a vector g, and the statistic is the mean of g g^T. Each layer's lies on one owner rank.
 """
 
+import logging
 import os
 import weakref
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from contextlib import ExitStack
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 import torch
@@ -24,6 +25,7 @@ from zerofit.engine.batches import count_samples, loss_and_count
 from zerofit.errors import CheckpointError, ZerofitError, size_text, summarize
 from zerofit.training.evaluation import LossFunction, evaluating, exact_loader
 
+_log = logging.getLogger("zerofit")
 _LONGEST_VECTOR = 1 << 15
 _made: weakref.WeakKeyDictionary[Engine, int] = weakref.WeakKeyDictionary()
 
@@ -33,6 +35,13 @@ def _sides_of(module: Any) -> tuple[int, int] | None:
         outputs, inputs = module.weight.shape if isinstance(module, nn.Linear) else reversed(module.weight.shape)
         return outputs, inputs + (module.bias is not None)
     return None
+
+
+class _Pass(NamedTuple):
+    """A call of `add_dataset`. Its dataset is recognised by its length."""
+
+    length: int | None
+    place: dict[str, int]
 
 
 class _Layer:
@@ -104,20 +113,23 @@ class GradientStatistics:
         for layer in self._owned:
             layer.total = torch.zeros(layer.size, layer.size, device=self._home)
         self._settings = {"layers": chosen, "projection": projection, "seed": seed}
-        self._place: tuple[int, dict[str, int]] | None = None
-        """Which call of `add_dataset` is under way, and where its loader is."""
-        self.examples = self._calls = 0
+        self._passes: list[_Pass] = []
+        self._to_repeat: list[_Pass] = []
+        """Those of a loaded checkpoint that the script has not come to again."""
+        self.examples = 0
         _made[engine] = _made.get(engine, 0) + 1
         engine.add_state(f"GradientStatistics {_made[engine]}", self)
 
     def state_dict(self) -> dict[str, Any]:
         sums = {f"sum/{layer.name}": layer.total for layer in self._owned}
-        return {"settings": self._settings, "examples": self.examples, "place": self._place} | sums
+        passes = [list(each) for each in (*self._passes, *self._to_repeat)]
+        return {"settings": self._settings, "examples": self.examples, "passes": passes} | sums
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state["settings"] != self._settings:
             raise CheckpointError(f"It has statistics for {state['settings']}, not {self._settings}. Use the same.")
-        self.examples, self._place = state["examples"], state["place"]
+        self.examples = state["examples"]
+        self._passes, self._to_repeat = [], [_Pass(*each) for each in state["passes"]]
         for layer in self._owned:
             layer.total = state[f"sum/{layer.name}"].to(self._home)
 
@@ -160,20 +172,21 @@ class GradientStatistics:
     def add_dataset(
         self, dataset: Any, loss_fn: LossFunction, after_batch: Callable[[], Any] | None = None, **loader_options: Any
     ) -> None:
-        """Each example once. If `after_batch` saves a checkpoint, the same calls go on from there after a resume."""
-        self._calls += 1
-        if self._place and self._calls < self._place[0]:
-            return
+        """Each example once. After a checkpoint is loaded, the same calls leave out what it holds already."""
         size = loader_options.pop("batch_size", None) or self._engine.train_micro_batch_size_per_gpu()
         loader = exact_loader(self._engine, dataset, batch_size=size, **loader_options)
-        if self._place:
-            loader.load_state_dict(self._place[1])
+        length = len(dataset) if isinstance(dataset, Sized) else None
+        if self._to_repeat and self._to_repeat[0].length == length:
+            loader.load_state_dict(self._to_repeat.pop(0).place)
+            if loader.epoch and not self._engine.rank:
+                _log.warning("zerofit: add_dataset() skips a dataset that the loaded statistics hold already.")
+        self._passes.append(_Pass(length, loader.state_dict()))
         for batch in () if loader.epoch else loader:
             self.add(batch, loss_fn)
-            self._place = self._calls, loader.state_dict()
+            self._passes[-1] = _Pass(length, loader.state_dict())
             if after_batch:
                 after_batch()
-        self._place = None
+        self._passes[-1] = _Pass(length, loader.state_dict())
 
     def save(self, directory: str | os.PathLike[str]) -> None:
         """Each owner decomposes its matrices, and writes `<layer>.safetensors`."""
