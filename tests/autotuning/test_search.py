@@ -145,6 +145,7 @@ def test_behind_a_slow_link_the_winner_shards_inside_a_host():
         search.winner.candidate.sharding.shard_size == 4 and cluster.seconds(search.winner.candidate)[0] <= 1.05 * best
     )
     assert best_settings(search)["zero_optimization"]["shard_size"] == 4
+    assert search.time.seconds(search.winner.candidate).mean == pytest.approx(search.winner.step_seconds, rel=0.1)
 
 
 def test_what_made_a_trial_fail_is_not_tried_again():

@@ -72,12 +72,15 @@ class TimeModel:
         # What the replay cannot account for is the script's own work, such as loading data. No rate may take the blame.
         self._unexplained = 0.0
         self._unexplained = max(profile.step_seconds - (1 + _COMPUTE_DOUBT) * self._prior(self._profiled).value, 0.0)
-        self._as_profiled = profile.step_seconds / self._prior(self._profiled).value
+        self._lowest_share = min(profile.step_seconds / self._prior(self._profiled).value, 1.0)
+        """Of its prior, that any trial has taken."""
         observations = []
         for trial in trials:
             if trial.candidate and trial.findings.timing:
                 update, noise = statistics.median(trial.timing.updates), noise_of(trial)
-                observations.append(Observation(self._prior(trial.candidate), trial.step_seconds, noise))
+                prior = self._prior(trial.candidate)
+                self._lowest_share = min(self._lowest_share, trial.step_seconds / prior.value)
+                observations.append(Observation(prior, trial.step_seconds, noise))
                 observations.append(Observation(self._update(trial.candidate), update, 0.1 * update + 1e-4))
         self._refit = Refit(observations)
 
@@ -157,7 +160,7 @@ class TimeModel:
         prior = self._prior(candidate)
         mean, deviation = self._refit.estimate(prior)
         # Far from the trials, a linear correction can make a part cost less than nothing.
-        return Estimate(max(mean, prior.value * min(self._as_profiled, 1) / 2), deviation)
+        return Estimate(max(mean, prior.value * self._lowest_share / 2), deviation)
 
     def lead(self, candidate: Candidate, other: Candidate, ratio: float) -> Estimate:
         """`ratio` times the other's time, less the candidate's. What the two share does not make it less sure."""
