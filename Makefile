@@ -4,8 +4,10 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --co
 
 .PHONY: demo test pytest test-gpu lint bench bench-autotune bench-methods bench-mesh compare-deepspeed docs
 
+# Two ranks, unless the host has exactly one GPU.
+DEMO_RANKS = $(if $(filter 1,$(shell $(BIN)/python -c 'import torch; print(torch.cuda.device_count())')),1,2)
 demo: .venv/core
-	$(BIN)/zerofit launch --num-procs 2 examples/pretrain_gpt.py
+	$(BIN)/zerofit launch --num-procs $(DEMO_RANKS) examples/pretrain_gpt.py
 
 # TEST holds flags for pytest. With TEST=--whole-matrix, every case runs at every stage on both transports.
 test: lint pytest

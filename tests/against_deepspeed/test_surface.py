@@ -1,11 +1,14 @@
 """What zerofit offers under DeepSpeed's names is there in DeepSpeed too, with its arguments in the same order."""
 
+import argparse
 import functools
 import importlib
 import inspect
+from unittest import mock
 
 import pytest
 
+from zerofit.cli.launch import add_to
 from zerofit.compat import deepspeed as ours
 from zerofit.compat import surface
 
@@ -38,3 +41,10 @@ def test_arguments_come_in_deepspeeds_order(path, name):
     elif name != "DeepSpeedEngine" and callable(mine) and mine.__module__.startswith("zerofit"):
         shared = min(len(positional(mine)), len(positional(theirs)))
         assert positional(mine)[:shared] == positional(theirs)[:shared]
+
+
+def test_the_launcher_knows_every_flag_of_deepspeeds():
+    add_to(commands := argparse.ArgumentParser().add_subparsers())
+    with mock.patch.object(argparse.ArgumentParser, "parse_args", lambda parser, **_: parser):
+        theirs = find_theirs("launcher.runner", "parse_args")()
+    assert not theirs._option_string_actions.keys() - commands.choices["launch"]._option_string_actions.keys()

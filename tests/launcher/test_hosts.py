@@ -56,6 +56,7 @@ def test_a_bad_hostfile_is_refused_with_the_line(hostfile, text, expected):
         ("--exclude a --num_gpus 1", "b0 c0"),
         ("--num_nodes=2 --num-gpus=2", "b0 b1 a0 a1"),
         ("-i a@c -e a:1", "a0 a2 c0"),
+        ("--num_accelerators 1 --force_multi --log_level info -q", "b0 a0 c0"),
     ],
 )
 def test_filters_choose_slots_in_the_hostfiles_order(launch, hostfile, flags, expected):
@@ -90,6 +91,18 @@ def test_filters_choose_slots_in_the_hostfiles_order(launch, hostfile, flags, ex
 def test_a_bad_flag_is_refused_by_name(launch, hostfile, flags, expected):
     code, _, errors = launch("-H", hostfile(THREE), *flags.split(), "--dry-run", "train.py")
     assert code == 1 and expected in errors
+
+
+def test_deepspeeds_other_flags_are_named_as_unused_or_refused(launch):
+    code, _, errors = launch("--no_ssh_check", "--dry-run", __file__)
+    assert code == 0 and "--no_ssh_check is not needed" in errors
+    code, _, errors = launch("--venv_script", "activate", "--dry-run", __file__)
+    assert code == 2 and "--venv_script is not offered. Activate" in errors
+
+
+def test_more_processes_than_gpus_is_refused_with_the_way_to_the_cpu():
+    with pytest.raises(ZerofitError, match=r"has 1 GPU.*CUDA_VISIBLE_DEVICES= to run on the CPU"):
+        Host("a", wanted=2).chosen_slots(gpus=1)
 
 
 def test_a_dry_run_shows_commands_but_no_secret(launch, hostfile):

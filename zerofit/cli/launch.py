@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from zerofit.cli import arguments
+from zerofit.cli import arguments, deepspeed_flags
 from zerofit.errors import ZerofitError
 
 if TYPE_CHECKING:
@@ -87,6 +87,7 @@ def add_job_options(parser: argparse.ArgumentParser) -> None:
     add("--host-timeout", "a host that is silent this long is lost (default: 60)", "SECONDS", default=60, **seconds)
     add("--stall-timeout", "show stacks after no step or output (default: 300)", "SECONDS", default=300, **seconds)
     add("--save-timeout", "from SIGTERM to SIGKILL (default: 300)", "SECONDS", default=300, **seconds)
+    deepspeed_flags.add_to(parser)
     # One list, because argparse would drop a `--` that follows a positional of its own.
     parser.add_argument("script", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     parser.set_defaults(job_actions=actions)

@@ -32,7 +32,10 @@ class Host:
             raise ZerofitError(f"{has}, numbered from 0, so there is no slot {min(unknown)}. Correct the filter.")
         slots = sorted(set(range(count) if self.only is None else self.only) - self.without)[: self.wanted]
         if len(slots) < (self.wanted or 0):
-            raise ZerofitError(f"{has}, and {len(slots)} to use, but --num-procs is {self.wanted}. Ask for fewer.")
+            on_cpu = ", or set CUDA_VISIBLE_DEVICES= to run on the CPU" if gpus and not self.slots else ""
+            raise ZerofitError(
+                f"{has}, and {len(slots)} to use, but --num-procs is {self.wanted}. Ask for fewer{on_cpu}."
+            )
         if gpus and slots and slots[-1] >= gpus:
             raise ZerofitError(f"needs {slots[-1] + 1} GPUs for its slots, and has {gpus}. Give it fewer slots.")
         return slots
