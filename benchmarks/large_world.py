@@ -6,6 +6,7 @@ It allocates and computes for real, on 2 tokens, and takes about 8 GiB. Only the
 import argparse
 import cProfile
 import gc
+import json
 import pstats
 import time
 from pathlib import Path
@@ -18,15 +19,7 @@ from measuring import publish, table
 
 import zerofit
 
-LLAMA_70B = {
-    "hidden_size": 8192,
-    "intermediate_size": 28672,
-    "num_hidden_layers": 80,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-    "use_cache": False,
-}
+LLAMA_70B = json.loads(Path(__file__).with_name("llama-70b.json").read_text())
 TENSOR_SIZE = 8
 MESHES = ((256, 32), (1024, 32), (1024, 128))
 

@@ -109,7 +109,10 @@ def test_node_is_the_ranks_of_a_host(four):
             "a multiple of tensor_parallel",
         ),
         ({"tensor_parallel": {"sequence_parallel": True}}, "tensor_parallel.size is missing"),
-        ({"tensor_parallel": {"size": 2, "plan": {"a": "column"}}}, 'plan.a is "column". It should be .colwise'),
+        (
+            {"tensor_parallel": {"size": 2, "plan": {"a": " Colwise", "*.up": "column"}}},
+            r'^[^\n]*plan.\*.up is "column". Use one of colwise',
+        ),
     ],
 )
 def test_sizes_that_do_not_fit_say_so(settings, says):

@@ -160,8 +160,9 @@ class DeepSpeedEngine(nn.Module):
         client_state: Any = None,
         save_latest: bool = True,
         exclude_frozen_parameters: bool = False,
+        **options: Any,
     ) -> bool:
-        self._engine.save_checkpoint(save_dir, tag, client_state, save_latest, exclude_frozen_parameters)
+        self._engine.save_checkpoint(save_dir, tag, client_state, save_latest, exclude_frozen_parameters, **options)
         if not self.global_rank and not Order.received():
             with contextlib.suppress(OSError):  # the checkpoint is whole without it
                 zero_to_fp32.leave_script_in(Path(save_dir).expanduser())

@@ -77,7 +77,7 @@ _INSTEAD = {
         "an inference server."
     ),
     "compress quantiz": "Compress or quantise the exported weights with a tool for that, such as torchao.",
-    "onebit zoadam": 'Use AdamW or Lamb, with "communication_data_type": "bf16" for less traffic.',
+    "onebit zoadam": 'Use AdamW or Lamb, with "zero_quantized_gradients" for less traffic.',
     "pipe": "Use stage 3 for a model that does not fit one device.",
     "moe": "Write the experts as ordinary modules: ranks may route differently at every stage.",
     "sequence ulysses": "Use tensor_parallel with its sequence_parallel.",

@@ -1,5 +1,6 @@
 """The `tensor_parallel` section, and the shape of the mesh of ranks."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
@@ -63,15 +64,24 @@ def shape_of_mesh(ranks: int, tensor: int, shard_size: int | str | None, ranks_p
     return MeshShape(data_parallel // shard, shard, tensor)
 
 
+def _with_known_styles(plan: Any) -> Any:
+    if not isinstance(plan, Mapping):
+        return plan
+    styles = {pattern: str(style).strip().lower() for pattern, style in plan.items()}
+    for pattern in (pattern for pattern, style in styles.items() if style not in STYLES):
+        raise BadKey(str(pattern), plan[pattern], f"Use one of {', '.join(STYLES)}.")
+    return styles
+
+
 class TensorParallelConfig(Section):
     size: Annotated[Whole, BeforeValidator(lambda value: 1 if value == 0 and value is not False else value)] = Field(
         1, description="Ranks that split each layer between them.", validation_alias=AliasChoices("size", "autotp_size")
     )
-    plan: dict[str, Style] | None = Field(
+    plan: Annotated[dict[str, Style] | None, BeforeValidator(_with_known_styles)] = Field(
         None, description="From patterns of module names to styles; by default a Hugging Face model's own."
     )
     sequence_parallel: bool = Field(False, description="Also split the sequence, for the norms and between blocks.")
-    vocab_parallel_embedding: bool = Field(True, description="Split a Hugging Face model's embedding by token.")
+    vocab_parallel_embedding: bool = Field(True, description="Split a Hugging Face model's embedding by vocabulary.")
     vocab_parallel_lm_head: bool = Field(
         True, description="When a Hugging Face language model trains on `labels`, never gather its logits."
     )

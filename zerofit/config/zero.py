@@ -66,7 +66,7 @@ class ZeroConfig(Section):
             "stage3_gather_fp16_weights_on_model_save",
         ),
     )
-    overlap_comm: Any = hint("Communication always overlaps with computation.")
+    overlap_comm: Any = hint("Gathers and reductions overlap with computation wherever they can.")
     contiguous_gradients: Any = hint("Gradients always lie in flat buffers.")
     reduce_scatter: Any = hint("Gradients are always reduced to their owners.")
     allgather_partitions: Any = hint("Weights are always all-gathered.")

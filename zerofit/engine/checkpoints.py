@@ -47,7 +47,7 @@ class Checkpoints:
     ) -> None:
         section, world = self._section, self._model.world
         if keep_last is not None and (not isinstance(keep_last, int) or keep_last < 1):
-            raise CheckpointError(f"keep_last is {keep_last!r}. Pass 1 or more, or None to keep all.")
+            raise CheckpointError(f"keep_last is {keep_last!r}. Pass 1 or more, or None for the config's.")
         options = SaveOptions(
             Path(directory).expanduser().absolute(),
             f"global_step{self._progress.global_steps}" if tag is None else str(tag),
