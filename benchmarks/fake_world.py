@@ -1,8 +1,10 @@
 """Makes this process the last rank of a job of any size. Collectives are NCCL's calls on torch's fake process group,
 so they move nothing, and every other rank is taken to say what this one says."""
 
+import cProfile
 import json
 import os
+import pstats
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -40,3 +42,10 @@ def fake_world(size: int) -> Iterator[None]:
         for double in doubles:
             exits.enter_context(double)
         yield
+
+
+def count_calls(profile: cProfile.Profile) -> int:
+    """Without those that the fake backend makes: in torch 2.16 it is Python, and loops over the ranks."""
+    stats: Any = pstats.Stats(profile)
+    callers = (caller for *_, its_callers in stats.stats.values() for caller in its_callers.items())
+    return stats.total_calls - sum(calls for (file, *_), (calls, *_) in callers if file.endswith("_backends/fake.py"))

@@ -7,14 +7,13 @@ import argparse
 import cProfile
 import gc
 import json
-import pstats
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from fake_world import fake_world
+from fake_world import count_calls, fake_world
 from measuring import publish, table
 
 import zerofit
@@ -28,7 +27,7 @@ def timed(action: Any) -> tuple[Any, float, int]:
     """The result, the seconds, and the number of Python's calls."""
     start, profile = time.perf_counter(), cProfile.Profile()
     result = profile.runcall(action)
-    return result, time.perf_counter() - start, pstats.Stats(profile).total_calls  # type: ignore[attr-defined]
+    return result, time.perf_counter() - start, count_calls(profile)
 
 
 def measure(ranks: int, shard_size: int, sizes: dict[str, Any]) -> list[object]:

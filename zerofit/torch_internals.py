@@ -29,6 +29,11 @@ def unseen_by_modes() -> AbstractContextManager[None]:
     return torch._C._DisableTorchDispatch()
 
 
+def is_scripted(module: torch.nn.Module) -> bool:
+    """TorchScript is being removed: torch 2.16 has this class, but no `torch.jit.script`."""
+    return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
+
+
 def allocates_outputs(operation: Any) -> bool:
     """False for a view, and for an operation in place."""
     return all(result.alias_info is None for result in operation._schema.returns)

@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="about gloo and a fake p
 
 def test_a_step_on_1024_ranks_makes_no_more_calls_but_for_its_hops(private_op_cache):
     def count(size):
-        from fake_world import fake_world
+        from fake_world import count_calls, fake_world
 
         with fake_world(size):
             config = split(plan=MLP) | {"zero_optimization": {"stage": 3}, "optimizer": {"type": "AdamW"}}
@@ -32,8 +32,8 @@ def test_a_step_on_1024_ranks_makes_no_more_calls_but_for_its_hops(private_op_ca
                 profile.clear()
                 profile.runcall(engine.train_batch, torch.ones(1, 7), lambda engine, x: engine(x).sum())
             engine.destroy()
-        stats = pstats.Stats(profile)
-        return stats.total_calls, sum(calls for (*_, name), (calls, *_) in stats.stats.items() if name == "_agree")
+        stats = pstats.Stats(profile).stats
+        return count_calls(profile), sum(calls for (*_, name), (calls, *_) in stats.items() if name == "_agree")
 
     def compare(_rank):
         dist.destroy_process_group()

@@ -149,6 +149,8 @@ CASES = {
 @every_stage
 @pytest.mark.parametrize("name", CASES)
 def test_matches_plain_pytorch(three, transport, stage, name):
+    if name == "TorchScript blocks" and not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no torch.jit.script")
     assert_matches(three, CASES[name], stage, transport)
 
 

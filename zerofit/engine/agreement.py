@@ -5,7 +5,6 @@ import itertools
 import json
 from typing import Any
 
-import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -33,7 +32,7 @@ def check_model(model: nn.Module, world: World) -> None:
 
 
 def check_takes_hooks(model: nn.Module, config: Config) -> None:
-    if isinstance(model, torch.jit.ScriptModule) and config.zero_optimization.stage == 3:
+    if torch_internals.is_scripted(model) and config.zero_optimization.stage == 3:
         raise ZerofitError(
             "A TorchScript model takes no hooks, which stage 3 needs. Pass the original, or use stage 2."
         )

@@ -7,13 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from zerofit import torch_internals
+
 
 def _do_nothing(*_: Any) -> None:
     return None
 
 
 def takes_hooks(module: nn.Module) -> bool:
-    return not isinstance(module, torch.jit.ScriptModule)
+    return not torch_internals.is_scripted(module)
 
 
 class ModuleHook:

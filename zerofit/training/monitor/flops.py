@@ -59,7 +59,7 @@ class FlopCount(torch_internals.TorchDispatchMode):
         self._hooks = ExitStack()
         self._hooks.callback(engine.watch_phases(self._watch, "forward", "backward"))
         for name, module in engine.module.named_modules() if engine.config.flops_profiler.enabled else ():
-            if name and not isinstance(module, torch.jit.ScriptModule):
+            if name and not torch_internals.is_scripted(module):
                 self._hooks.enter_context(module.register_forward_pre_hook(functools.partial(self._enter, name)))
                 self._hooks.enter_context(module.register_forward_hook(self._leave, always_call=True))
         self.remove = self._hooks.close
