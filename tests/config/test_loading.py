@@ -121,6 +121,11 @@ def test_all_faults_are_reported_at_once():
     assert len(str(raised.value).splitlines()) == 2
 
 
+def test_a_bad_item_of_a_list_is_the_only_fault_reported():
+    with pytest.raises(ConfigError, match=r"^[^\n]*warmup_max_lr\.1 is -1\. [^\n]*$"):
+        load_config({"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": [1, -1]}}})
+
+
 def test_keys_without_effect_are_named():
     config = load_config({"my_tool": 1, "zero_optimization": {"overlap_comm": True, "max_live_parameters": "auto"}})
     leftovers, hints = config.notices()

@@ -111,7 +111,7 @@ def test_node_is_the_ranks_of_a_host(four):
         ({"tensor_parallel": {"sequence_parallel": True}}, "tensor_parallel.size is missing"),
         (
             {"tensor_parallel": {"size": 2, "plan": {"a": " Colwise", "*.up": "column"}}},
-            r'^[^\n]*plan.\*.up is "column". Use one of colwise',
+            r'^[^\n]*plan.\*.up is "column". It should be .colwise',
         ),
     ],
 )

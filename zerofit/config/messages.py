@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -11,6 +12,8 @@ from pydantic_core import ErrorDetails
 from zerofit.config.reference import all_paths
 from zerofit.config.section import BadKey, UnknownKeys
 
+# A union reports once for each of its members, under a label such as "tuple[float, ...]".
+_UNION_LABEL = re.compile(r"(function-\w+|tuple)\[.*\]|\[key\]")
 _FIXES = {
     "missing": "Add it: it has no default.",
     "model_type": "Use a section: { ... }.",
@@ -67,7 +70,8 @@ def _sentences(finding: ErrorDetails, path: list[str]) -> Iterator[str]:
 def explain(error: ValidationError) -> list[str]:
     by_path: dict[tuple[str, ...], list[str]] = {}
     for finding in error.errors():
-        # A union reports once for each of its members, under a label such as "tuple[float, ...]".
-        path = [str(part) for part in finding["loc"] if str(part).replace("_", "").isalnum()]
+        path = [str(part) for part in finding["loc"] if not _UNION_LABEL.fullmatch(str(part))]
         by_path.setdefault(tuple(path), list(_sentences(finding, path)))
-    return [line for lines in by_path.values() for line in lines]
+    # A list with a bad item is also reported as being no number.
+    lists = {path[:-1] for path in by_path if path and path[-1].isdigit()}
+    return [line for path, lines in by_path.items() if path not in lists for line in lines]

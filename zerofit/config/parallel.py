@@ -1,11 +1,10 @@
 """The `tensor_parallel` section, and the shape of the mesh of ranks."""
 
-from collections.abc import Mapping
 from typing import Annotated, Any, Literal, NamedTuple, get_args
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from zerofit.config.section import BadKey, Section, Whole, hint, refused
+from zerofit.config.section import BadKey, Section, Whole, any_case, hint, refused
 from zerofit.errors import ConfigError
 
 Style = Literal[
@@ -64,20 +63,11 @@ def shape_of_mesh(ranks: int, tensor: int, shard_size: int | str | None, ranks_p
     return MeshShape(data_parallel // shard, shard, tensor)
 
 
-def _with_known_styles(plan: Any) -> Any:
-    if not isinstance(plan, Mapping):
-        return plan
-    styles = {pattern: str(style).strip().lower() for pattern, style in plan.items()}
-    for pattern in (pattern for pattern, style in styles.items() if style not in STYLES):
-        raise BadKey(str(pattern), plan[pattern], f"Use one of {', '.join(STYLES)}.")
-    return styles
-
-
 class TensorParallelConfig(Section):
     size: Annotated[Whole, BeforeValidator(lambda value: 1 if value == 0 and value is not False else value)] = Field(
         1, description="Ranks that split each layer between them.", validation_alias=AliasChoices("size", "autotp_size")
     )
-    plan: Annotated[dict[str, Style] | None, BeforeValidator(_with_known_styles)] = Field(
+    plan: dict[str, Annotated[Style, any_case(*STYLES)]] | None = Field(
         None, description="From patterns of module names to styles; by default a Hugging Face model's own."
     )
     sequence_parallel: bool = Field(False, description="Also split the sequence, for the norms and between blocks.")
