@@ -49,6 +49,12 @@ def dense(tensor: Tensor) -> Tensor:
     return values.as_strided(values.shape, (1,) * values.dim()) if values.numel() == 1 else values
 
 
+def write_back(tensor: Tensor, values: Tensor) -> None:
+    """Give a tensor what was written to `dense(tensor)`. It takes over a copy, as an expanded one cannot be written."""
+    if values.data_ptr() != tensor.data_ptr() and not torch.equal(values, tensor):
+        tensor.data = values
+
+
 def release_free_heap() -> None:
     """glibc keeps the freed memory that lies below anything still in use."""
     with contextlib.suppress(AttributeError, OSError):

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.checkpoint import manifest as manifests
@@ -20,6 +19,7 @@ from zerofit.checkpoint.optimizer_state import SavedState
 from zerofit.checkpoint.reader import Reader
 from zerofit.checkpoint.tensor_file import dtype_name, dtype_named
 from zerofit.checkpoint.together import Together
+from zerofit.device import write_back
 from zerofit.errors import CheckpointError, some_of
 from zerofit.zero.flat import Flat
 from zerofit.zero.model import ShardedModel
@@ -187,15 +187,9 @@ class Load:
             if key := self._own_key(item):
                 array = Array.of_tensor(key, item.tensor, self._model.tiers)
                 self._fill(array)
-                _write_back(item.tensor, array)
+                write_back(item.tensor, array.store.load().view(item.tensor.shape))
 
     def _replicate(self, item: Item) -> None:
         array = Array.of_tensor(item.key, item.tensor, self._model.tiers)
         self._model.world.transport.broadcast(array.store.load(), 0, f"receiving {item.names[0]}")
-        _write_back(item.tensor, array)
-
-
-def _write_back(tensor: Tensor, array: Array) -> None:
-    values = array.store.load().view(tensor.shape)
-    if values.data_ptr() != tensor.data_ptr() and not torch.equal(values, tensor):
-        tensor.data = values  # it was not contiguous, and an expanded one cannot be written
+        write_back(item.tensor, array.store.load().view(item.tensor.shape))

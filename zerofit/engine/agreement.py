@@ -12,6 +12,7 @@ from zerofit import torch_internals
 from zerofit.comm.world import World
 from zerofit.config import Config
 from zerofit.errors import RankError, ZerofitError
+from zerofit.zero.hooks import takes_hooks
 from zerofit.zero.released import Loose, Released
 
 _OF_EACH_HOST = ("nvme_path", "checkpoint.dir", "output_path", "job_name", "trace_path")
@@ -32,7 +33,7 @@ def check_model(model: nn.Module, world: World) -> None:
 
 
 def check_takes_hooks(model: nn.Module, config: Config) -> None:
-    if torch_internals.is_scripted(model) and config.zero_optimization.stage == 3:
+    if not takes_hooks(model) and config.zero_optimization.stage == 3:
         raise ZerofitError(
             "A TorchScript model takes no hooks, which stage 3 needs. Pass the original, or use stage 2."
         )

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.comm.transport import Transport
-from zerofit.device import dense
+from zerofit.device import dense, write_back
 
 
 def replicate(model: nn.Module, parameters: Iterable[Tensor], transport: Transport, device: torch.device) -> None:
@@ -23,5 +23,4 @@ def replicate(model: nn.Module, parameters: Iterable[Tensor], transport: Transpo
         for tensor in filter(torch_internals.is_plain, (*parameters, *moved.values())):
             values = dense(tensor.data)
             transport.broadcast(values, 0, "receiving the buffers")
-            if values.data_ptr() != tensor.data_ptr() and not torch.equal(values, tensor):
-                tensor.data = values  # an expanded one cannot be written
+            write_back(tensor, values)
