@@ -100,6 +100,16 @@ def test_saved_models_and_checkpoints_hold_the_trained_weights(aliased, tmp_path
     assert not (tmp_path / "never").exists()
 
 
+def test_a_save_takes_zerofits_own_options(aliased, tmp_path):
+    def save(_rank):
+        engine, *_ = initialize()
+        for tag in ("step1", "step2"):
+            engine.save_checkpoint(tmp_path, tag, keep_last=1)
+
+    aliased(2).run(save)
+    assert (tmp_path / "step2").exists() and not (tmp_path / "step1").exists()
+
+
 def test_deepspeeds_checkpoint_function_and_compile_keep_the_result(aliased):
     def run(stack, x):
         for block in stack.blocks:

@@ -191,7 +191,7 @@ def test_cores_are_shared_by_package_with_their_siblings(monkeypatch):
 
 def test_restarts_run_out_and_keep_the_workers_exit_code(script, launch, tmp_path):
     path = script("import os; print(os.environ['TORCHELASTIC_RESTART_COUNT']); raise SystemExit(7)")
-    code, _, errors = launch("--max-restarts", 2, "--log-dir", "logs", path)
+    code, _, errors = launch("--max-restarts", 2, "--enable_each_rank_log", "logs", path)
     assert code == 7 and "Restart 2 of 2" in errors and (tmp_path / "logs/rank0.log").read_text() == "0\n1\n2\n"
 
 
