@@ -55,9 +55,11 @@ def ranks_of(private_op_cache):
     pools = {}
 
     def get(size):
-        if DEVICE == "cuda" and torch.cuda.device_count() < size:
-            pytest.skip(f"needs {size} GPUs")
-        return pools.setdefault(size, Ranks(size))
+        pools[size] = pools.pop(size, None) or Ranks(size)
+        if DEVICE == "cuda":  # an idle rank holds about 1 GiB of the GPU
+            for pool in list(pools.values())[:-2]:
+                pool.close()
+        return pools[size]
 
     yield get
     for pool in pools.values():

@@ -12,6 +12,7 @@ import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
+from unittest import mock
 
 import cloudpickle
 import torch
@@ -20,6 +21,7 @@ import torch.distributed as dist
 import zerofit
 
 DEVICE = os.environ.get("ZEROFIT_TEST_DEVICE", "cpu")
+GPU_BACKEND = os.environ.get("ZEROFIT_TEST_BACKEND", "nccl")
 DEADLINE_SECONDS = 120
 
 _context = multiprocessing.get_context("forkserver")
@@ -49,6 +51,25 @@ def start(model, config, **options):
     return engine
 
 
+def _take_a_gpu(rank, size):
+    index = rank % torch.cuda.device_count()
+    os.environ.update(LOCAL_RANK=str(index), NCCL_SOCKET_IFNAME="lo")
+    torch.cuda.set_device(index)
+    torch.set_default_device(f"cuda:{index}")
+    if size > torch.cuda.device_count():
+        # NCCL refuses two ranks on one GPU, unless it takes them for two hosts. They then talk over sockets.
+        os.environ.update(NCCL_HOSTID=f"host-of-rank-{rank}", NCCL_NET="Socket")
+        # Ranks take turns on the GPU, so each megabyte of the warm-up costs a time slice.
+        mock.patch("zerofit.comm.world._WARM_UP_ELEMENTS", 1024).start()
+    if GPU_BACKEND == "gloo":
+        mock.patch("zerofit.torch_internals.new_nccl_group", _new_gloo_group).start()
+        mock.patch("zerofit.torch_internals.abort_nccl_groups").start()
+
+
+def _new_gloo_group(timeout, ranks=None):
+    return dist.new_group(ranks, timeout=timeout, backend="gloo")
+
+
 def _serve(rank, size, folder, pipe):
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
@@ -56,8 +77,7 @@ def _serve(rank, size, folder, pipe):
     store = dist.FileStore(f"{folder}/store", size)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
     if DEVICE == "cuda":
-        torch.cuda.set_device(rank)
-        torch.set_default_device(f"cuda:{rank}")
+        _take_a_gpu(rank, size)
     gc.freeze()  # tests that look for leaks then scan only what they made
     with contextlib.suppress(EOFError):
         while True:

@@ -8,16 +8,17 @@ import functools
 import itertools
 import logging
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from zerofit.checkpoint import random_state
 from zerofit.device import CPU
-from zerofit.engine.batches import to_device
+from zerofit.engine.batches import map_tensors, to_device
 from zerofit.errors import ZerofitError
 
 _SET_BY_THE_LOADER = ("sampler", "batch_sampler", "generator")
@@ -55,8 +56,28 @@ class Share:
             yield turn[start:stop] or (turn[-1:] if self.repeats else [])
 
 
-def _collate_any(collate: Callable[[list[Any]], Any], samples: Any) -> Any:
-    return collate(samples) if len(samples) else None
+@dataclass(frozen=True)
+class _Collated:
+    """A batch that pins only its host tensors. torch's loader would try those on a GPU too, and fail."""
+
+    batch: Any
+
+    def pin_memory(self) -> "_Collated":
+        def pin(value: Any) -> Any:
+            is_on_host = not isinstance(value, Tensor) or value.is_cpu
+            return value.pin_memory() if is_on_host and hasattr(value, "pin_memory") else value
+
+        return _Collated(map_tensors(pin, self.batch))
+
+
+def _collate_any(collate: Callable[[list[Any]], Any], samples: Any) -> _Collated:
+    return _Collated(collate(samples) if len(samples) else None)
+
+
+def _start(loader: DataLoader[Any]) -> Iterator[_Collated]:
+    # The loader draws its workers' seed on the default device, and its generator is the CPU's.
+    with CPU:
+        return iter(loader)
 
 
 def _seeded(seed: int, indices: list[int]) -> list[int]:
@@ -183,9 +204,9 @@ class ShardedLoader:
         try:
             while not this.has_begun:
                 this.has_begun = True
-                for batch in self._open(this):
+                for collated in self._open(this):
                     this.position += self._share.turn
-                    yield to_device(batch, self._device)
+                    yield to_device(collated.batch, self._device)
                     if not this.has_begun:  # a checkpoint was loaded inside the loop
                         break
         finally:
@@ -204,7 +225,7 @@ class ShardedLoader:
             self._lead.is_trained_on = True
             self.mark.update(self.state_dict())
 
-    def _open(self, this: _Pass) -> Iterable[Any]:
+    def _open(self, this: _Pass) -> Iterator[_Collated]:
         epoch_seed = self._seed * 1_000_003 + this.epoch
         self._generator.manual_seed(epoch_seed * self._share.ranks + self._share.rank)
         if self._streams:
@@ -219,14 +240,14 @@ class ShardedLoader:
             self._loader = DataLoader(
                 self.dataset, batch_sampler=self._order, generator=self._generator, **self._options
             )
-        return self._loader
+        return _start(self._loader)
 
-    def _open_stream(self, position: int) -> Iterable[Any]:
+    def _open_stream(self, position: int) -> Iterator[_Collated]:
         # Several workers each have a part of the stream, so only their batches can be counted.
         skipped_batches = position // self._share.turn if self._splits_stream else 0
         stream = _Stream(self.dataset, self._share, 0 if self._splits_stream else position)
         loader = DataLoader(stream, batch_size=None, generator=self._generator, **self._options)
-        return itertools.islice(loader, skipped_batches, None)
+        return itertools.islice(_start(loader), skipped_batches, None)
 
     @property
     def _splits_stream(self) -> bool:
