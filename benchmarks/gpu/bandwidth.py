@@ -6,8 +6,9 @@ from collections.abc import Callable
 import torch
 from measuring import alternate, synchronize
 
-from zerofit.ops.kernels import Rule, Segment, load_kernels
+from zerofit.ops.kernels import load_kernels
 from zerofit.ops.quantising import packed_bytes
+from zerofit.ops.tables import Rule, Segment
 
 _ADAM = (0.0, 0.999, 0.1, 0.99, 0.01, 1e-4, 1.0, 1e-8)
 _CALLS = 5  # between two waits, so that the launches are hidden

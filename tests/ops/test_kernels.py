@@ -10,8 +10,10 @@ import torch
 
 from tests.support.ranks import DEVICE
 from zerofit.ops import builder, fallback
-from zerofit.ops.kernels import CpuKernels, CudaKernels, Rule, Segment, load_kernels, open_library, span_table
-from zerofit.ops.toolchain import OpUnavailable, Recipe, cpu_recipe, cuda_recipe, find_cxx, find_nvcc, instruction_sets
+from zerofit.ops.cuda_kernels import CudaKernels
+from zerofit.ops.kernels import CpuKernels, load_kernels, open_library
+from zerofit.ops.tables import Rule, Segment
+from zerofit.ops.toolchain import cpu_recipe, find_cxx, instruction_sets
 
 ADAM = (0.0, 0.999, 0.1, 0.99, 0.01, 0.05, 3.0, 1e-8)
 KEEP = (0, 0, 0, 0, 0, 0)
@@ -20,13 +22,21 @@ HALVES = [torch.bfloat16, torch.float16]
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="about the C++ kernels")
 
 
-def cuda_on_cpu(folder, device_index=0):
-    """The CUDA source, compiled for the CPU against a stand-in for the runtime. A misaligned access traps."""
-    flags = (*cpu_recipe("").flags, "-O1", "-fno-strict-aliasing", f"-I{Path(__file__).parent / 'cuda_on_cpu'}")
+def cuda_on_cpu(folder):
+    """The CUDA source, compiled for the CPU, with a stand-in for the driver. A misaligned access traps."""
+    flags = (*cpu_recipe("").flags, "-O1", "-fno-strict-aliasing", f"-I{builder.SOURCES}")
     checks = ("-fsanitize=alignment,signed-integer-overflow,bounds", "-fsanitize-undefined-trap-on-error")
-    if not (library := folder / "cuda-on-cpu.so").exists():
-        builder.build(Recipe("cuda-on-cpu", "cuda.cu", (*flags, *checks, "-xc++")), find_cxx(), library)
-    return CudaKernels("cuda-on-cpu", library, torch.device("cpu"), lambda: (device_index, 0))
+    if not (path := folder / "cuda-on-cpu.so").exists():
+        subprocess.run([*find_cxx().command, *flags, *checks, Path(__file__).with_name("cuda_on_cpu.cpp"), "-o", path])
+    library = open_library(path)
+
+    def launch(name, blocks, threads, argument):
+        assert blocks > 0 and threads <= 1024 and len(argument) <= 4096
+        is_int8, is_sum = "quantise" in name, name == "sum_squares"
+        runner = library.run_int8 if is_int8 else library.run_sum if is_sum else library.run_update
+        assert runner(library[name], blocks, threads, argument) == len(argument), "the structs differ in size"
+
+    return CudaKernels("cuda-on-cpu", torch.device("cpu"), launch)
 
 
 @pytest.fixture(scope="module")
@@ -161,34 +171,6 @@ def test_cuda_and_cpp_kernels_give_the_same_bits(own_kernels, emulated, rule, ha
     torch.testing.assert_close(cuda, cpp, rtol=0, atol=0, check_device=False)
 
 
-def test_cuda_error_at_the_first_launch_means_the_fallback(tmp_path_factory):
-    with pytest.raises(OpUnavailable, match=r"do not run.*invalid device ordinal.*Set CUDA_HOME"):
-        cuda_on_cpu(tmp_path_factory.getbasetemp(), device_index=1)
-
-
-@pytest.fixture
-def nvcc():
-    try:
-        return find_nvcc()
-    except OpUnavailable as error:
-        pytest.skip(str(error))
-
-
-@pytest.mark.parametrize("architecture", [(8, 0), (9, 0)])
-def test_cuda_kernels_compile_link_and_load(nvcc, architecture):
-    library = open_library(builder.find_or_build(cuda_recipe(*architecture), lambda: nvcc))
-    assert library.zf_count_sums(span_table([torch.empty(32769), torch.empty(1)], torch.device("cpu")), 2) == 3
-
-
-def test_cuda_kernels_use_16_byte_accesses_and_no_local_memory(nvcc):
-    command = [*nvcc.command, "-std=c++17", "-O3", "-arch=sm_80", "--ptx", "-o", "-", builder.SOURCES / "cuda.cu"]
-    _, *entries = subprocess.check_output(command, text=True).split(".entry")
-    assert len(entries) == 1 + 5 * 3 + 3 and not any(".local" in entry for entry in entries)
-    for entry in (entry for entry in entries if "convert_kernel" not in entry):
-        assert "ld.global.v4" in entry
-        assert "st.global.v4" in entry or "sum_squares" in entry
-
-
-def test_toolkit_that_does_not_know_the_gpu_is_reported(nvcc):
-    with pytest.raises(OpUnavailable, match="compute_999"):
-        builder.find_or_build(cuda_recipe(99, 9), lambda: nvcc)
+def test_sum_covers_more_tensors_than_one_launch_takes(kernels):
+    tensors = [torch.ones(size, device=DEVICE) for size in (*[0] * 45, *range(100), 70_000)]
+    assert kernels.sum_squares(tensors).item() == 4950 + 70_000

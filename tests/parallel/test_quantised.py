@@ -39,6 +39,13 @@ def test_kernels_and_fallback_give_the_same_bits(kernels, dtype):  # noqa: F811
     torch.testing.assert_close(*sums, rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", quantising.DTYPES)
+def test_values_need_no_alignment(kernels, dtype):  # noqa: F811
+    values, back = torch.randn(2, 1 + 96, device=DEVICE).to(dtype)[:, 1:]
+    kernels.dequantise(packed_by(kernels, values), back)
+    assert_same_bits(back, round_trip(quantising, values))
+
+
 def test_the_error_is_half_a_step_of_each_blocks_own_scale(kernels):  # noqa: F811
     values = (torch.randn(50, 32, device=DEVICE) * 10.0 ** torch.arange(-25, 25, device=DEVICE)[:, None]).flatten()
     blocks, back = (each.view(50, 32).double().cpu().numpy() for each in (values, round_trip(kernels, values)))

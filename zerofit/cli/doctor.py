@@ -48,15 +48,25 @@ def _devices() -> Iterator[Row]:
 
 
 def _compilers() -> Iterator[Row]:
-    from zerofit.ops.toolchain import OpUnavailable, find_cxx, find_nvcc
+    from zerofit.ops.nvrtc import find_nvrtc
+    from zerofit.ops.toolchain import OpUnavailable, find_cxx
 
-    for name, find in (("c++", find_cxx), ("nvcc", find_nvcc)):
+    for name, find in (("c++", find_cxx), ("nvrtc", find_nvrtc)):
         try:
             compiler = find()
-            lines = compiler.version.splitlines() or [""]
-            yield name, f"{compiler.command[0]}: {next((line for line in lines if 'release' in line), lines[0])}"
+            first_line = compiler.version.partition("\n")[0]
+            yield name, f"{compiler.command[0]}: {first_line}"
         except OpUnavailable as error:
             yield name, str(error)
+
+
+def _cuda_kernels() -> str:
+    import torch
+
+    from zerofit.ops.kernels import load_kernels
+    from zerofit.ops.nvrtc import find_nvrtc
+
+    return f"{load_kernels(torch.device('cuda')).name}, built by {find_nvrtc().version}"
 
 
 def _ops() -> Iterator[Row]:
@@ -68,8 +78,9 @@ def _ops() -> Iterator[Row]:
     from zerofit.ops.toolchain import OpUnavailable
 
     yield "cache", str(cache_directory())
-    devices = ["cpu", "cuda"][: 1 + torch.cuda.is_available()]
-    loaders = {f"{device} kernels": lambda device=device: load_kernels(torch.device(device)).name for device in devices}
+    loaders = {"cpu kernels": lambda: load_kernels(torch.device("cpu")).name}
+    if torch.cuda.is_available():
+        loaders["cuda kernels"] = _cuda_kernels
     for name, load in {**loaders, "disk I/O": lambda: CompiledQueue(1, 4096).close() or "io"}.items():  # type: ignore[func-returns-value]
         start = time.perf_counter()
         try:

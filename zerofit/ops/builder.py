@@ -1,4 +1,4 @@
-"""Builds an op with ninja, once for each combination of source, compiler, flags and CPU."""
+"""Builds an op once for each combination of source, compiler, flags and processor. C++ is built with ninja."""
 
 import fcntl
 import hashlib
@@ -26,12 +26,12 @@ def cache_directory() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "zerofit"
 
 
-def library_name(recipe: Recipe, compiler: Compiler | None = None) -> str:
+def library_name(recipe: Recipe, compiler: Compiler | None = None, suffix: str = ".so") -> str:
     """A prebuilt library is named without its compiler, which the user's machine need not have."""
     digest = hashlib.sha256(repr((recipe, compiler, platform.system(), platform.machine())).encode())
     for source in sorted(SOURCES.iterdir()):
         digest.update(source.read_bytes())
-    return f"{recipe.name}-{digest.hexdigest()[:16]}.so"
+    return f"{recipe.name}-{digest.hexdigest()[:16]}{suffix}"
 
 
 def find_or_build(recipe: Recipe, find_compiler: Callable[[], Compiler]) -> Path:
@@ -39,6 +39,11 @@ def find_or_build(recipe: Recipe, find_compiler: Callable[[], Compiler]) -> Path
         return prebuilt
     compiler = find_compiler()
     library = cache_directory() / library_name(recipe, compiler)
+    return cached(library, lambda: build(recipe, compiler, library))
+
+
+def cached(library: Path, make: Callable[[], None]) -> Path:
+    """Of the processes that come at once, one calls `make`, which leaves the file whole or absent."""
     if library.exists():
         return library
     try:
@@ -47,7 +52,7 @@ def find_or_build(recipe: Recipe, find_compiler: Callable[[], Compiler]) -> Path
         with library.with_suffix(".lock").open("a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.exists():
-                build(recipe, compiler, library)
+                make()
     except OSError as error:
         raise OpUnavailable(
             f"The cache {library.parent} cannot be written ({error.strerror}). Set ZEROFIT_CACHE to a writable folder."

@@ -59,12 +59,9 @@ def io_recipe() -> Recipe:
 
 
 def cuda_recipe(major: int, minor: int) -> Recipe:
+    # Machine code and no PTX: a driver older than the compiler can run the first, but cannot compile the second.
     architecture = f"sm_{major}{minor}"
-    flags = ("-std=c++17", "-O3", "-shared", "--fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden")
-    # Machine code and no PTX: a driver older than the toolkit can run the first, but cannot compile the second.
-    return Recipe(
-        f"cuda-{architecture}", "cuda.cu", (*flags, f"-gencode=arch=compute_{major}{minor},code={architecture}")
-    )
+    return Recipe(f"cuda-{architecture}", "cuda.cu", ("--std=c++17", "--fmad=false", f"-arch={architecture}"))
 
 
 def _identify(command: list[str]) -> Compiler | None:
@@ -87,13 +84,3 @@ def find_cxx() -> Compiler:
         if compiler := _identify([name]):
             return compiler
     raise OpUnavailable("There is no C++ compiler. Install g++ or clang++, or set CXX.")
-
-
-def find_nvcc() -> Compiler:
-    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
-        if compiler := _identify([f"{home}/bin/nvcc"]):
-            return compiler
-        raise OpUnavailable(f"There is no working nvcc in {home}/bin. Set CUDA_HOME to a CUDA toolkit, or unset it.")
-    if compiler := _identify(["nvcc"]) or _identify(["/usr/local/cuda/bin/nvcc"]):
-        return compiler
-    raise OpUnavailable("There is no nvcc. Install the CUDA toolkit, or set CUDA_HOME.")

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from zerofit.device import allocate
-from zerofit.ops.kernels import Rule
+from zerofit.ops.tables import Rule
 from zerofit.optim.lion import Lion
 
 Options = dict[str, Any]

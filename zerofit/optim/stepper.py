@@ -16,7 +16,8 @@ from torch.optim import Optimizer
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
 from zerofit.ops import fallback
-from zerofit.ops.kernels import Kernels, Rule, Segment
+from zerofit.ops.kernels import Kernels
+from zerofit.ops.tables import Segment
 from zerofit.optim.rules import Prepare, rule_for
 
 
@@ -49,23 +50,22 @@ class Stepper:
     @torch.no_grad()
     def step(self, pieces: Pieces, scale: float) -> None:
         """Update the pieces with their gradients times `scale`. The gradients may be overwritten."""
-        rule = rule_for(self.optimizer)
+        mapping = rule_for(self.optimizer)
         # A user's step hook expects to find the gradients on the parameters.
         watched = torch_internals.step_hook_count(self.optimizer) > 1
         all_fp32 = all(piece.master.dtype is torch.float32 for piece in pieces.values())
-        if self._kernels and rule and all_fp32 and not watched:
-            self._kernel_step(self._kernels, *rule, pieces, scale)
+        if self._kernels and mapping and all_fp32 and not watched:
+            rule, prepare = mapping
+            self._kernels.update(rule, self._segments(prepare, pieces), scale)
             pieces = {}  # an empty step still tells torch's schedulers that there was one
         self._torch_step(pieces, scale)
 
-    def _kernel_step(self, kernels: Kernels, rule: Rule, prepare: Prepare, pieces: Pieces, scale: float) -> None:
-        segments = []
+    def _segments(self, prepare: Prepare, pieces: Pieces) -> Iterator[Segment]:
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 if piece := pieces.get(parameter):
                     state, coefficients = prepare(group, self.optimizer.state[parameter], piece.master)
-                    segments.append(Segment(piece.master, piece.gradient, state, piece.copy, coefficients))
-        kernels.update(rule, segments, scale)
+                    yield Segment(piece.master, piece.gradient, state, piece.copy, coefficients)
 
     def _torch_step(self, pieces: Pieces, scale: float) -> None:
         copies = [(piece.master, piece.copy) for piece in pieces.values() if piece.copy is not None]

@@ -1,19 +1,25 @@
 // Number formats and the tables that Python passes in. Both the C++ and the CUDA kernels include this.
 #pragma once
 
+#ifdef __CUDACC_RTC__
+// NVRTC has no system headers. sqrtf and memcpy are built in.
+using int8_t = signed char;
+using uint16_t = unsigned short;
+using int32_t = int;
+using uint32_t = unsigned;
+using int64_t = long long;
+using uintptr_t = unsigned long long;
+#define ZF_INLINE __device__ __forceinline__
+#else
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
-
-#ifdef __CUDACC__
-#define ZF_INLINE __host__ __device__ __forceinline__
-#else
 #define ZF_INLINE inline __attribute__((always_inline))
 #endif
 
 #define ZF_EXPORT extern "C" __attribute__((visibility("default")))
 
-// These enums and structs are mirrored in ops/kernels.py.
+// These enums and structs are mirrored in ops/tables.py.
 enum Format : int32_t { FORMAT_NONE, FORMAT_BF16, FORMAT_FP16 };
 enum RuleId : int32_t { RULE_ADAM, RULE_SGD, RULE_LION, RULE_ADAGRAD };
 

@@ -66,9 +66,66 @@ struct SumJob {
 };
 
 template <class Format, class Value>
+ZF_INLINE void quantise_block(const Value* __restrict values, PackedBlock* __restrict packed) {
+  float wide[BLOCK];
+  uint32_t largest = 0;
+  for (int i = 0; i < BLOCK; ++i) largest = larger_magnitude(largest, wide[i] = Format::widen(values[i]));
+  float scale = Bf16::widen(packed->scale = scale_for(largest));
+  if (scale > 0) {
+    for (int i = 0; i < BLOCK; ++i) packed->values[i] = quantised(wide[i], scale);
+  } else {
+    for (int i = 0; i < BLOCK; ++i) packed->values[i] = 0;
+  }
+}
+
+// The sum of `parts` blocks that lie `stride` blocks apart.
+template <class Format, class Value>
+ZF_INLINE void dequantise_block(const PackedBlock* __restrict packed, int64_t parts, int64_t stride,
+                                Value* __restrict values) {
+  float sums[BLOCK] = {};
+  for (int64_t part = 0; part < parts; ++part, packed += stride) {
+    float scale = Bf16::widen(packed->scale);
+    for (int i = 0; i < BLOCK; ++i) sums[i] += packed->values[i] * scale;
+  }
+  for (int i = 0; i < BLOCK; ++i) values[i] = Format::narrow(sums[i]);
+}
+
+template <class Format, class Value>
+ZF_INLINE void convert_block(const Conversion& job, int64_t block) {
+  Value* values = static_cast<Value*>(job.values) + block * BLOCK;
+  if (job.parts) {
+    dequantise_block<Format>(job.packed + block, job.parts, job.blocks, values);
+  } else {
+    quantise_block<Format>(values, job.packed + block);
+  }
+}
+
+template <class Format, class Value>
 void convert_chunk(void* context, const Chunk& chunk, size_t) {
   const Conversion job = *static_cast<Conversion*>(context);
   for (int64_t block = chunk.start / BLOCK; block < chunk.stop / BLOCK; ++block) convert_block<Format, Value>(job, block);
+}
+
+// Calls `run(Rule{}, Copy{})` with the types that the ids stand for.
+template <class Run>
+void with_types(int32_t rule, bool has_state, int32_t format, Run run) {
+  auto with_rule = [&](auto copy) {
+    if (rule == RULE_ADAM) run(Adam{}, copy);
+    if (rule == RULE_SGD && has_state) run(Sgd<1>{}, copy);
+    if (rule == RULE_SGD && !has_state) run(Sgd<0>{}, copy);
+    if (rule == RULE_LION) run(Lion{}, copy);
+    if (rule == RULE_ADAGRAD) run(Adagrad{}, copy);
+  };
+  if (format == FORMAT_NONE) with_rule(NoCopy{});
+  if (format == FORMAT_BF16) with_rule(Bf16{});
+  if (format == FORMAT_FP16) with_rule(Fp16{});
+}
+
+template <class Function>
+void with_format(int32_t format, Function function) {
+  if (format == FORMAT_NONE) function(Fp32{}, float{});
+  if (format == FORMAT_BF16) function(Bf16{}, uint16_t{});
+  if (format == FORMAT_FP16) function(Fp16{}, uint16_t{});
 }
 
 }  // namespace

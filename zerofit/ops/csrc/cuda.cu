@@ -1,12 +1,9 @@
-// The CUDA kernels. One launch works through a batch of arrays, which travels as the kernel's argument: a table in
-// device memory would need a copy from the host first.
-#include <cuda_runtime.h>
-
+// The CUDA kernels, which ops/cuda_kernels.py launches by name. One launch works through a batch of arrays, which
+// travels as the kernel's argument: a table in device memory would need a copy from the host first.
 #include "blocks.h"
 #include "rules.h"
 
-namespace {
-
+// These constants and Batch are mirrored in ops/cuda_kernels.py.
 constexpr int THREADS = 256;
 constexpr int64_t BLOCK_ELEMENTS = 1 << 15;
 constexpr int BATCH = 40;
@@ -15,14 +12,12 @@ constexpr int WIDTH = 8;
 
 template <class Entry>
 struct Batch {
-  Entry entries[BATCH];
-  int32_t first_block[BATCH + 1];  // the one after the last entry's is the size of the grid
-  float scale;
   double* sums;
+  float scale;
+  int32_t first_block[BATCH + 1];  // the one after the last entry's is the size of the grid
+  Entry entries[BATCH];
 };
 static_assert(sizeof(Batch<Segment>) <= 4096, "the limit for a kernel's arguments");
-
-int64_t blocks_for(int64_t size) { return (size + BLOCK_ELEMENTS - 1) / BLOCK_ELEMENTS; }
 
 template <class Entry>
 struct Share {
@@ -31,7 +26,7 @@ struct Share {
 };
 
 template <class Entry>
-__device__ __forceinline__ Share<Entry> share_of_block(const Batch<Entry>& batch) {
+ZF_INLINE Share<Entry> share_of_block(const Batch<Entry>& batch) {
   int index = 0;
   while (batch.first_block[index + 1] <= int32_t(blockIdx.x)) ++index;
   Entry entry = batch.entries[index];
@@ -45,24 +40,24 @@ struct alignas(N * sizeof(T) < 16 ? sizeof(T) : 16) Pack {
 };
 
 template <int N, class T>
-__device__ __forceinline__ Pack<T, N> load(const T* from) {
+ZF_INLINE Pack<T, N> load(const T* from) {
   return *reinterpret_cast<const Pack<T, N>*>(from);
 }
 
 template <int N, class T>
-__device__ __forceinline__ void store(T* to, const Pack<T, N>& pack) {
+ZF_INLINE void store(T* to, const Pack<T, N>& pack) {
   *reinterpret_cast<Pack<T, N>*>(to) = pack;
 }
 
 // Where a block's wide accesses end. Arrays that are not all 16-byte aligned get none.
 template <class... Pointers>
-__device__ __forceinline__ int64_t end_of_packs(int64_t start, int64_t stop, Pointers... arrays) {
+ZF_INLINE int64_t end_of_packs(int64_t start, int64_t stop, Pointers... arrays) {
   bool aligned = ((reinterpret_cast<uintptr_t>(arrays) | ...) & 15) == 0;
   return aligned ? start + (stop - start) / WIDTH * WIDTH : start;
 }
 
 template <int N, class Rule, class Copy>
-__device__ __forceinline__ void update_range(const Segment& segment, float scale, int64_t start, int64_t stop) {
+ZF_INLINE void update_range(const Segment& segment, float scale, int64_t start, int64_t stop) {
   const Rule rule = rule_of<Rule>(segment);
   for (int64_t at = start + int64_t(threadIdx.x) * N; at < stop; at += THREADS * N) {
     Pack<float, N> weights = load<N>(segment.master + at), gradients = load<N>(segment.gradient + at);
@@ -83,7 +78,7 @@ __device__ __forceinline__ void update_range(const Segment& segment, float scale
 }
 
 template <class Rule, class Copy>
-__global__ void __launch_bounds__(THREADS) update_kernel(const Batch<Segment> batch) {
+ZF_INLINE void update(const Batch<Segment>& batch) {
   const auto [segment, start, stop] = share_of_block(batch);
   int64_t rest =
       end_of_packs(start, stop, segment.master, segment.gradient, segment.state[0], segment.state[1], segment.copy);
@@ -92,7 +87,7 @@ __global__ void __launch_bounds__(THREADS) update_kernel(const Batch<Segment> ba
 }
 
 template <int N>
-__device__ __forceinline__ double sum_range(const float* values, int64_t start, int64_t stop) {
+ZF_INLINE double sum_range(const float* values, int64_t start, int64_t stop) {
   double sum = 0;
   for (int64_t at = start + int64_t(threadIdx.x) * N; at < stop; at += THREADS * N) {
     Pack<float, N> pack = load<N>(values + at);
@@ -102,8 +97,10 @@ __device__ __forceinline__ double sum_range(const float* values, int64_t start, 
   return sum;
 }
 
+#define KERNEL extern "C" __global__ void __launch_bounds__(THREADS)
+
 // One sum for each block and no atomics, so that the result does not depend on timing.
-__global__ void __launch_bounds__(THREADS) sum_squares_kernel(const Batch<Span> batch) {
+KERNEL sum_squares(const Batch<Span> batch) {
   __shared__ double sums[THREADS];
   const auto [span, start, stop] = share_of_block(batch);
   int64_t rest = end_of_packs(start, stop, span.data);
@@ -115,66 +112,90 @@ __global__ void __launch_bounds__(THREADS) sum_squares_kernel(const Batch<Span> 
   batch.sums[blockIdx.x] = total;
 }
 
-// A thread takes one block of 32 values, so it needs no other thread's maximum.
+template <class T>
+ZF_INLINE Pack<T, WIDTH> load_anywhere(const T* from) {
+  if (reinterpret_cast<uintptr_t>(from) % 16 == 0) return load<WIDTH>(from);
+  Pack<T, WIDTH> pack;
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) pack.at[i] = from[i];
+  return pack;
+}
+
+template <class T>
+ZF_INLINE void store_anywhere(T* to, const Pack<T, WIDTH>& pack) {
+  if (reinterpret_cast<uintptr_t>(to) % 16 == 0) return store(to, pack);
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) to[i] = pack.at[i];
+}
+
+// Four neighbouring threads share a block of int8. A packed block is 34 bytes long, so its values move in pairs.
+struct alignas(2) Pair {
+  int8_t first, second;
+};
+
 template <class Format, class Value>
-__global__ void __launch_bounds__(THREADS) convert_kernel(const Conversion job) {
-  int64_t block = int64_t(blockIdx.x) * THREADS + threadIdx.x;
-  if (block < job.blocks) convert_block<Format, Value>(job, block);
-}
-
-// Gives null, or the text of the first error.
-template <class Entry>
-const char* launch(void (*kernel)(Batch<Entry>), const Entry* table, int64_t count, float scale, double* sums,
-                   int32_t device, void* stream) {
-  // This library has a CUDA runtime of its own, which must be told torch's device.
-  cudaError_t error = cudaSetDevice(device);
-  for (int64_t next = 0; next < count && error == cudaSuccess;) {
-    Batch<Entry> batch{{}, {}, scale, sums};
-    int32_t blocks = 0;
-    for (int index = 0; index < BATCH && next < count; ++index, ++next) {
-      batch.entries[index] = table[next];
-      batch.first_block[index + 1] = blocks += blocks_for(table[next].size);
-    }
-    void* arguments[] = {&batch};
-    if (blocks) error = cudaLaunchKernel(kernel, dim3(blocks), dim3(THREADS), arguments, 0, cudaStream_t(stream));
-    if (sums) sums += blocks;
+ZF_INLINE void quantise(const Conversion& job) {
+  int64_t at = (int64_t(blockIdx.x) * THREADS + threadIdx.x) * WIDTH, block = at / BLOCK;
+  if (block >= job.blocks) return;
+  const Value* values = static_cast<const Value*>(job.values);
+  // Each of the four reads the whole block, from the cache, so that it needs no other thread's maximum.
+  uint32_t largest = 0;
+#pragma unroll
+  for (int start = 0; start < BLOCK; start += WIDTH) {
+    Pack<Value, WIDTH> pack = load_anywhere(values + block * BLOCK + start);
+#pragma unroll
+    for (int i = 0; i < WIDTH; ++i) largest = larger_magnitude(largest, Format::widen(pack.at[i]));
   }
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+  uint16_t scale_bits = scale_for(largest);
+  if (at % BLOCK == 0) job.packed[block].scale = scale_bits;
+  float scale = Bf16::widen(scale_bits);
+  Pack<Value, WIDTH> mine = load_anywhere(values + at);
+  Pair* pairs = reinterpret_cast<Pair*>(job.packed[block].values + at % BLOCK);
+#pragma unroll
+  for (int i = 0; i < WIDTH; i += 2) {
+    float first = Format::widen(mine.at[i]), second = Format::widen(mine.at[i + 1]);
+    pairs[i / 2] = scale > 0 ? Pair{quantised(first, scale), quantised(second, scale)} : Pair{};
+  }
 }
 
-}  // namespace
-
-ZF_EXPORT int64_t zf_count_sums(const Span* spans, int64_t count) {
-  int64_t blocks = 0;
-  for (int64_t index = 0; index < count; ++index) blocks += blocks_for(spans[index].size);
-  return blocks;
-}
-
-// Writes zf_count_sums() partial sums.
-ZF_EXPORT const char* zf_sum_squares(const Span* spans, int64_t count, double* sums, int32_t device, void* stream) {
-  return launch(sum_squares_kernel, spans, count, 0, sums, device, stream);
-}
-
-// All segments of one call have the same rule, the same number of states and the same format.
-ZF_EXPORT const char* zf_update(int32_t rule, int32_t format, const Segment* segments, int64_t count, float scale,
-                                int32_t device, void* stream) {
-  const char* error = "unknown rule or format";
-  with_types(rule, segments[0].state[0] != nullptr, format, [&](auto rule, auto copy) {
-    error = launch(update_kernel<decltype(rule), decltype(copy)>, segments, count, scale, nullptr, device, stream);
-  });
-  return error;
-}
-
-ZF_EXPORT const char* zf_convert(int32_t format, const Conversion* conversion, int32_t device, void* stream) {
-  Conversion job = *conversion;
-  void* arguments[] = {&job};
-  cudaError_t error = cudaSetDevice(device);
-  with_format(format, [&](auto format, auto value) {
-    void (*kernel)(Conversion) = convert_kernel<decltype(format), decltype(value)>;
-    dim3 grid((job.blocks + THREADS - 1) / THREADS);
-    if (error == cudaSuccess && job.blocks) {
-      error = cudaLaunchKernel(kernel, grid, dim3(THREADS), arguments, 0, cudaStream_t(stream));
+template <class Format, class Value>
+ZF_INLINE void dequantise(const Conversion& job) {
+  int64_t at = (int64_t(blockIdx.x) * THREADS + threadIdx.x) * WIDTH, block = at / BLOCK;
+  if (block >= job.blocks) return;
+  float sums[WIDTH] = {};
+  for (int64_t part = 0; part < job.parts; ++part) {
+    const PackedBlock& packed = job.packed[part * job.blocks + block];
+    const Pair* pairs = reinterpret_cast<const Pair*>(packed.values + at % BLOCK);
+    float scale = Bf16::widen(packed.scale);
+#pragma unroll
+    for (int i = 0; i < WIDTH; i += 2) {
+      Pair pair = pairs[i / 2];
+      sums[i] += pair.first * scale;
+      sums[i + 1] += pair.second * scale;
     }
-  });
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+  }
+  Pack<Value, WIDTH> values;
+#pragma unroll
+  for (int i = 0; i < WIDTH; ++i) values.at[i] = Format::narrow(sums[i]);
+  store_anywhere(static_cast<Value*>(job.values) + at, values);
 }
+
+// An update is named by its rule, its number of states and the format of the compute weights.
+#define UPDATE_KERNELS(name, Rule)                                                \
+  KERNEL name##_fp32(const Batch<Segment> batch) { update<Rule, NoCopy>(batch); } \
+  KERNEL name##_bf16(const Batch<Segment> batch) { update<Rule, Bf16>(batch); }   \
+  KERNEL name##_fp16(const Batch<Segment> batch) { update<Rule, Fp16>(batch); }
+
+UPDATE_KERNELS(adam2, Adam)
+UPDATE_KERNELS(sgd0, Sgd<0>)
+UPDATE_KERNELS(sgd1, Sgd<1>)
+UPDATE_KERNELS(lion1, Lion)
+UPDATE_KERNELS(adagrad1, Adagrad)
+
+#define INT8_KERNELS(name, Format, Value)                                         \
+  KERNEL quantise_##name(const Conversion job) { quantise<Format, Value>(job); }  \
+  KERNEL dequantise_##name(const Conversion job) { dequantise<Format, Value>(job); }
+
+INT8_KERNELS(fp32, Fp32, float)
+INT8_KERNELS(bf16, Bf16, uint16_t)
+INT8_KERNELS(fp16, Fp16, uint16_t)

@@ -77,18 +77,3 @@ ZF_INLINE Rule rule_of(const Segment& segment) {
   memcpy(&rule, segment.coefficients, sizeof rule);
   return rule;
 }
-
-// Calls `run(Rule{}, Copy{})` with the types that the ids stand for.
-template <class Run>
-void with_types(int32_t rule, bool has_state, int32_t format, Run run) {
-  auto with_rule = [&](auto copy) {
-    if (rule == RULE_ADAM) run(Adam{}, copy);
-    if (rule == RULE_SGD && has_state) run(Sgd<1>{}, copy);
-    if (rule == RULE_SGD && !has_state) run(Sgd<0>{}, copy);
-    if (rule == RULE_LION) run(Lion{}, copy);
-    if (rule == RULE_ADAGRAD) run(Adagrad{}, copy);
-  };
-  if (format == FORMAT_NONE) with_rule(NoCopy{});
-  if (format == FORMAT_BF16) with_rule(Bf16{});
-  if (format == FORMAT_FP16) with_rule(Fp16{});
-}
