@@ -4,10 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, TensorDataset
 
 from tests.support.models import Weights
-from tests.support.ranks import start
+from tests.support.ranks import DEVICE, start
 from zerofit import ZerofitError
 from zerofit.engine.data import ShardedLoader, Share
 
@@ -81,3 +81,18 @@ def test_engine_delivers_micro_batches_on_its_device(two):
         return batch["x"].tolist(), batch["text"]
 
     assert two.run(run) == [([0, 1, 2], ["0", "1", "2"]), ([3, 4, 5], ["3", "4", "5"])]
+
+
+@pytest.mark.parametrize("where", sorted({"cpu", DEVICE}))
+def test_samples_may_lie_on_the_host_or_on_the_device(one, where):
+    def run(_rank):
+        engine = start(Weights(w=1), {"train_batch_size": 3})
+        (batch,) = next(iter(engine.dataloader(TensorDataset(torch.arange(6, device=where)), shuffle=False)))
+        return batch.device == engine.device, batch.tolist()
+
+    assert one.run(run) == [(True, [0, 1, 2])]
+
+
+def test_default_device_does_not_reach_the_loaders_generator():
+    with torch.device("meta"):
+        assert len(list(loaders(range(8), 1, 2, collate_fn=list)[0])) == 4

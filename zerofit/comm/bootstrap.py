@@ -133,6 +133,9 @@ def _allow_connections(ranks: int) -> None:
 
 
 def ensure_process_group(device: torch.device, timeout: timedelta) -> None:
+    if device.type == "cuda":
+        # A gather and a reduction are in flight at once. Ranks could deadlock if their GPUs began them in other orders.
+        os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if dist.is_initialized():
         return _allow_connections(dist.get_world_size())
     _allow_connections((place := find_place()).size)

@@ -64,8 +64,9 @@ class World:
         torch.cuda.synchronize(self.device)
         transport.reduce_scatter(whole.view(-1), None, lambda _: None, "connecting")()
         torch.cuda.synchronize(self.device)
-        transport.all_reduce(whole, "connecting")
-        torch.cuda.synchronize(self.device)
+        for addend in (whole, whole[0, :4]):  # NCCL adds up a small tensor over a tree, which has buffers of its own
+            transport.all_reduce(addend, "connecting")
+            torch.cuda.synchronize(self.device)
 
     def connect_pairs(self, transport: Transport) -> None:
         """Only for those who need `swap_parts`, since NCCL keeps buffers for each pair."""
