@@ -16,6 +16,7 @@ from zerofit.engine import placement, tensor_parallel
 from zerofit.engine.agreement import check_model, check_ranks_agree, check_takes_hooks
 from zerofit.engine.compiling import check_backend, compile_blocks
 from zerofit.engine.engine import Engine
+from zerofit.engine.memory_formats import ChannelsLastInput, channels_last_convolutions
 from zerofit.engine.recomputation import recompute_blocks
 from zerofit.engine.sizing import Sizing
 from zerofit.errors import ConfigError, ZerofitError
@@ -162,7 +163,9 @@ def _shard(
         construction = Construction(model, weights, world.device)
         tiers = placement.open_tiers(plan, config, reaches, device)
 
+    convolutions = channels_last_convolutions(model)
     sharded = ShardedModel(plan, world, world.mesh(sizing.mesh_shape(config)), number, tiers, construction)
+    sharded.handles += [each.register_forward_pre_hook(ChannelsLastInput()) for each in convolutions]
     if tensor_plan.styles:
         tensor_parallel.split_layers(sharded, tensor_plan)
     if optimizer:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from zerofit import torch_internals
 
 
-def _do_nothing(*_: Any) -> None:
+def do_nothing(*_: Any) -> None:
     return None
 
 
@@ -23,13 +23,13 @@ class ModuleHook:
 
     def __init__(self, action: Callable[..., None], *, boundary: bool) -> None:
         self._action = action
-        self._when_compiling = torch.compiler.disable(action) if boundary else _do_nothing
+        self._when_compiling = torch.compiler.disable(action) if boundary else do_nothing
 
     def __call__(self, module: nn.Module, *rest: Any) -> None:
         (self._when_compiling if torch.compiler.is_compiling() else self._action)(module, *rest)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (_do_nothing,)
+        return functools.partial, (do_nothing,)
 
 
 class WrappedMethod:
