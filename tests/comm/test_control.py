@@ -1,3 +1,4 @@
+import os
 import time
 from unittest import mock
 
@@ -5,12 +6,13 @@ import pytest
 
 from tests.support.models import Weights
 from tests.support.parity import Case, every_stage, start_case, train_engine
-from tests.support.ranks import start
-from tests.support.transports import TRANSPORTS
+from tests.support.ranks import after_task, start
+from tests.support.transports import BOTH_KINDS, TRANSPORTS
 from zerofit import ZerofitError
 from zerofit.comm import bootstrap, control, world
 from zerofit.comm.link import Link
 from zerofit.comm.script import write_script
+from zerofit.comm.transport import Transport
 
 
 def test_exchange_gives_each_distinct_message_under_its_lowest_sender(three):
@@ -83,3 +85,28 @@ def test_gpu_is_the_local_ranks_or_else_the_one_that_the_script_chose(environmen
         mock.patch.multiple("torch.cuda", set_device=mock.DEFAULT, **cuda),
     ):
         assert str(bootstrap.select_device()) == f"cuda:{chosen}"
+
+
+def test_rank_that_dies_while_the_others_wait_for_their_devices_is_named(three):
+    def run(rank):
+        world = start(Weights(w=1), {})._model().world
+        after_task(mock.patch("zerofit.comm.link._PROBE_SECONDS", 0.05))
+        ends = time.monotonic() + 0.3
+        world.link.wait_for_device(lambda: time.monotonic() > ends, "a long wait among living ranks")
+        world.sequencer.meet("a test")
+        if rank == 1:
+            os._exit(1)
+        world.link.wait_for_device(lambda: False, "a collective")
+
+    first, _, last = three.attempt(run)
+    assert all("could not finish a collective. Rank 1 is gone" in each.message for each in (first, last))
+
+
+def test_rank_that_dies_inside_the_steps_collective_is_named(two):
+    def run(rank):
+        engine = start_case(Case(), 3, rank, BOTH_KINDS[0])
+        if rank == 1:
+            after_task(mock.patch.object(Transport, "all_reduce", lambda *_: time.sleep(0.2) or os._exit(1)))
+        train_engine(engine, Case())
+
+    assert "could not finish adding up the gradient norm. Rank 1 is gone" in two.attempt(run)[0].message

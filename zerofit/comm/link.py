@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, NoReturn
 
@@ -21,6 +21,7 @@ Transfers = Sequence[tuple[int, Tensor]]
 Pending = list[tuple[int | None, Any]]
 
 _ROLL_CALL_SECONDS = 2.0
+_PROBE_SECONDS, _POLL_SECONDS = 1.0, 2e-5
 _NEVER_SENT = 1 << 20
 
 
@@ -89,6 +90,23 @@ class Link:
             peer, work = pending.pop(0)
             with self.blaming(peer, activity):
                 work.wait(self.timeout)
+
+    def wait_for_device(self, is_done: Callable[[], bool], activity: str) -> None:
+        """NCCL's kernels wait for a dead rank without a word, so this watches the connection to the next rank. If
+        that breaks, this rank hangs up, and so the news goes round the ring."""
+        neighbour, next_probe = (self.rank + 1) % self.size, time.monotonic() + _PROBE_SECONDS
+        loss: RuntimeError | None = None
+        while not is_done():
+            time.sleep(_POLL_SECONDS)
+            if time.monotonic() < next_probe:
+                continue
+            if loss:  # only now, since the neighbour may have finished a moment before this rank, and left
+                self._fail(neighbour, activity, loss)
+            next_probe = time.monotonic() + _PROBE_SECONDS
+            try:
+                self.group.recv([torch.empty(1, device="cpu")], neighbour, _NEVER_SENT)
+            except RuntimeError as error:
+                loss = error
 
     @contextlib.contextmanager
     def blaming(self, peer: int | None, activity: str) -> Iterator[None]:

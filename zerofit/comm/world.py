@@ -92,6 +92,13 @@ class World:
             self.sequencer.meet("zerofit.initialize()")  # as in __init__, no rank may still be connecting
         return self._meshes[shape]
 
+    def add_up(self, values: torch.Tensor, activity: str) -> list[float]:
+        """Call it on every rank. The sums over all ranks, for which the host waits for the device."""
+        self.transport.all_reduce(values, activity)
+        if self.device.type == "cuda" and self.size > 1:
+            self.link.wait_for_device(torch.cuda.current_stream(self.device).record_event().query, activity)
+        return values.tolist()
+
     def count_neighbours(self) -> tuple[int, bool]:
         """Call it on every rank. The ranks on this host, and whether every host has as many."""
         place = find_place()

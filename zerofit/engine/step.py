@@ -42,8 +42,8 @@ class OptimizerStep:
         selection = model.finish_gradients(self._updater)
         try:
             sums = torch.stack([self._updater.local_sum_squares(selection, model.world.device), *weighting])
-            model.world.transport.all_reduce(sums, "adding up the gradient norm")
-            squares, weight, loss = sums.tolist()  # the only time in a step that the host waits for the device
+            # The only time in a step that the host waits for the device.
+            squares, weight, loss = model.world.add_up(sums, "adding up the gradient norm")
             # A total is the sum over one group of ranks, and a tensor-parallel group weighs the same batch many times.
             divisor = (weight or 1) / (model.mesh.shape.replicate * model.mesh.shape.tensor)
             unscale = 1 / (self.scaler.scale * divisor)
