@@ -19,6 +19,8 @@ from tests.support.parity import (
 )
 from tests.support.ranks import DEVICE, Raised, after_task
 from tests.support.transports import TRANSPORTS, LateTransport
+from tests.training import kit
+from zerofit.training import Callback
 
 simulated = pytest.mark.skipif(DEVICE != "cpu", reason="uses the doubles of the CPU")
 CASE = Case(TiedLanguageModel, next_token_loss, adamw, accumulation=2, clip=0.25)
@@ -85,3 +87,15 @@ def test_host_waits_for_the_device_once_in_a_step(two, stage, precision):
         return in_passes, reads.count + tolist.call_count
 
     assert two.run(run) == [(0, 1)] * 2
+
+
+def test_fit_reads_no_tensor_beside_the_steps_sums(two):
+    def run(_rank):
+        engine, dataset = kit.engine_for(), kit.data()
+        kit.fit(engine, dataset, steps=1)
+        after_task(mock.patch("tests.support.transports._same_bits", lambda *_: True))
+        with HostReads([state["step"] for state in engine.optimizer.state.values()]) as reads:
+            kit.fit(engine, dataset, steps=3, callbacks=[Callback()])
+        return reads.count
+
+    assert two.run(run) == [1] * 2  # the loader's seed, which is on the host

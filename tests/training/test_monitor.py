@@ -1,4 +1,5 @@
 import csv
+import importlib.util
 import io
 import json
 import os
@@ -75,6 +76,8 @@ def test_files_hold_the_true_loss_and_norm_and_the_evaluations(two, tmp_path):
 
 
 def test_weights_and_biases_gets_every_record_even_without_destroy(tmp_path):
+    if not importlib.util.find_spec("wandb"):
+        pytest.skip("needs wandb")
     code = """if 1:
         import torch, zerofit
         config = {"optimizer": {"type": "SGD"}, "monitor": {"every_steps": 1}}
@@ -210,3 +213,18 @@ def test_the_trace_has_the_chosen_steps_with_labelled_phases(two, tmp_path):
     ]
     assert (path.name, names.count("zerofit::update"), names.count("zerofit::forward")) == ("steps2-3.rank0.json", 2, 6)
     assert "zerofit::communication" in names and "zerofit::backward" in names
+
+
+def test_grouped_query_attention_costs_as_much_as_a_key_for_each_head(one):
+    def count(_rank):
+        engine = engine_for()
+        counter = flops.FlopCount(engine)
+        query, key = (torch.ones(2, heads, 8, 16, dtype=torch.bfloat16, requires_grad=True) for heads in (4, 2))
+        with counter._watch("forward"):
+            attended = torch.nn.functional.scaled_dot_product_attention(query, key, key, enable_gqa=True)
+        with counter._watch("backward"):
+            attended.sum().backward()
+        return dict(counter.by_phase)
+
+    product = 2 * (2 * 4) * 8 * 8 * 16
+    assert one.run(count) == [{"forward": 2 * product, "backward": 5 * product}]

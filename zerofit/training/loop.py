@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-import torch
 from torch.utils.data import IterableDataset
 
 from zerofit.engine import Engine
@@ -125,8 +124,8 @@ class _Loop:
         self._agree_on_stopping()
 
     def _agree_on_stopping(self) -> None:
-        if self._callbacks:
-            self._run.is_stopping = bool(self._engine.sum_over_ranks(torch.tensor(int(self._run.is_stopping))))
+        if self._callbacks:  # a plain value stays on the host, where reading a tensor would wait for the update
+            self._run.is_stopping = any(self._engine.gather_from_ranks(bool(self._run.is_stopping)))
 
     def _is_over(self) -> bool:
         run = self._run

@@ -37,12 +37,20 @@ def peak_tflops(config: Config, device: torch.device) -> float | None:
     return next((peak for pattern, peak in _PEAKS.items() if in_16_bits and re.search(rf"\b{pattern}\b", name)), None)
 
 
+def _attention_flops(formula: Any, query_at: int, *args: Any, **kwargs: Any) -> int:
+    """torch 2.11's formulas refuse grouped-query attention. It costs as much as with a key for each query head."""
+    query, key, value = args[query_at : query_at + 3]
+    shapes = (torch.Size([*query.shape[:-2], *each.shape[-2:]]) for each in (key, value))
+    return int(formula(*args[:query_at], query, *shapes, *args[query_at + 3 :], **kwargs))
+
+
 def _formula(operation: Any) -> Any:
-    """torch has none for the CPU's attention, which takes the same tensors as the GPU's."""
     name = getattr(operation, "__name__", "").partition(".")[0]
-    if name.startswith("_scaled_dot_product_flash_attention_for_cpu"):
-        return flop_registry[getattr(torch.ops.aten, name.replace("_for_cpu", ""))]
-    return flop_registry.get(getattr(operation, "overloadpacket", operation))
+    if not re.match("_scaled_dot_product_.*attention", name):
+        return flop_registry.get(getattr(operation, "overloadpacket", operation))
+    # torch has none for the CPU's attention, which takes the same tensors as the GPU's.
+    formula = flop_registry.get(getattr(torch.ops.aten, name.replace("_for_cpu", "")))
+    return formula and functools.partial(_attention_flops, formula, int(name.endswith("backward")))
 
 
 class FlopCount(torch_internals.TorchDispatchMode):
