@@ -132,6 +132,7 @@ class CudaDevice(Device):
     def allocate_host(self, size: int, dtype: torch.dtype, *, pinned: bool) -> Tensor:
         tensor, owner = _mapped(size, dtype, forks=not pinned)
         if pinned:  # by hand, because torch's pinned allocator rounds sizes up to a power of two
+            tensor.zero_()  # all threads take the page faults, where the driver would take them on one
             runtime = torch.cuda.cudart()
             torch.cuda.check_error(int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)))
             weakref.finalize(owner, runtime.cudaHostUnregister, tensor.data_ptr()).atexit = False

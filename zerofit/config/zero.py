@@ -55,7 +55,9 @@ class ZeroConfig(Section):
     )
     offload_param: OffloadConfig = Field(OffloadConfig(), description="At stage 3, where the weights' shards live.")
     cpu_offload: bool = Field(False, description='The older way to say `"offload_optimizer": {"device": "cpu"}`.')
-    update_chunk_size: Count = Field(1 << 22, description="Elements of offloaded or bf16 state updated at a time.")
+    update_chunk_size: Count | None = Field(
+        None, description="Elements of offloaded or bf16 state updated at a time: 2^25 with a GPU, else 2^22."
+    )
 
     gather_16bit_weights_on_model_save: bool = Field(
         False,

@@ -17,6 +17,9 @@ from zerofit.zero.split import Split
 from zerofit.zero.update import Reaches
 from zerofit.zero.whole_update import bytes_for_owning
 
+# Python spends about 0.5 ms on each chunk of an update. A GPU, or its host's many cores, need long ones to hide it.
+_CPU_CHUNK, _GPU_CHUNK = 1 << 22, 1 << 25
+
 
 @dataclass(frozen=True)
 class Sizing:
@@ -56,7 +59,7 @@ class Sizing:
             state_tier=state_tier,
             weights_tier=weights_tier,
             update_tier="host" if state_tier != "device" and self.has_host_tier else "device",
-            chunk_size=zero.update_chunk_size,
+            chunk_size=zero.update_chunk_size or (_GPU_CHUNK if self.has_host_tier else _CPU_CHUNK),
             bf16_moments=config.bf16.bf16_optimizer_states,
             compute_dtype=compute_dtype(config),
             fp32_parameters=config.data_types.fp32_parameters,
