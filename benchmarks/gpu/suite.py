@@ -6,7 +6,6 @@ import os
 import tempfile
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -90,12 +89,8 @@ def _suite(check: Check) -> None:
 
 
 def run(check: Check) -> None:
-    """All at once, since each spends most of its time on the host."""
-    jobs = {
-        "doctor": lambda: _zerofit(check, "zerofit doctor", "doctor", lines=30),
-        "demo": lambda: _demo(check),
-        "autotuner": lambda: _autotune(check),
-        "suite": lambda: _suite(check),
-    }
-    with ThreadPoolExecutor(len(jobs)) as threads:
-        list(threads.map(check.attempt, jobs, jobs.values()))
+    """One after the other, since the autotuner measures the whole GPU. The suite takes the time that is left."""
+    check.attempt("doctor", lambda: _zerofit(check, "zerofit doctor", "doctor", lines=30))
+    check.attempt("demo", lambda: _demo(check))
+    check.attempt("autotuner", lambda: _autotune(check))
+    check.attempt("suite", lambda: _suite(check))
