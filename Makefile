@@ -2,18 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test pytest test-gpu lint bench bench-autotune bench-methods bench-mesh compare-deepspeed docs
+.PHONY: demo test test-all pytest test-gpu lint bench bench-autotune bench-methods bench-mesh compare-deepspeed docs
 
 # Two ranks, unless the host has exactly one GPU.
 DEMO_RANKS = $(if $(filter 1,$(shell $(BIN)/python -c 'import torch; print(torch.cuda.device_count())')),1,2)
 demo: .venv/core
 	$(BIN)/zerofit launch --num-procs $(DEMO_RANKS) examples/pretrain_gpt.py
 
-# TEST holds flags for pytest. With TEST=--whole-matrix, every case runs at every stage on both transports.
+# TEST holds flags for pytest.
 test: lint pytest
 
+test-all: override TEST += --whole-matrix
+test-all: test
+
 pytest: .venv/dev
-	$(BIN)/python -m compileall -q zerofit
+	$(BIN)/python -m compileall -q zerofit tests
 	$(BIN)/pytest -q --numprocesses 2 --dist worksteal $(TEST)
 
 test-gpu: .venv/dev

@@ -29,6 +29,7 @@ def main() -> int:
     sys.path.insert(0, str(ROOT))
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     os.environ["PATH"] = f"{Path(sys.executable).parent}:{os.environ['PATH']}"  # DeepSpeed looks for ninja there
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that an import cannot start CUDA in a process that forks
     if options.rehearse:
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
     from gpu.check import Check

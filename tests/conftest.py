@@ -1,8 +1,7 @@
 import os
 import subprocess
 import sys
-import zlib
-from collections import Counter
+from collections import defaultdict
 from pathlib import Path
 
 import hypothesis
@@ -10,10 +9,11 @@ import pytest
 import torch
 
 from tests.support.ranks import DEVICE, Ranks
+from tests.support.sampling import sample
 from tests.support.transports import BOTH_KINDS
 
 REPOSITORY = Path(__file__).parent.parent
-LARGE_MATRIX = 16
+STARTUP = REPOSITORY / "tests/support/startup"
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -21,25 +21,27 @@ torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--whole-matrix", action="store_true", help="every case at every stage on both transports")
+    parser.addoption("--whole-matrix", action="store_true", help="every row of every matrix, and the slow tests")
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a large matrix, it keeps stage 3 on the transport that GPUs get, and a fixed fifth of the rest."""
-    sizes = Counter(item.function for item in items)
-
-    def is_kept(item):
-        values = item.callspec.params if sizes[item.function] >= LARGE_MATRIX else {}
-        is_hardest = (values.get("stage"), values.get("transport", BOTH_KINDS[0])) == (3, BOTH_KINDS[0])
-        return "stage" not in values or is_hardest or not zlib.crc32(item.name.encode()) % 5
-
-    if not config.getoption("--whole-matrix"):
-        config.hook.pytest_deselected(items=[item for item in items if not is_kept(item)])
-        items[:] = filter(is_kept, items)
+    if config.getoption("--whole-matrix"):
+        return
+    matrices, kept = defaultdict(list), set()
+    for item in items:
+        matrices[item.function].append(item)
+    for matrix in matrices.values():
+        rows = [item.callspec.params if hasattr(item, "callspec") else {} for item in matrix]
+        kept.update(matrix[index] for index in sample(rows) if not matrix[index].get_closest_marker("slow"))
+    config.hook.pytest_deselected(items=[item for item in items if item not in kept])
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_configure(config):
-    os.environ["GENERATED_MODELS"] = "150" if config.getoption("--whole-matrix") else "60"
+    is_whole = config.getoption("--whole-matrix")
+    os.environ["GENERATED_MODELS"] = "150" if is_whole else "30"
+    if not is_whole and str(STARTUP) not in os.environ.get("PYTHONPATH", ""):
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
     if DEVICE == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

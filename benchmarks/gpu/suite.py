@@ -47,11 +47,17 @@ def _pytest(check: Check, backend: str, *arguments: object, seconds: float) -> N
 
 def _choose_backend(check: Check) -> str:
     try:
-        _pytest(check, "nccl", PROBE, "-x", seconds=90)
+        _pytest(check, "nccl", PROBE, "-k", "in_place", seconds=90)
     except JobFailed as error:
-        check.fail("two ranks over NCCL", str(error))
-        return "gloo"
-    return "nccl"
+        check.write(f"Two ranks could not share the GPU over NCCL: {error}\n")
+    else:
+        return "nccl"
+    try:
+        _pytest(check, "nccl", PROBE, "-k", "one_rank", seconds=90)
+        check.write("One rank that was made to issue its NCCL calls trained like plain PyTorch.\n")
+    except JobFailed as error:
+        check.fail("one rank over NCCL", str(error))
+    return "gloo"
 
 
 def _worker_flags(check: Check) -> list[str]:

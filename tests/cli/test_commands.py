@@ -58,7 +58,8 @@ def test_command_line_and_config_do_not_import_torch():
 
 def test_doctor_reports_the_state_of_the_ops(capsys, monkeypatch):
     assert main(["doctor"]) == 0
-    assert "ready (cpu-" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "ready (cpu-" in said and "ready (cuda-sm_90, built by NVRTC" in said
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert main(["doctor"]) == 0
     assert "falls back to PyTorch. CXX is 'no-such-compiler'" in capsys.readouterr().out

@@ -25,7 +25,7 @@ GPU_BACKEND = os.environ.get("ZEROFIT_TEST_BACKEND", "nccl")
 DEADLINE_SECONDS = 120
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch", "torch._dynamo", "torch.distributed.tensor", "zerofit.api", "pytest"])
+_context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "zerofit.api", "pytest"])
 _cleanups = contextlib.ExitStack()
 
 

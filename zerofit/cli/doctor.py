@@ -63,10 +63,14 @@ def _compilers() -> Iterator[Row]:
 def _cuda_kernels() -> str:
     import torch
 
+    from zerofit.ops import nvrtc
     from zerofit.ops.kernels import load_kernels
-    from zerofit.ops.nvrtc import find_nvrtc
+    from zerofit.ops.toolchain import cuda_recipe
 
-    return f"{load_kernels(torch.device('cuda')).name}, built by {find_nvrtc().version}"
+    if torch.cuda.is_available():
+        return f"{load_kernels(torch.device('cuda')).name}, built by {nvrtc.find_nvrtc().version}"
+    nvrtc.find_or_build(hopper := cuda_recipe(9, 0))
+    return f"{hopper.name}, built by {nvrtc.find_nvrtc().version}, with no GPU to run on"
 
 
 def _ops() -> Iterator[Row]:
@@ -78,10 +82,12 @@ def _ops() -> Iterator[Row]:
     from zerofit.ops.toolchain import OpUnavailable
 
     yield "cache", str(cache_directory())
-    loaders = {"cpu kernels": lambda: load_kernels(torch.device("cpu")).name}
-    if torch.cuda.is_available():
-        loaders["cuda kernels"] = _cuda_kernels
-    for name, load in {**loaders, "disk I/O": lambda: CompiledQueue(1, 4096).close() or "io"}.items():  # type: ignore[func-returns-value]
+    loaders = {
+        "cpu kernels": lambda: load_kernels(torch.device("cpu")).name,
+        "cuda kernels": _cuda_kernels,
+        "disk I/O": lambda: CompiledQueue(1, 4096).close() or "io",  # type: ignore[func-returns-value]
+    }
+    for name, load in loaders.items():
         start = time.perf_counter()
         try:
             yield name, f"ready ({load()}, {time.perf_counter() - start:.1f} s to build or load)"
