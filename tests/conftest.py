@@ -27,28 +27,33 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--whole-matrix"):
         return
-    matrices, kept = defaultdict(list), set()
+    files, kept = defaultdict(list), set()
     for item in items:
-        matrices[item.function].append(item)
-    for matrix in matrices.values():
-        rows = [item.callspec.params if hasattr(item, "callspec") else {} for item in matrix]
-        kept.update(matrix[index] for index in sample(rows) if not matrix[index].get_closest_marker("slow"))
+        if not item.get_closest_marker("slow"):
+            files[item.path].append(item)
+    for file in files.values():
+        rows = [(item.originalname, item.callspec.params if hasattr(item, "callspec") else {}) for item in file]
+        kept.update(file[index] for index in sample(rows))
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
 
 
 def pytest_configure(config):
     is_whole = config.getoption("--whole-matrix")
-    os.environ["GENERATED_MODELS"] = "150" if is_whole else "30"
+    os.environ["GENERATED_MODELS"] = "150" if is_whole else "20"
     if not is_whole and str(STARTUP) not in os.environ.get("PYTHONPATH", ""):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
     if DEVICE == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    else:
+        os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that an import cannot start CUDA in a fork server
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_op_cache(tmp_path_factory):
-    os.environ["ZEROFIT_CACHE"] = str(tmp_path_factory.mktemp("ops"))
+    """One for all workers of a run."""
+    folder = tmp_path_factory.getbasetemp()
+    os.environ["ZEROFIT_CACHE"] = str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "ops")
 
 
 @pytest.fixture(scope="session")
@@ -81,6 +86,12 @@ def two(ranks_of):
 @pytest.fixture
 def three(ranks_of):
     return ranks_of(3)
+
+
+@pytest.fixture
+def several(ranks_of, pytestconfig):
+    """For tests in which all ranks do the same. A third rank doubles their cost."""
+    return ranks_of(3 if pytestconfig.getoption("--whole-matrix") else 2)
 
 
 @pytest.fixture

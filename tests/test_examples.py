@@ -9,6 +9,7 @@ import zerofit
 from tests.conftest import REPOSITORY
 
 
+@pytest.mark.slow
 def test_pretraining_learns_a_text_file(tmp_path, zerofit_command):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 200)
     script = REPOSITORY / "examples/pretrain_gpt.py"
@@ -60,6 +61,7 @@ def test_the_gpt_recipe_learns_with_all_its_methods(two, tmp_path):
     assert float(re.search(r"evaluation: loss (\S+)", printed)[1]) < 4
 
 
+@pytest.mark.slow
 def test_the_lottery_recipe_reads_digits_with_a_quarter_of_its_weights(two, tmp_path):
     printed = run_recipe(two, "recipe_lottery.py", "--rounds", 2, "--epochs", 3, "--checkpoints", tmp_path)
     assert float(re.search(r"25.0% of the weights: accuracy (\S+)%", printed)[1]) > 80

@@ -1,13 +1,32 @@
 import itertools
 
-from tests.support.sampling import HARDEST, sample
+from tests.support.sampling import sample
+from tests.support.transports import BOTH_KINDS
+
+OPTIONS = {"stage": range(4), "transport": [BOTH_KINDS[0], "other"], "ranks": range(3), "half": range(2)}
+
+
+def matrix(test, **parameters):
+    return [(test, dict(zip(parameters, row, strict=True))) for row in itertools.product(*parameters.values())]
+
+
+def kept_of(rows):
+    return [rows[index] for index in sample(rows)]
 
 
 def test_every_pair_of_options_meets_and_every_case_runs_in_the_hardest_setting():
-    options = {"stage": range(4), "transport": [HARDEST["transport"], "other"], "ranks": range(3), "half": range(2)}
-    rows = [dict(zip(["case", *options], row, strict=True)) for row in itertools.product(range(20), *options.values())]
-    kept = [rows[index] for index in sample(rows)]
+    kept = [row for _, row in kept_of(matrix("a", case=range(20), **OPTIONS))]
     assert len(kept) < 40
-    assert {row["case"] for row in kept if HARDEST.items() <= row.items()} == set(range(20))
-    for a, b in itertools.combinations(options, 2):
-        assert {(row[a], row[b]) for row in kept} == set(itertools.product(options[a], options[b]))
+    assert {row["case"] for row in kept if (row["stage"], row["transport"]) == (3, BOTH_KINDS[0])} == set(range(20))
+    for a, b in itertools.combinations(OPTIONS, 2):
+        assert {(row[a], row[b]) for row in kept} == set(itertools.product(OPTIONS[a], OPTIONS[b]))
+
+
+def test_the_tests_of_a_file_share_the_stages_and_each_runs_at_two():
+    kept = kept_of([row for test in "abc" for row in matrix(test, stage=range(4))])
+    assert sorted(test for test, _ in kept) == [*"aabbcc"] and {row["stage"] for _, row in kept} == {0, 1, 2, 3}
+    assert {test for test, row in kept if row["stage"] == 3} == {*"abc"}
+
+
+def test_a_matrix_without_stage_or_transport_runs_whole():
+    assert len(kept_of(matrix("a", x=range(3), y=range(3), z=range(3)) + matrix("b"))) == 28

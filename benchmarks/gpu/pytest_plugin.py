@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-_POOLS = {"one": 1, "two": 2, "three": 3, "four": 4}
+_POOLS = {"one": 1, "two": 2, "several": 2, "three": 3, "four": 4}
 
 
 def _record(**entry: Any) -> None:

@@ -31,7 +31,7 @@ def forked_launches(monkeypatch, tmp_path):
             sys.argv = [job.script, *job.arguments]
             runpy.run_path(job.script, run_name="__main__")
 
-        ranks = Ranks(2)
+        ranks = Ranks(2, bare=True)
         raised = [each for each in ranks.attempt(run) if isinstance(each, Raised) and each.type != "Died"]
         ranks.close()
         sink("stdout", output.read_bytes() + "".join(each.traceback for each in raised[:1]).encode())

@@ -37,7 +37,12 @@ def row_of(answer, stage, state="none", weights="none", micro_batch=1, recomputa
 
 @pytest.mark.parametrize(
     ("stage", "state", "weights"),
-    [*((stage, "none", "none") for stage in range(4)), (2, "cpu", "none"), (3, "cpu", "cpu"), (3, "nvme", "nvme")],
+    [
+        *((stage, "none", "none") for stage in range(4)),
+        pytest.param(2, "cpu", "none", marks=pytest.mark.slow),
+        pytest.param(3, "cpu", "cpu", marks=pytest.mark.slow),
+        (3, "nvme", "nvme"),
+    ],
 )
 def test_bytes_and_traffic_are_those_of_a_real_step(two, plan, tmp_path, stage, state, weights):
     (tmp_path / "ds.json").write_text(json.dumps(SETTINGS))

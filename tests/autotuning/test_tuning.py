@@ -46,6 +46,7 @@ TAKES_A_FLAG = LOOP.format(size="options.batch")
 TWO_SIZES = ["--fix=micro_batch=8", "--fix=stage", "--fix=recomputation", "--fix=shared_memory"]
 
 
+@pytest.mark.slow
 def test_real_launches_tune_and_then_train_with_the_winner(script, autotune):
     path = script(
         SETUP,

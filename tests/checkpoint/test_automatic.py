@@ -15,6 +15,7 @@ from torch import nn
 from tests.support.models import Block, Stack
 from tests.support.parity import assert_same_bits, train_engine
 from tests.support.ranks import after_task, start
+from tests.support.sampling import slow
 from tests.support.saved_runs import SCHEDULE, SMALL, collect_warnings, flip_byte, refusal, shards, started, state_of
 from zerofit.cli.main import main
 
@@ -143,7 +144,7 @@ for x in engine.dataloader(torch.ones(10**6, 3), batch_size=1, num_workers=1):
 """
 
 
-@pytest.mark.parametrize("target", ["the launcher", "a rank with its loader's workers"])
+@pytest.mark.parametrize("target", ["the launcher", *slow("a rank with its loader's workers")])
 def test_sigterm_leaves_a_checkpoint(tmp_path, target):
     (tmp_path / "train.py").write_text(ENDLESS)
     command = [sys.executable, "-m", "zerofit", "launch", "-n", "2", tmp_path / "train.py", tmp_path / "run"]
@@ -155,6 +156,7 @@ def test_sigterm_leaves_a_checkpoint(tmp_path, target):
     assert main(["checkpoint", "verify", str(tmp_path / "run")]) == 0
 
 
+@pytest.mark.slow
 def test_a_save_in_the_background_outlasts_the_script_and_its_process_group(tmp_path, zerofit_command):
     (tmp_path / "train.py").write_text(
         "import os, sys, time, torch, zerofit\n"

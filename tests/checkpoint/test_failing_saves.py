@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from tests.support.parity import assert_same_bits, train_engine
+from tests.support.sampling import slow
 from tests.support.saved_runs import SMALL, refusal, shards, started, state_of, trained
 from tests.zero.test_offload import start_offloaded
 from zerofit import CheckpointError
@@ -50,7 +51,7 @@ def loaded_state(probe, folder):
 
 
 @pytest.mark.parametrize("background", [False, True], ids=["foreground", "background"])
-@pytest.mark.parametrize("tag", [None, "again"], ids=["a new tag", "the same tag"])
+@pytest.mark.parametrize("tag", [*slow(None), "again"], ids=["a new tag", "the same tag"])
 def test_a_failure_at_every_write_sync_and_rename(two, tmp_path, tag, background):
     def run(rank):
         engine, probe, failed_in = trained(rank, TINY), started(rank, TINY, stage=1), set()

@@ -25,6 +25,6 @@ def _install(rank):
 def aliased(private_op_cache):
     """The pool of this size in whose processes `import deepspeed` gives zerofit."""
     pools = {}
-    yield lambda size: pools.setdefault(size, Ranks(size, _install))
+    yield lambda size: pools.setdefault(size, Ranks(size, _install, bare=True))
     for pool in pools.values():
         pool.close()

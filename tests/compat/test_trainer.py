@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 from tests.support.parity import assert_same_weights
 from tests.support.ranks import DEVICE
+from tests.support.sampling import slow
 from tests.zero.test_transformers import llama
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -101,9 +102,10 @@ CASES = {
         {"lora": True, "gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
     ),
 }
+QUICK_CASES = ["stage 2, offload", "stage 3", "stage 3, LoRA, reentrant checkpointing"]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [*QUICK_CASES, *slow(*(case for case in CASES if case not in QUICK_CASES))])
 def test_trainer_trains_and_resumes_on_another_world_size_as_one_process_does(aliased, base, tmp_path, case):
     settings, options = CASES[case]
     expected = run(base, tmp_path / "plain", **options)
@@ -115,7 +117,7 @@ def test_trainer_trains_and_resumes_on_another_world_size_as_one_process_does(al
     assert_same_weights(resumed, expected)
 
 
-@pytest.mark.parametrize("case", ["stage 1", "stage 3", "stage 3, LoRA, reentrant checkpointing"])
+@pytest.mark.parametrize("case", ["stage 3", *slow("stage 1", "stage 3, LoRA, reentrant checkpointing")])
 def test_trainer_loads_the_best_model_at_the_end(aliased, base, tmp_path, case):
     settings, options = CASES[case]
     options = options | {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}

@@ -1,6 +1,8 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.autotuning.conftest import autotune, forked_launches, recorded_trials  # noqa: F401
 from tests.launcher.conftest import script  # noqa: F401
 
@@ -19,6 +21,7 @@ FLAGS = """--deepspeed ds.json --output_dir out --use_cpu --save_steps 1 --per_d
     --gradient_accumulation_steps 8""".split()
 
 
+@pytest.mark.slow
 def test_trials_get_trainers_flags_and_leave_no_checkpoint(script, autotune, forked_launches):  # noqa: F811
     path = script(SCRIPT)
     tuning = {"start_profile_step": 1, "end_profile_step": 4, "tuner_num_trials": 2}

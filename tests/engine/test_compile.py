@@ -13,6 +13,7 @@ CASE = Case(TiedLanguageModel, next_token_loss, accumulation=2)
 
 
 @pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.slow
 def test_blocks_compiled_by_inductor_match_plain_pytorch_in_one_graph(two, stage):
     def run(rank):
         torch.compiler.reset()

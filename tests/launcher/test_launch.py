@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tests.support.hosts import wait_until
+from tests.support.sampling import slow
 from zerofit.launcher.resources import share_cores
 
 TRAIN = """
@@ -64,6 +65,7 @@ def test_trains_under_launch_and_listens_on_loopback_only(script, zerofit_comman
     ]
 
 
+@pytest.mark.slow
 def test_same_script_runs_under_plain_python_and_torchrun(script):
     path = script(TRAIN, SHOW_WEIGHT)
     assert subprocess.check_output([sys.executable, path], text=True) == "weight -2.0\n"
@@ -92,11 +94,12 @@ def test_arguments_and_variables_arrive_unchanged(script, zerofit_command):
             "Rank 1 on localhost exited with code 1. ValueError: bad batch",
             "Rank 1 stopped after this error: ValueError: bad batch",
         ),
-        (
+        pytest.param(
             "import os; os.kill(os.getpid(), 9)",
             137,
             "Rank 1 on localhost was ended by signal 9 (Killed). The likely cause is that the host ran out of memory.",
             "Rank 1 is gone",
+            marks=pytest.mark.slow,
         ),
     ],
 )
@@ -108,7 +111,7 @@ def test_first_real_cause_is_reported(script, zerofit_command, tmp_path, fault, 
 
 
 @pytest.mark.parametrize(
-    "end", ["workers finish", "a worker raises", "launcher is killed", "agent is killed", "ctrl-c"]
+    "end", ["workers finish", *slow("a worker raises"), "launcher is killed", "agent is killed", "ctrl-c"]
 )
 def test_no_process_outlives_the_job(script, tmp_path, end):
     last = {"workers finish": "", "a worker raises": "assert rank == '0'; time.sleep(300)"}.get(end, "time.sleep(300)")

@@ -17,6 +17,7 @@ from tests.autotuning.test_tuning import FOLLOWS, SETUP, START
 from tests.launcher.test_launch import LINGER_WITH_A_CHILD, ODD_WORDS, SHOW_WEIGHT, TRAIN
 from tests.support.hosts import ADDRESSES, OTHER_PORT, Hosts, wait_until, why_not_here
 from tests.support.parity import assert_same_bits, assert_same_weights
+from tests.support.sampling import slow
 
 pytestmark = pytest.mark.skipif(bool(why_not_here()), reason=why_not_here() or "")
 
@@ -64,6 +65,7 @@ torch.save(engine.full_state_dict(), f"{sys.argv[1]}{engine.rank}.pt")
 """
 
 
+@pytest.mark.slow
 def test_two_hosts_match_plain_pytorch_and_a_restart_after_a_kill_changes_no_bit(hosts, script):
     path, plain = script(MODEL, RESUMABLE), {}
     exec(MODEL, plain)
@@ -121,7 +123,7 @@ def lingering(hosts, script, tmp_path, *flags):
             launcher.kill()
 
 
-@pytest.mark.parametrize("victim", ["worker", "agent", "ssh", "launcher"])
+@pytest.mark.parametrize("victim", [*slow("worker", "agent", "ssh"), "launcher"])
 def test_a_kill_leaves_no_process_on_any_host_after_ten_seconds(hosts, script, tmp_path, victim):
     with lingering(hosts, script, tmp_path) as launcher:
         pids = {
@@ -137,6 +139,7 @@ def test_a_kill_leaves_no_process_on_any_host_after_ten_seconds(hosts, script, t
         assert launcher.wait() and (victim == "launcher" or "beta" in launcher.stderr.read().splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_a_cut_link_ends_the_job_on_both_sides(hosts, script, tmp_path):
     with lingering(hosts, script, tmp_path, "--host-timeout", 4) as launcher, hosts.cut_off("beta"):
         cut = time.monotonic()
@@ -176,6 +179,7 @@ def test_a_meeting_point_that_a_host_cannot_reach_is_named(hosts, script):
     assert ran.returncode == 1 and "beta cannot reach the first host at 127.0.0.2" in ran.stderr
 
 
+@pytest.mark.slow
 def test_without_ssh_each_host_runs_its_own_launcher(hosts, script):
     flags = "--no_ssh", "--num_nodes", 2, "--master_addr", ADDRESSES["alpha"]
     path = script(TRAIN, SHOW_WEIGHT)
@@ -201,6 +205,7 @@ def test_slurm_gives_the_hosts_and_starts_the_agents(hosts, script, tmp_path):
     assert sorted(ran.stdout.splitlines()) == ["[0] 10.99.0.3 10.99.0.3", "[1] 10.99.0.2 10.99.0.3"], ran.stderr
 
 
+@pytest.mark.slow
 def test_autotuner_launches_its_trials_on_the_hostfile(hosts, script, tmp_path):
     path = script(SETUP, "config['train_batch_size'], tuning['tuner_num_trials'] = 6, 1", START, FOLLOWS)
     command = ["autotune" if word == "launch" else word for word in hosts.launch("-H", "hosts", path)]

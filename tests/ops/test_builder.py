@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.support.sampling import slow
 from zerofit.ops import builder
 from zerofit.ops.kernels import CpuKernels, load_kernels
 from zerofit.ops.toolchain import OpUnavailable, cpu_recipe, find_cxx, instruction_sets
@@ -94,6 +95,7 @@ def test_cache_key_follows_source_compiler_and_flags(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif("avx512" not in instruction_sets() or not shutil.which("objdump"), reason="needs x86 and objdump")
+@pytest.mark.slow
 def test_hosts_with_different_cpus_share_a_cache(monkeypatch):
     def registers(capability):
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
@@ -109,7 +111,7 @@ def test_hosts_with_different_cpus_share_a_cache(monkeypatch):
     assert registers("DEFAULT") == {"xmm"}
 
 
-@pytest.mark.parametrize("fault", ["no compiler", "cache cannot be written", "compiler fails"])
+@pytest.mark.parametrize("fault", ["no compiler", *slow("cache cannot be written", "compiler fails")])
 def test_training_falls_back_to_pytorch_and_says_so_once(cache, compiler, tmp_path, monkeypatch, fault):
     if fault == "no compiler":
         monkeypatch.delenv("CXX", raising=False)

@@ -58,19 +58,19 @@ def test_config_optimizer_matches_plain_pytorch(two, name, ops):
 
 @pytest.mark.parametrize("stage", [0, 3])
 @pytest.mark.parametrize("name", ["Adadelta", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop", "Adafactor"])
-def test_users_own_optimizer_matches_plain_pytorch(three, stage, name):
+def test_users_own_optimizer_matches_plain_pytorch(several, stage, name):
     options = {"eps": 1e-4} if name in ("Adamax", "NAdam", "RMSprop") else {}
-    assert_matches(three, Case(optimizer=partial(getattr(optim, name), lr=0.01, **options)), stage, TRANSPORTS[0])
+    assert_matches(several, Case(optimizer=partial(getattr(optim, name), lr=0.01, **options)), stage, TRANSPORTS[0])
 
 
 @every_stage
-def test_groups_keep_their_own_options_and_one_may_be_empty(three, transport, stage):
+def test_groups_keep_their_own_options_and_one_may_be_empty(several, transport, stage):
     def grouped(parameters):
         matrices, vectors = ([p for p in parameters if (p.dim() > 1) == wanted] for wanted in (True, False))
         groups = [{"params": matrices}, {"params": []}, {"params": vectors, "lr": 0.2, "weight_decay": 0}]
         return optim.SGD(groups, lr=0.05, weight_decay=0.3)
 
-    assert_matches(three, Case(optimizer=grouped), stage, transport)
+    assert_matches(several, Case(optimizer=grouped), stage, transport)
 
 
 @every_stage

@@ -133,18 +133,18 @@ class LayerwiseSGD(optim.Optimizer):
     [(optim.Adafactor, Reach.TENSOR), (LayerwiseSGD, Reach.TENSOR), (partial(LayerwiseSGD, coupled=True), Reach.MODEL)],
     ids=["Adafactor", "unknown", "unknown and coupled"],
 )
-def test_users_optimizer_gets_what_it_needs(three, transport, stage, optimizer, reach):
+def test_users_optimizer_gets_what_it_needs(several, transport, stage, optimizer, reach):
     assert reach_of(optimizer(nn.Linear(2, 2).parameters())) is reach
-    assert_matches(three, Case(optimizer=optimizer, accumulation=2, clip=0.25), stage, transport)
+    assert_matches(several, Case(optimizer=optimizer, accumulation=2, clip=0.25), stage, transport)
 
 
 @every_stage
-def test_list_of_optimizers_matches_stepping_each(three, transport, stage):
+def test_list_of_optimizers_matches_stepping_each(several, transport, stage):
     def make(parameters):
         in_a_rank = torch.distributed.is_initialized()
         return with_adamw(optim.Adafactor, (lambda *parts: parts) if in_a_rank else Together)(parameters)
 
-    assert_matches(three, Case(TiedLanguageModel, next_token_loss, make, clip=0.25), stage, transport)
+    assert_matches(several, Case(TiedLanguageModel, next_token_loss, make, clip=0.25), stage, transport)
 
 
 @every_stage
@@ -188,7 +188,7 @@ class TextbookLamb(optim.Optimizer):
 
 
 @pytest.mark.parametrize(("stage", "corrects", "largest"), [(0, True, 10), (3, False, 0.3)])
-def test_lamb_from_the_config_is_the_textbooks(three, transport, stage, corrects, largest):
+def test_lamb_from_the_config_is_the_textbooks(several, transport, stage, corrects, largest):
     section = {"type": "lamb", "params": {**ADAMW, "bias_correction": corrects, "max_coeff": largest}}
     oracle = partial(TextbookLamb, corrects=corrects, largest=largest)
-    assert_matches(three, Case(optimizer=oracle, clip=1.0, config={"optimizer": section}), stage, transport)
+    assert_matches(several, Case(optimizer=oracle, clip=1.0, config={"optimizer": section}), stage, transport)

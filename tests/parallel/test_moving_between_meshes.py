@@ -22,6 +22,7 @@ from tests.support.parity import (
     train_plain,
     weights_of,
 )
+from tests.support.sampling import slow
 from zerofit import CheckpointError
 from zerofit.checkpoint import manifest
 from zerofit.checkpoint.contents import Contents
@@ -68,7 +69,10 @@ def run(rank, mesh, passes, folder):
 
 @pytest.mark.parametrize(
     "meshes",
-    [("tensor 2", "tensor 4", "flat"), ("groups of 2", "tensor 2", "groups of 2"), ("flat", "tensor 4", "tensor 4")],
+    [
+        ("tensor 2", "tensor 4", "flat"),
+        *slow(("groups of 2", "tensor 2", "groups of 2"), ("flat", "tensor 4", "tensor 4")),
+    ],
 )
 def test_a_run_moves_between_meshes_in_the_middle_of_a_step(four, tmp_path, meshes):
     for mesh, passes in zip(meshes, (range(3), range(3, 5), range(5, 6)), strict=True):

@@ -185,6 +185,7 @@ def test_fit_its_loader_and_the_methods_know_the_mesh(four):
     assert_same_weights(four.run(train)[2], (expected, F.cross_entropy(plain.model(inputs), targets).item(), 1, 12))
 
 
+@pytest.mark.slow
 def test_a_meta_model_compiled_blocks_and_whole_tensors(two, tmp_path):
     from safetensors.torch import save_file
 

@@ -12,6 +12,7 @@ import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import wait
+from multiprocessing.forkserver import ForkServer
 from unittest import mock
 
 import cloudpickle
@@ -25,8 +26,18 @@ GPU_BACKEND = os.environ.get("ZEROFIT_TEST_BACKEND", "nccl")
 DEADLINE_SECONDS = 120
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "zerofit.api", "pytest"])
 _cleanups = contextlib.ExitStack()
+
+
+def _fork_server(*modules):
+    server = ForkServer()
+    server.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "zerofit.api", "pytest", *modules])
+    return server
+
+
+# Imports take seconds, so ranks are forked from a process that has made them. The DeepSpeed layer must be installed
+# before transformers is imported, and a tuner's trial measures its own memory, so those take the bare one.
+_BARE, _WITH_TRANSFORMERS = _fork_server(), _fork_server("transformers.models.llama.modeling_llama", "peft")
 
 
 @dataclass
@@ -91,9 +102,9 @@ def _serve(rank, size, folder, pipe):
 
 
 class Ranks:
-    def __init__(self, size, prepare=None):
-        """`prepare(rank)` runs first in each new process."""
-        self.size, self._prepare = size, prepare
+    def __init__(self, size, prepare=None, *, bare=False):
+        """`prepare(rank)` runs first in each new process. A bare one has not imported transformers."""
+        self.size, self._prepare, self._server = size, prepare, _BARE if bare else _WITH_TRANSFORMERS
         self._processes = []
 
     def _start(self):
@@ -102,7 +113,8 @@ class Ranks:
         for rank in range(self.size):
             ours, theirs = _context.Pipe()
             process = _context.Process(target=_serve, args=(rank, self.size, self._folder.name, theirs))
-            process.start()
+            with mock.patch("multiprocessing.forkserver.connect_to_new_process", self._server.connect_to_new_process):
+                process.start()
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)

@@ -1,40 +1,59 @@
-"""Which rows of a large matrix `make test` runs."""
+"""Which rows of the tests' matrices `make test` runs."""
 
 import itertools
 from collections import defaultdict
 
+import pytest
+
 from tests.support.transports import BOTH_KINDS
 
-LARGE_MATRIX = 16
+# Stages, transports and numbers of ranks are in most matrices, so the tests of a file cover them together.
+SHARED_OPTIONS = {"stage", "transport", "ranks"}
+HARDEST = {"stage": "3", "transport": repr(BOTH_KINDS[0])}
 # A parameter with more values than this is a list of cases, and not an option.
-MOST_VALUES_OF_AN_OPTION = 6
-HARDEST = {"stage": 3, "transport": BOTH_KINDS[0]}
+MOST_VALUES_OF_AN_OPTION = 4
+
+
+def slow(*values):
+    """Values of a parameter that only `make test-all` runs."""
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def _covers(test, rows):
+    """For each row of one test, a set of what running it achieves."""
+    if not HARDEST.keys() & rows[0].keys():
+        return [{(test, index)} for index in range(len(rows))]
+    rows = [{name: repr(value) for name, value in sorted(row.items())} for row in rows]
+    is_option = {name: len({row[name] for row in rows}) <= MOST_VALUES_OF_AN_OPTION for name in rows[0]}
+
+    def covered_by(row):
+        is_hardest = all(row.get(name, value) == value for name, value in HARDEST.items())
+        own = [(name, value) for name, value in row.items() if name not in SHARED_OPTIONS]
+        return {
+            (test, is_hardest),
+            *((test, entry) for entry in own),
+            *((test, entry, "hardest") for entry in own if is_hardest and not is_option[entry[0]]),
+            *(entry for entry in row.items() if is_option[entry[0]]),
+            *itertools.combinations((entry for entry in row.items() if is_option[entry[0]]), 2),
+        }
+
+    return [covered_by(row) for row in rows]
 
 
 def sample(rows):
-    """The indices of rows in which every pair of options meets, and every case runs in the hardest setting.
+    """The indices to keep of one file's rows. A row is a test, and a dict of its parameters.
 
-    A row maps each parameter's name to its value."""
-    if len(rows) < LARGE_MATRIX or "stage" not in rows[0]:
-        return set(range(len(rows)))
-    rows = [{name: repr(value) for name, value in row.items()} for row in rows]
-    values = defaultdict(set)
-    for name, value in (entry for row in rows for entry in row.items()):
-        values[name].add(value)
-
-    def covered_by(row):
-        options = [(name, value) for name, value in row.items() if len(values[name]) <= MOST_VALUES_OF_AN_OPTION]
-        is_hardest = all(row.get(name, repr(value)) == repr(value) for name, value in HARDEST.items())
-        return {
-            *row.items(),
-            *itertools.combinations(options, 2),
-            *((entry, "hardest") for entry in row.items() if is_hardest),
-        }
-
-    covers = [covered_by(row) for row in rows]
-    missing, kept = set().union(*covers), set()
+    Every pair of options meets. A test runs with each value of its own parameters, in the hardest setting and in
+    another, and each of its cases runs in the hardest."""
+    indices = defaultdict(list)
+    for index, (test, _) in enumerate(rows):
+        indices[test].append(index)
+    covers = {}
+    for test, own in indices.items():
+        covers.update(zip(own, _covers(test, [rows[index][1] for index in own]), strict=True))
+    missing, kept = set().union(*covers.values()), set()
     while missing:
-        # Ties start from another row each time, so that the options spread over the cases.
+        # Ties start from another row each time, so that the options spread over the tests.
         start = len(kept) * 37 % len(rows)
         best = max([*range(start, len(rows)), *range(start)], key=lambda index: len(covers[index] & missing))
         kept.add(best)

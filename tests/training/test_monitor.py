@@ -75,6 +75,7 @@ def test_files_hold_the_true_loss_and_norm_and_the_evaluations(two, tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_weights_and_biases_gets_every_record_even_without_destroy(tmp_path):
     if not importlib.util.find_spec("wandb"):
         pytest.skip("needs wandb")

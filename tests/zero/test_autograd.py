@@ -305,8 +305,8 @@ CASES = {
 
 @every_stage
 @pytest.mark.parametrize("name", CASES)
-def test_matches_plain_pytorch(three, transport, stage, name):
-    assert_matches(three, CASES[name], stage, transport)
+def test_matches_plain_pytorch(several, transport, stage, name):
+    assert_matches(several, CASES[name], stage, transport)
 
 
 @every_stage

@@ -47,8 +47,8 @@ def one_row(row, turn):
     ],
     ids=["three backwards, then a step", "a row in each micro-batch", "only the last micro-batch counts"],
 )
-def test_every_backward_counts(three, transport, stage, case):
-    assert_matches(three, case, stage, transport)
+def test_every_backward_counts(several, transport, stage, case):
+    assert_matches(several, case, stage, transport)
 
 
 @every_stage

@@ -148,10 +148,10 @@ CASES = {
 
 @every_stage
 @pytest.mark.parametrize("name", CASES)
-def test_matches_plain_pytorch(three, transport, stage, name):
+def test_matches_plain_pytorch(several, transport, stage, name):
     if name == "TorchScript blocks" and not hasattr(torch.jit, "script"):
         pytest.skip("this torch has no torch.jit.script")
-    assert_matches(three, CASES[name], stage, transport)
+    assert_matches(several, CASES[name], stage, transport)
 
 
 @every_stage

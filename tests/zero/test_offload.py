@@ -114,8 +114,10 @@ UNUSUAL = {
 
 @pytest.mark.parametrize("tier", ["cpu", "nvme"])
 @pytest.mark.parametrize("name", UNUSUAL)
-def test_unusual_models_match_with_everything_offloaded(three, tmp_path, tier, name):
-    assert_same_weights(train_offloaded(three, UNUSUAL[name], 3, tier, tier, tmp_path), train_plain(UNUSUAL[name], 3))
+def test_unusual_models_match_with_everything_offloaded(several, tmp_path, tier, name):
+    assert_same_weights(
+        train_offloaded(several, UNUSUAL[name], 3, tier, tier, tmp_path), train_plain(UNUSUAL[name], several.size)
+    )
 
 
 @pytest.mark.parametrize("tier", ["cpu", "nvme"])

@@ -19,15 +19,15 @@ def test_tied_model_matches_plain_pytorch(ranks, transport, stage, optimizer, ac
 
 
 @pytest.mark.parametrize("prefetch", [0, 2, 16])
-def test_prefetch_depth_does_not_change_a_bit(three, transport, prefetch):
+def test_prefetch_depth_does_not_change_a_bit(several, transport, prefetch):
     case = TIED.but(accumulation=2)
     other = case.but(config={"zero_optimization": {"prefetch_units": prefetch}})
-    assert_same_bits(train_sharded(three, other, 3, transport), train_sharded(three, case, 3, transport))
+    assert_same_bits(train_sharded(several, other, 3, transport), train_sharded(several, case, 3, transport))
 
 
 @every_stage
-def test_static_model_needs_no_exchange_of_intents(three, transport, stage):
-    assert_matches(three, TIED.but(config={"communication": {"exchange_intents": False}}), stage, transport)
+def test_static_model_needs_no_exchange_of_intents(several, transport, stage):
+    assert_matches(several, TIED.but(config={"communication": {"exchange_intents": False}}), stage, transport)
 
 
 @every_stage

@@ -125,8 +125,8 @@ CASES = {
 
 @every_stage
 @pytest.mark.parametrize("name", CASES)
-def test_matches_plain_pytorch(three, transport, stage, name):
-    assert_matches(three, CASES[name].but(clip=1.0), stage, transport)
+def test_matches_plain_pytorch(several, transport, stage, name):
+    assert_matches(several, CASES[name].but(clip=1.0), stage, transport)
 
 
 @pytest.mark.parametrize("name", ["GPT-2", "LoRA", "T5"])
