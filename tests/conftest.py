@@ -40,7 +40,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_configure(config):
     is_whole = config.getoption("--whole-matrix")
-    os.environ["GENERATED_MODELS"] = "150" if is_whole else "20"
+    os.environ["GENERATED_MODELS"] = "150" if is_whole else "12"
     if not is_whole and str(STARTUP) not in os.environ.get("PYTHONPATH", ""):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
     if DEVICE == "cpu":

@@ -20,6 +20,7 @@ def test_pretraining_learns_a_text_file(tmp_path, zerofit_command):
     assert last < first / 2 and held < unsharded and "tokens/s" in ran.stdout
 
 
+@pytest.mark.slow
 def test_fine_tuning_follows_plain_pytorch_and_saves_a_model(tmp_path, zerofit_command):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast

@@ -38,13 +38,14 @@ def test_tests_run_the_demo_and_count_the_suite(rehearse):
 
 
 def test_race_has_a_row_for_each_library_that_is_installed(rehearse):
-    code, report = rehearse("race", "--only", "kernels", "plain PyTorch", "DeepSpeed stage 3", "*bf16 moments")
+    code, report = rehearse("race", "--only", "kernels", "FSDP2", "DeepSpeed stage 3", "*bf16 moments")
     assert code == 0, report
-    assert {"AdamW, with the bf16 copy", "plain PyTorch", "zerofit stage 3, bf16 moments"} < set(rows_of(report))
+    assert {"AdamW, with the bf16 copy", "FSDP2", "zerofit stage 3, bf16 moments"} < set(rows_of(report))
     is_installed = bool(importlib.util.find_spec("deepspeed"))
     assert ("| DeepSpeed stage 3 |" if is_installed else "DeepSpeed stage 3: deepspeed is not installed") in report
 
 
+@pytest.mark.slow
 def test_offload_has_a_row_for_each_contestant(rehearse):
     code, report = rehearse("offload")
     assert code == 0, report

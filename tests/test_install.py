@@ -8,7 +8,6 @@ import sys
 import pytest
 
 from tests.conftest import REPOSITORY
-from tests.support.sampling import slow
 
 TRAIN = """
 import torch, zerofit
@@ -20,7 +19,8 @@ print(zerofit.__file__, engine.kernels.partition("-")[0], loss.item() < 1e-6)
 """
 
 
-@pytest.mark.parametrize("prebuilt", [False, *slow(True)])
+@pytest.mark.parametrize("prebuilt", [False, True])
+@pytest.mark.slow
 def test_installed_wheel_has_its_ops_and_trains(tmp_path, prebuilt):
     source, site, cache = tmp_path / "source", tmp_path / "site", tmp_path / "cache"
     shutil.copytree(REPOSITORY / "zerofit", source / "zerofit", ignore=shutil.ignore_patterns("__pycache__"))

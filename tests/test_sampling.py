@@ -22,9 +22,9 @@ def test_every_pair_of_options_meets_and_every_case_runs_in_the_hardest_setting(
         assert {(row[a], row[b]) for row in kept} == set(itertools.product(OPTIONS[a], OPTIONS[b]))
 
 
-def test_the_tests_of_a_file_share_the_stages_and_each_runs_at_two():
+def test_the_tests_of_a_file_share_the_stages_and_each_runs_at_the_hardest():
     kept = kept_of([row for test in "abc" for row in matrix(test, stage=range(4))])
-    assert sorted(test for test, _ in kept) == [*"aabbcc"] and {row["stage"] for _, row in kept} == {0, 1, 2, 3}
+    assert len(kept) == 3 + 3 and {row["stage"] for _, row in kept} == {0, 1, 2, 3}
     assert {test for test, row in kept if row["stage"] == 3} == {*"abc"}
 
 

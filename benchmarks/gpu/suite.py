@@ -46,6 +46,7 @@ def _pytest(check: Check, backend: str, *arguments: object, seconds: float) -> N
 
 
 def _choose_backend(check: Check) -> str:
+    importlib.import_module("pytest")
     try:
         _pytest(check, "nccl", PROBE, "-k", "in_place", seconds=90)
     except JobFailed as error:
@@ -67,9 +68,9 @@ def _worker_flags(check: Check) -> list[str]:
     return [f"--numprocesses={max(workers, 1)}", "--maxschedchunk=1"]
 
 
-def _suite(check: Check) -> None:
+def _suite(check: Check, backend: str) -> None:
     importlib.import_module("pytest")
-    backend, results = _choose_backend(check), check.folder / "tests.jsonl"
+    results = check.folder / "tests.jsonl"
     results.write_text("")
     paths = [PROBE, "tests/engine/test_data.py"] if check.rehearses else [f"tests/{name}" for name in FOLDERS]
     flags = ["-p", "gpu.pytest_plugin", "--continue-on-collection-errors", *_worker_flags(check)]
@@ -99,4 +100,5 @@ def run(check: Check) -> None:
     check.attempt("doctor", lambda: _zerofit(check, "zerofit doctor", "doctor", lines=30))
     check.attempt("demo", lambda: _demo(check))
     check.attempt("autotuner", lambda: _autotune(check))
-    check.attempt("suite", lambda: _suite(check))
+    backend = check.attempt("NCCL", lambda: _choose_backend(check)) or "nccl"
+    check.attempt("suite", lambda: _suite(check, backend))

@@ -113,6 +113,7 @@ def test_request_that_cannot_be_served_is_refused(script, autotune, flags, says)
     assert code == 1 and says in err
 
 
+@pytest.mark.slow
 def test_trials_keep_no_checkpoints_and_one_that_raises_does_not_end_the_search(script, autotune, forked_launches):
     path = script(
         SETUP,
@@ -135,6 +136,7 @@ def test_trials_keep_no_checkpoints_and_one_that_raises_does_not_end_the_search(
     assert [file.name for file in Path("saves").iterdir()] == ["latest"] and not Path("exported").exists()
 
 
+@pytest.mark.slow
 def test_model_that_fits_only_with_offload_is_found(script, autotune, forked_launches):
     # As on a GPU, the limit is on the engine's device memory, and passing it raises.
     path = script(
@@ -243,6 +245,7 @@ def test_host_offload_is_profiled_and_tried_where_the_host_is_a_tier(script, aut
     assert trial["result"] == "ok" and load_config("best.json").zero_optimization.offload_param.device == "cpu"
 
 
+@pytest.mark.slow
 def test_the_shard_size_is_searched_and_nothing_lossy_is_turned_on(script, autotune, forked_launches):
     hosts = "import socket; socket.gethostname = lambda: os.environ['LOCAL_RANK']"
     path = script(SETUP, hosts, "config['zero_optimization'] = {'stage': 3}", START, FOLLOWS)

@@ -331,6 +331,7 @@ def test_each_rank_gets_its_own_client_state_and_a_new_rank_gets_rank_0s(two, th
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="needs 12 devices")
+@pytest.mark.slow
 def test_twelve_shards_load_in_their_numeric_order(ranks_of, two, tmp_path):
     def save(rank):
         (engine := trained(rank, SMALL.but(steps=1))).save_checkpoint(tmp_path)

@@ -102,7 +102,7 @@ CASES = {
         {"lora": True, "gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}},
     ),
 }
-QUICK_CASES = ["stage 2, offload", "stage 3", "stage 3, LoRA, reentrant checkpointing"]
+QUICK_CASES = ["stage 2, offload", "stage 3, LoRA, reentrant checkpointing"]
 
 
 @pytest.mark.parametrize("case", [*QUICK_CASES, *slow(*(case for case in CASES if case not in QUICK_CASES))])

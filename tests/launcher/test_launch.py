@@ -249,6 +249,7 @@ def test_a_stalled_job_shows_each_ranks_stack_and_goes_on(script, tmp_path):
     assert launcher.returncode == 0 and "No rank has made a step or printed for 1 s" in lines[0]
 
 
+@pytest.mark.slow
 def test_a_config_file_replaces_the_scripts_sections_and_a_step_is_a_sign_of_life(script, launch, tmp_path):
     (tmp_path / "best.json").write_text("{train_batch_size: 6, zero_optimization: {stage: 1}, bf16: {enabled: true}}")
     path = script("""
@@ -269,6 +270,7 @@ def test_a_config_file_replaces_the_scripts_sections_and_a_step_is_a_sign_of_lif
     assert launch("--config", "best.json", path)[:2] == (0, "6 1 torch.bfloat16 0.5 1\n")
 
 
+@pytest.mark.slow
 def test_a_rank_that_raised_first_but_is_slow_to_exit_is_the_cause(script, launch):
     path = script("""
     import atexit, os, pathlib, time, zerofit

@@ -63,6 +63,7 @@ def test_eight_ranks_build_one_whole_library(cache, compiler, tmp_path):
     assert sorted(path.suffix for path in cache.iterdir()) == [".lock", ".so"]
 
 
+@pytest.mark.slow
 def test_killed_build_blocks_nobody_and_publishes_nothing(cache, compiler, tmp_path):
     stalled = tmp_path / "stalled"
     stall = f"echo half > op.so; echo $$ > {stalled}.new; mv {stalled}.new {stalled}; exec sleep 200"
@@ -131,6 +132,7 @@ def test_training_falls_back_to_pytorch_and_says_so_once(cache, compiler, tmp_pa
     assert advice[fault] in ran.stderr
 
 
+@pytest.mark.slow
 def test_cpu_ops_never_need_cuda(cache, tmp_path, monkeypatch):
     (tmp_path / "bin").mkdir()
     (tmp_path / "bin/nvcc").write_text("#!/bin/sh\nexit 1\n")

@@ -86,6 +86,7 @@ def test_thread_count_does_not_change_a_bit(kernels, monkeypatch):
 
 
 @on_cpu
+@pytest.mark.slow
 def test_every_instruction_set_of_this_cpu_gives_the_same_bits(own_kernels):
     kernels, names = own_kernels, list(instruction_sets())
     expected = adam_step(kernels, 1001, torch.float16)

@@ -37,7 +37,7 @@ def _fork_server(*modules):
 
 # Imports take seconds, so ranks are forked from a process that has made them. The DeepSpeed layer must be installed
 # before transformers is imported, and a tuner's trial measures its own memory, so those take the bare one.
-_BARE, _WITH_TRANSFORMERS = _fork_server(), _fork_server("transformers.models.llama.modeling_llama", "peft")
+_BARE, _WITH_TRANSFORMERS = _fork_server(), _fork_server("transformers.models.llama.modeling_llama")
 
 
 @dataclass

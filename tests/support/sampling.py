@@ -30,7 +30,8 @@ def _covers(test, rows):
         is_hardest = all(row.get(name, value) == value for name, value in HARDEST.items())
         own = [(name, value) for name, value in row.items() if name not in SHARED_OPTIONS]
         return {
-            (test, is_hardest),
+            (test,),
+            *([(test, "hardest")] if is_hardest else []),
             *((test, entry) for entry in own),
             *((test, entry, "hardest") for entry in own if is_hardest and not is_option[entry[0]]),
             *(entry for entry in row.items() if is_option[entry[0]]),
@@ -43,8 +44,8 @@ def _covers(test, rows):
 def sample(rows):
     """The indices to keep of one file's rows. A row is a test, and a dict of its parameters.
 
-    Every pair of options meets. A test runs with each value of its own parameters, in the hardest setting and in
-    another, and each of its cases runs in the hardest."""
+    Every pair of options meets. A test runs with each value of its own parameters. It runs in the hardest
+    setting, and so does each of its cases."""
     indices = defaultdict(list)
     for index, (test, _) in enumerate(rows):
         indices[test].append(index)

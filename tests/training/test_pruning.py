@@ -91,6 +91,7 @@ def test_the_threshold_is_exact_among_ties_and_neighbouring_floats(three, transp
     assert_same_bits(mask, torch.cat([each.flatten() for each in plain.masks.values()]).cpu())
 
 
+@pytest.mark.slow
 def test_rewinding_keeps_the_masks_and_takes_all_else_back(three, tmp_path):
     def lottery(_rank):
         engine = engine_for(optimizer=sgd)

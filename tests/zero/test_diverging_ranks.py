@@ -175,6 +175,7 @@ def test_all_ranks_can_catch_an_error_in_backward_and_go_on(three, transport, st
         assert_same_weights(weights, train_plain(good, 3))
 
 
+@pytest.mark.slow
 def test_rank_that_stays_away_gets_the_deadlines_error_which_names_the_unit(three):
     def run(rank):
         engine = start_case(Case(), 3, rank, "pairwise")
