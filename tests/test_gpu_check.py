@@ -49,7 +49,7 @@ def test_race_has_a_row_for_each_library_that_is_installed(rehearse):
 def test_offload_has_a_row_for_each_contestant(rehearse):
     code, report = rehearse("offload")
     assert code == 0, report
-    assert rows_of(report) == ["zerofit, all on the host", "FSDP2, CPU offload", "zerofit, optimizer on disk"]
+    assert rows_of(report) == ["FSDP2, CPU offload", "zerofit, all on the host", "zerofit, optimizer on disk"]
 
 
 @pytest.mark.slow

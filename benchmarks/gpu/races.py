@@ -21,7 +21,7 @@ _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
 LLAMA_1B = dict(zip(_SIZES, (128_256, 2048, 8192, 16, 32), strict=True), num_key_value_heads=8)
 LLAMA_3B = dict(zip(_SIZES, (128_256, 3072, 8192, 28, 24), strict=True), num_key_value_heads=8)
 LLAMA_TINY = dict(zip(_SIZES, (64, 32, 64, 2, 4), strict=True), num_key_value_heads=2)
-# bf16 rounds differently in each library. A step that was not made changes the loss by more than this.
+# Of the first loss. bf16 rounds differently in each library, and a step that was not made changes more than this.
 _LOSS_TOLERANCE = 0.01
 
 
@@ -40,21 +40,21 @@ def _cells(result: Result, workload: Workload) -> list[str]:
         f"{result.flops / seconds / (peak * 1e12):.1%}" if peak else "",
         f"{result.peak_bytes / GIB:.1f}",
         f"{result.host_bytes / GIB:.1f}",
-        f"{result.losses[-1]:.3f}",
     ]
 
 
 def _run(check: Check, title: str, contestants: Sequence[Contestant], workload: Workload) -> None:
-    header = "", "step, ms", "tokens/s", "MFU", "GPU's peak, GiB", "host, GiB", "last loss"
+    header = "", "step, ms", "tokens/s", "MFU", "GPU's peak, GiB", "host, GiB", "loss, off by"
     check.write(f"## {title}\n\n{table(header, [])}")
-    first_loss = None
+    reference: list[float] = []
     for contestant in contestants:
         job = functools.partial(check.call, measure, contestant, workload, seconds=240)
         if result := check.attempt(contestant.name, job):
-            check.write(f"| {' | '.join([contestant.name, *_cells(result, workload)])} |")
-            first_loss = first_loss or result.losses[-1]
-            if not abs(result.losses[-1] / first_loss - 1) < _LOSS_TOLERANCE:
-                check.fail(contestant.name, "its loss is not that of the table's first row")
+            reference = reference or result.losses
+            off_by = (torch.tensor(result.losses) - torch.tensor(reference)).abs().max().item()
+            check.write(f"| {' | '.join([contestant.name, *_cells(result, workload)])} | {off_by:.3f} |")
+            if contestant.library == "zerofit" and not off_by < _LOSS_TOLERANCE * reference[0]:
+                check.fail(contestant.name, "its losses are not those of the table's first row")
     check.write("")
 
 
@@ -83,8 +83,8 @@ def offload(check: Check) -> None:
     with tempfile.TemporaryDirectory() as folder:
         disk = everything | {"offload_optimizer": {"device": "nvme", "nvme_path": folder, "pin_memory": True}}
         contestants = [
-            Contestant("zerofit, all on the host", "zerofit", zero=everything),
             Contestant("FSDP2, CPU offload", "fsdp2", zero=everything),
+            Contestant("zerofit, all on the host", "zerofit", zero=everything),
             Contestant("zerofit, optimizer on disk", "zerofit", zero=disk),
         ]
         _run(check, "Offload", contestants, _workload(check, LLAMA_3B, warm_up_steps=1, steps=3))

@@ -144,8 +144,15 @@ for x in engine.dataloader(torch.ones(10**6, 3), batch_size=1, num_workers=1):
 """
 
 
+@pytest.fixture
+def room_for_two(monkeypatch):
+    """The launcher gives each rank a GPU of its own, or none."""
+    if torch.cuda.device_count() == 1:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 @pytest.mark.parametrize("target", ["the launcher", *slow("a rank with its loader's workers")])
-def test_sigterm_leaves_a_checkpoint(tmp_path, target):
+def test_sigterm_leaves_a_checkpoint(room_for_two, tmp_path, target):
     (tmp_path / "train.py").write_text(ENDLESS)
     command = [sys.executable, "-m", "zerofit", "launch", "-n", "2", tmp_path / "train.py", tmp_path / "run"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as launcher:
@@ -157,7 +164,7 @@ def test_sigterm_leaves_a_checkpoint(tmp_path, target):
 
 
 @pytest.mark.slow
-def test_a_save_in_the_background_outlasts_the_script_and_its_process_group(tmp_path, zerofit_command):
+def test_a_save_in_the_background_outlasts_the_script_and_its_process_group(room_for_two, tmp_path, zerofit_command):
     (tmp_path / "train.py").write_text(
         "import os, sys, time, torch, zerofit\n"
         "engine, sync = zerofit.initialize(torch.nn.Linear(3, 3), {}), os.fsync\n"

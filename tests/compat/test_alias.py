@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import subprocess
 import sys
 
@@ -76,6 +77,7 @@ def test_the_flag_reaches_spawned_children_and_keeps_the_users_sitecustomize(
     arguments,
 ):
     (tmp_path / "sitecustomize.py").write_text("import sys; sys.marked = True")
-    code, out, err = launch("--as-deepspeed", *flags, "--env", f"PYTHONPATH={tmp_path}", script(WORKER), "x")
+    path = os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    code, out, err = launch("--as-deepspeed", *flags, "--env", f"PYTHONPATH={path}", script(WORKER), "x")
     assert (code, json.loads(out[out.index("[[") :])) == (0, [arguments, surface.VERSION, True])
     assert err.count("gives zerofit") == 1

@@ -53,6 +53,16 @@ def test_the_config_comes_from_the_scripts_flag_and_the_loader_has_deepspeeds_or
     assert aliased(2).run(batches) == [2 * list(DistributedSampler(range(9), 2, rank)) for rank in range(2)]
 
 
+def test_the_default_device_does_not_reach_the_loaders_order(aliased):
+    def samples(_rank):
+        config = ADAM | {"train_micro_batch_size_per_gpu": 2}
+        loader = initialize(config=config, training_data=list(range(9)), collate_fn=list)[2]
+        with torch.device("meta"):
+            return [sample for batch in loader for sample in batch]
+
+    assert aliased(2).run(samples) == [list(DistributedSampler(range(9), 2, rank)) for rank in range(2)]
+
+
 def test_an_overflow_shows_on_the_optimizer_and_the_engine(aliased):
     def steps(_rank):
         config = ADAM | {"fp16": {"enabled": True, "initial_scale_power": 2}, "gradient_accumulation_steps": 2}

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.parity import assert_same_weights
-from tests.support.ranks import DEVICE
+from tests.support.ranks import DEVICE, after_task
 from tests.support.sampling import slow
 from tests.zero.test_transformers import llama
 
@@ -42,6 +42,8 @@ def samples(count, seed):
 def trainer_for(base, folder, settings=None, ranks=1, lora=False, **options):
     import transformers
 
+    if torch.get_default_device().type == "cuda":  # Accelerate would shuffle there, and so unlike for the oracle
+        after_task(torch.device("cpu"))
     arguments = {
         "per_device_train_batch_size": GLOBAL_BATCH // 2 // ranks,
         "gradient_accumulation_steps": 2,
@@ -66,7 +68,8 @@ def trainer_for(base, folder, settings=None, ranks=1, lora=False, **options):
         model = peft.get_peft_model(model, adapter)
         for index, (name, parameter) in enumerate(model.named_parameters()):
             if "lora_" in name:
-                torch.nn.init.normal_(parameter, std=0.1, generator=torch.Generator().manual_seed(index))
+                drawn = torch.empty(parameter.shape).normal_(std=0.1, generator=torch.Generator().manual_seed(index))
+                parameter.detach().copy_(drawn)
     return transformers.Trainer(model, arguments, train_dataset=samples(60, 0), eval_dataset=samples(8, 1))
 
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from tests.support.models import Block, Stack
 from tests.support.parity import Case, assert_same_bits, assert_same_weights, sgd, train_engine, train_plain
-from tests.support.ranks import after_task
+from tests.support.ranks import DEVICE, after_task
 from tests.zero.test_transformers import llama
 from zerofit import RankError, ZerofitError
 from zerofit.compat import deepspeed
@@ -44,6 +44,12 @@ def build(rank, model=Stack, **options):
         return model()
 
 
+def on_the_device(model):
+    """For the oracle, whose weights must come from the same generator as a rank's."""
+    with torch.device(DEVICE):
+        return model()
+
+
 def start(model, stage=3, **options):
     config = {"zero_optimization": {"stage": stage}, "gradient_clipping": 0}
     engine, *_ = deepspeed.initialize(model=model, config=config, **options)
@@ -58,7 +64,7 @@ def values_of(model):
 
 @pytest.mark.parametrize("stage", [0, 3])
 def test_a_model_built_in_shards_trains_as_the_plain_one_does(aliased, stage):
-    case = Case(Fussy)
+    case = Case(lambda: on_the_device(Fussy))
     for actual in aliased(3).run(lambda rank: train_engine(start(build(rank, Fussy), stage, optimizer=sgd), case)):
         assert_same_weights(actual, train_plain(case, 3))
 
@@ -142,13 +148,13 @@ def test_a_model_in_shards_can_be_cast_run_and_copied(aliased):
             return model(torch.ones(2, 7, dtype=torch.float64)), values_of(copy.deepcopy(model)), values_of(model)
 
     torch.manual_seed(0)
-    expected = use(Stack())
+    expected = on_the_device(lambda: use(Stack()))
     for actual in aliased(2).run(lambda rank: use(build(rank))):
         assert_same_bits(actual, expected)
 
 
 def test_the_weights_outlive_the_engine_and_start_the_next(aliased):
-    case = Case(optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1), steps=4)
+    case = Case(lambda: on_the_device(Stack), optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0.1), steps=4)
 
     def twice(rank):
         first = start(model := build(rank), optimizer=case.optimizer)

@@ -81,14 +81,14 @@ def _new_gloo_group(timeout, ranks=None):
     return dist.new_group(ranks, timeout=timeout, backend="gloo")
 
 
-def _serve(rank, size, folder, pipe):
+def _serve(rank, size, backend, folder, pipe):
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
     logging.getLogger("zerofit").setLevel(logging.ERROR)
     store = dist.FileStore(f"{folder}/store", size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
     if DEVICE == "cuda":
         _take_a_gpu(rank, size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
     gc.freeze()  # tests that look for leaks then scan only what they made
     with contextlib.suppress(EOFError):
         while True:
@@ -105,6 +105,8 @@ class Ranks:
     def __init__(self, size, prepare=None, *, bare=False):
         """`prepare(rank)` runs first in each new process. A bare one has not imported transformers."""
         self.size, self._prepare, self._server = size, prepare, _BARE if bare else _WITH_TRANSFORMERS
+        # Accelerate sends tensors on the GPU through the default group. zerofit makes groups of its own for them.
+        self._backend = f"cpu:gloo,cuda:{GPU_BACKEND}" if bare and DEVICE == "cuda" else "gloo"
         self._processes = []
 
     def _start(self):
@@ -112,7 +114,7 @@ class Ranks:
         self._pipes = []
         for rank in range(self.size):
             ours, theirs = _context.Pipe()
-            process = _context.Process(target=_serve, args=(rank, self.size, self._folder.name, theirs))
+            process = _context.Process(target=_serve, args=(rank, self.size, self._backend, self._folder.name, theirs))
             with mock.patch("multiprocessing.forkserver.connect_to_new_process", self._server.connect_to_new_process):
                 process.start()
             theirs.close()

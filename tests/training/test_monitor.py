@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support.models import TiedLanguageModel, next_token_loss
 from tests.support.parity import Case, Turn
-from tests.support.ranks import after_task
+from tests.support.ranks import DEVICE, after_task
 from tests.support.tiers import offloading
 from tests.training.kit import Plain, classify, data, engine_for, fit
 from tests.zero.test_transformers import language, llama
@@ -130,7 +130,8 @@ def test_flops_are_torchs_count_without_recomputation_and_give_mfu(two, tmp_path
     with FlopCounterMode(display=False) as counter:
         language(Case(lambda: llama(attn_implementation="eager")).build(), Turn(0, 0, 0)).backward()
     # The fused attention's backward computes the scores again: one more product in each of the 3 layers.
-    assert record["flops_per_step"] == 6 * (counter.get_total_flops() + 3 * 2 * 2 * 5 * 5 * 12)
+    again = 3 * 2 * 2 * 5 * 5 * 12 if DEVICE == "cpu" else 0  # a GPU fuses grouped-query attention only in 16 bits
+    assert record["flops_per_step"] == 6 * (counter.get_total_flops() + again)
     assert record["mfu"] == pytest.approx(record["flops_per_step"] / 2 / record["time/step"] / 0.5e12)
     assert record["tokens_per_second"] == pytest.approx(60 / record["time/step"])
     assert re.search(r"depth 3: LlamaDecoderLayer \d+%\n$", (tmp_path / "flops.txt").read_text())

@@ -400,3 +400,15 @@ def test_fit_counts_whole_tensors_and_credits_state_that_exists_already(one):
             assert DEVICE != "cpu" or shortage.call_args.args[0].host == 16 * MIB + 4
 
     one.run(run)
+
+
+def test_state_on_disk_is_read_whole_under_a_default_device(two, tmp_path):
+    case = Case(optimizer=adamw)
+
+    def run(rank):
+        train_engine(engine := start_offloaded(case, 3, "nvme", "nvme", tmp_path, rank), case)
+        expected = engine.full_tensor("head.bias", "exp_avg")
+        with torch.device(DEVICE):
+            assert_same_bits(engine.full_tensor("head.bias", "exp_avg"), expected)
+
+    two.run(run)

@@ -1,11 +1,24 @@
 """The loader that `deepspeed.initialize` returns."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from zerofit.device import CPU
 from zerofit.engine import Engine
+
+
+class _Sampler(DistributedSampler[int]):
+    def __iter__(self) -> Iterator[int]:
+        with CPU:  # it shuffles on the default device, and its generator is the CPU's
+            return super().__iter__()
+
+
+class _Loader(DataLoader[Any]):
+    def __iter__(self) -> Any:
+        with CPU:  # a worker inherits the default device, and a forked process cannot use CUDA
+            return super().__iter__()
 
 
 def loader_for(
@@ -16,8 +29,8 @@ def loader_for(
     if isinstance(dataset, IterableDataset):
         return engine.dataloader(dataset, batch_size=batch_size, drop_last=drop_last, **options)
     if sampler is None:
-        sampler = DistributedSampler(dataset, engine.data_parallel_size, engine.data_parallel_rank, shuffle)
-    loader: Any = DataLoader(dataset, batch_size, sampler=sampler, drop_last=drop_last, **options)
+        sampler = _Sampler(dataset, engine.data_parallel_size, engine.data_parallel_rank, shuffle)
+    loader: Any = _Loader(dataset, batch_size, sampler=sampler, drop_last=drop_last, **options)
     loader.data_sampler = sampler
     return loader
 

@@ -12,6 +12,11 @@ from zerofit.zero.model import ShardedModel
 from zerofit.zero.stores import Stored
 
 
+def _as_tensor(value: Any) -> Tensor:
+    # torch.as_tensor would move a tensor to the default device.
+    return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu")
+
+
 class WholeTensor:
     """Making one is a meeting of all ranks. `kind` is "weight", "gradient", or a key of the optimizer's state."""
 
@@ -54,7 +59,7 @@ class WholeTensor:
             return None
         if isinstance(value, Stored):
             value = torch.empty(value.shape, dtype=value.store.dtype, device="meta")
-        value, updater = torch.as_tensor(value), self._model.updater
+        value, updater = _as_tensor(value), self._model.updater
         in_fragments = value.dim() and updater and not updater.has_owner(self._flat.parameters[self._position])
         return "fragments" if in_fragments else [value.shape, str(value.dtype).removeprefix("torch.")]
 
@@ -64,7 +69,7 @@ class WholeTensor:
 
     def _read_state(self) -> Tensor:
         held = self._state()[self._kind]
-        return held.load() if isinstance(held, Stored) else torch.as_tensor(held)
+        return held.load() if isinstance(held, Stored) else _as_tensor(held)
 
     def _write_state(self, values: Tensor) -> None:
         held = self._state().get(self._kind)
