@@ -43,6 +43,7 @@ def pytest_configure(config):
     os.environ["GENERATED_MODELS"] = "150" if is_whole else "12"
     if not is_whole and str(STARTUP) not in os.environ.get("PYTHONPATH", ""):
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(STARTUP), os.environ.get("PYTHONPATH")]))
+        os.environ["OMP_NUM_THREADS"] = "1"  # a script's idle threads would spin on the other worker's core
     if DEVICE == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     else:
@@ -51,9 +52,10 @@ def pytest_configure(config):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_op_cache(tmp_path_factory):
-    """One for all workers of a run."""
+    """One for all workers of a run, and for a run that a test starts."""
     folder = tmp_path_factory.getbasetemp()
-    os.environ["ZEROFIT_CACHE"] = str((folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder) / "ops")
+    folder = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    os.environ["ZEROFIT_CACHE"] = os.environ.setdefault("ZEROFIT_TEST_CACHE", str(folder / "ops"))
 
 
 @pytest.fixture(scope="session")
