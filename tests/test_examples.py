@@ -68,6 +68,7 @@ def test_the_lottery_recipe_reads_digits_with_a_quarter_of_its_weights(two, tmp_
     assert float(re.search(r"25.0% of the weights: accuracy (\S+)%", printed)[1]) > 80
 
 
+@pytest.mark.slow
 def test_the_bert_recipe_exports_a_classifier(two, tmp_path):
     from transformers import AutoModelForSequenceClassification, BertConfig, BertModel, BertTokenizer
 

@@ -111,7 +111,10 @@ def cluster():
     return Cluster()
 
 
-@pytest.mark.parametrize(("limit_gib", "offloads"), [(140, False), (80, False), (40, False), (20, False), (8, True)])
+@pytest.mark.parametrize(
+    ("limit_gib", "offloads"),
+    [*(pytest.param(gib, False, marks=pytest.mark.slow) for gib in (140, 80)), (40, False), (20, False), (8, True)],
+)
 def test_winner_is_within_5_percent_of_the_best_after_at_most_6_launches(cluster, limit_gib, offloads):
     search = cluster.search(limit_gib * GIB)
     best = min(cluster.seconds(c)[0] for c in search.candidates if cluster.peak(c) <= 0.95 * limit_gib * GIB)
@@ -138,6 +141,7 @@ class TwoHosts(Cluster):
         return TRUE | ({"between": 7e-10} if footprint.inside_a_host else dict.fromkeys(self.far, 7e-10))
 
 
+@pytest.mark.slow
 def test_behind_a_slow_link_the_winner_shards_inside_a_host():
     search = (cluster := TwoHosts()).search(40 * GIB)
     best = min(cluster.seconds(c)[0] for c in search.candidates if cluster.peak(c) <= 0.95 * 40 * GIB)
@@ -231,6 +235,7 @@ def test_record_of_format_1_still_opens_and_a_newer_or_damaged_one_is_refused(tm
             Files(tmp_path / "best.json").unfinished("a digest")
 
 
+@pytest.mark.slow
 def test_time_that_the_script_spends_elsewhere_is_not_blamed_on_a_rate():
     class SlowLoader(Cluster):
         def seconds(self, candidate):

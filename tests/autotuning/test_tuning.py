@@ -182,6 +182,7 @@ def test_script_that_cannot_be_tuned_is_told_the_fix(script, autotune, forked_la
     assert code == 1 and says in err and not Path("best.json").exists()
 
 
+@pytest.mark.slow
 def test_automatic_micro_batching_stays_automatic_and_starts_from_the_winner(script, autotune, forked_launches):
     path = script(SETUP, 'config["train_micro_batch_size_per_gpu"] = "auto"', START, WHOLE_SHARES)
     assert autotune("--fix=micro_batch=2", *TWO_SIZES[1:], path)[0] == 0
@@ -218,12 +219,14 @@ def test_deepspeeds_flag_and_section_are_understood(script, forked_launches, cap
     assert subprocess.run(["sh", "-n", "autotuning_results/ds_config_optimal.command.sh"]).returncode == 0
 
 
+@pytest.mark.slow
 def test_size_that_the_model_cannot_take_is_left_out_of_the_replay(script, autotune, forked_launches):
     norm = "model.blocks[0].append(nn.BatchNorm1d(width))\nconfig['train_micro_batch_size_per_gpu'] = 4"
     assert autotune(script(SETUP, norm, "tuning['tuner_num_trials'] = 1", START, FOLLOWS))[0] == 0
     assert {size for size, *_ in recorded_trials()[0]["findings"]["passes"]} == {2, 4, 8}
 
 
+@pytest.mark.slow
 def test_other_engines_get_only_the_tuned_sections(script, autotune, forked_launches):
     reference = 'reference = zerofit.initialize(Model(width).requires_grad_(False), {"train_batch_size": 16})'
     code, out, _ = autotune(*TWO_SIZES, script(SETUP, reference, START, FOLLOWS))
@@ -233,6 +236,7 @@ def test_other_engines_get_only_the_tuned_sections(script, autotune, forked_laun
     )
 
 
+@pytest.mark.slow
 def test_host_offload_is_profiled_and_tried_where_the_host_is_a_tier(script, autotune, forked_launches):
     gpu = "from tests.support.tiers import play_a_gpu\nplay_a_gpu()"
     fp16 = (

@@ -114,6 +114,7 @@ print(peak() - before)
 """
 
 
+@pytest.mark.slow
 def test_an_export_needs_less_memory_than_one_tensor(one, tmp_path):
     one.run(lambda rank: started(rank, Case(partial(Weights, big=1 << 25)), 0).save_checkpoint(tmp_path / "run"))
     arguments = [sys.executable, "-c", PEAK_OF_AN_EXPORT, tmp_path / "run", tmp_path / "out"]

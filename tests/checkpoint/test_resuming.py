@@ -23,7 +23,6 @@ from tests.support.parity import (
     train_plain,
 )
 from tests.support.ranks import DEVICE, start
-from tests.support.sampling import slow
 from tests.support.saved_runs import SCHEDULE, SMALL, collect_warnings, refusal, started, state_of, trained
 from tests.support.transports import use_transport
 from tests.zero.test_offload import OPTIMIZERS, WIDE, start_offloaded
@@ -89,7 +88,8 @@ LAYOUTS = [
 ]
 
 
-@pytest.mark.parametrize("precision", [*slow({}), {"bf16": {"enabled": True, "auto_cast": True}}], ids=["fp32", "bf16"])
+@pytest.mark.parametrize("precision", [{}, {"bf16": {"enabled": True, "auto_cast": True}}], ids=["fp32", "bf16"])
+@pytest.mark.slow
 def test_the_state_moves_through_every_kind_of_layout_unchanged(ranks_of, transport, precision, tmp_path):
     case = WIDE.but(config=SCHEDULE | precision, loss=lambda m, turn: m(turn.floats(4, 7).to(m.head.bias.dtype)).sum())
 

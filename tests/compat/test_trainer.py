@@ -120,7 +120,8 @@ def test_trainer_trains_and_resumes_on_another_world_size_as_one_process_does(al
     assert_same_weights(resumed, expected)
 
 
-@pytest.mark.parametrize("case", ["stage 3", *slow("stage 1", "stage 3, LoRA, reentrant checkpointing")])
+@pytest.mark.parametrize("case", ["stage 3", "stage 1", "stage 3, LoRA, reentrant checkpointing"])
+@pytest.mark.slow
 def test_trainer_loads_the_best_model_at_the_end(aliased, base, tmp_path, case):
     settings, options = CASES[case]
     options = options | {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
@@ -224,7 +225,7 @@ def accelerate_loop(base, folder, ranks, stage=None, steps=range(4)):
     return state and {name: value.cpu() for name, value in state.items()}
 
 
-@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("stage", [*slow(1, 2), 3])
 def test_accelerate_trains_and_resumes_on_another_world_size(aliased, base, tmp_path, stage):
     expected = accelerate_loop(base, tmp_path / "plain", 1)
     aliased(3).run(lambda _: accelerate_loop(base, tmp_path / "run", 3, stage, range(2)))

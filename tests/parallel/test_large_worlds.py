@@ -53,6 +53,7 @@ def test_a_step_on_1024_ranks_makes_no_more_calls_but_for_its_hops(private_op_ca
 @pytest.mark.parametrize(
     "zero", [{}, {"zero_quantized_weights": True, "zero_quantized_gradients": True}, {"shard_size": 2}]
 )
+@pytest.mark.slow
 def test_planned_traffic_between_hosts_is_what_ranks_send(four, plan, tmp_path, zero):  # noqa: F811
     settings = {
         "gradient_accumulation_steps": 2,

@@ -136,7 +136,7 @@ def test_the_micro_batch_shrinks_until_it_fits(two):
     assert_same_weights(actual, Plain().train(data(), 3))
 
 
-@pytest.mark.parametrize("terminal", [False, True])
+@pytest.mark.parametrize("terminal", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_progress_shows_loss_throughput_and_time_left_on_rank_0(two, terminal):
     def train(_rank):
         with contextlib.redirect_stdout(io.StringIO()) as shown, pytest.MonkeyPatch.context() as patch:

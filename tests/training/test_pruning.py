@@ -52,7 +52,7 @@ class Orthogonal(torch.optim.Optimizer):
             p.data -= 0.1 * (momentum + momentum.mean())
 
 
-@pytest.mark.parametrize("optimizer", [adamw, Orthogonal])
+@pytest.mark.parametrize("optimizer", [adamw, pytest.param(Orthogonal, marks=pytest.mark.slow)])
 def test_masks_hold_on_weights_and_state_across_a_resume(three, two, tmp_path, optimizer):
     schedule, plain = {1: 0.4, 4: 0.7}, Pruned(optimizer=optimizer)
     key = "exp_avg_sq" if optimizer is adamw else "momentum"
