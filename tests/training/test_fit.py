@@ -12,6 +12,7 @@ import zerofit
 from tests.support.models import Block, Stack
 from tests.support.parity import Case, assert_same_bits, assert_same_weights, sgd
 from tests.support.ranks import DEVICE
+from tests.support.sampling import slow
 from tests.training.kit import Interrupt, Interrupted, Plain, classify, data, engine_for, fit, weights, with_a_resume
 from zerofit import ZerofitError
 from zerofit.training import Callback, evaluate
@@ -136,7 +137,7 @@ def test_the_micro_batch_shrinks_until_it_fits(two):
     assert_same_weights(actual, Plain().train(data(), 3))
 
 
-@pytest.mark.parametrize("terminal", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("terminal", [False, *slow(True)])
 def test_progress_shows_loss_throughput_and_time_left_on_rank_0(two, terminal):
     def train(_rank):
         with contextlib.redirect_stdout(io.StringIO()) as shown, pytest.MonkeyPatch.context() as patch:

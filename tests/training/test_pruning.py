@@ -5,6 +5,7 @@ import torch
 
 from tests.support.models import Weights
 from tests.support.parity import adamw, assert_same_bits, assert_same_weights, sgd
+from tests.support.sampling import slow
 from tests.training.kit import Plain, data, engine_for, fit, weights, with_a_resume
 from zerofit import training
 
@@ -52,7 +53,7 @@ class Orthogonal(torch.optim.Optimizer):
             p.data -= 0.1 * (momentum + momentum.mean())
 
 
-@pytest.mark.parametrize("optimizer", [adamw, pytest.param(Orthogonal, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("optimizer", [adamw, *slow(Orthogonal)])
 def test_masks_hold_on_weights_and_state_across_a_resume(three, two, tmp_path, optimizer):
     schedule, plain = {1: 0.4, 4: 0.7}, Pruned(optimizer=optimizer)
     key = "exp_avg_sq" if optimizer is adamw else "momentum"
