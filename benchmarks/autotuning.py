@@ -21,11 +21,12 @@ from measuring import MIB, publish, run_job, table
 from pydantic import TypeAdapter
 
 from zerofit.autotuning.candidates import Candidate, with_candidate
-from zerofit.autotuning.findings import Order
-from zerofit.autotuning.record import Files, Record
-from zerofit.autotuning.search import Search
+from zerofit.autotuning.driver.launching import run_trial
+from zerofit.autotuning.driver.record import Files, Record
+from zerofit.autotuning.driver.search import Search
+from zerofit.autotuning.findings import TrialSpec
 from zerofit.autotuning.space import candidates_of, read_fixes
-from zerofit.autotuning.trials import Trial, run_trial
+from zerofit.autotuning.trial import Trial
 from zerofit.cli.launch import add_job_options, job_of
 
 SCRIPT = str(Path(__file__).with_name("tuning_workloads.py"))
@@ -53,7 +54,7 @@ def fixes_of(name: str) -> list[str]:
 def run(name: str, candidate: Candidate | None, timed_steps: int | None = None) -> Trial:
     add_job_options(parser := argparse.ArgumentParser())
     job = job_of(parser.parse_args(["-n", str(RANKS), SCRIPT, name]))
-    trial = run_trial(job, Order(candidate, RANKS, timed_steps=timed_steps), 3600)
+    trial = run_trial(job, TrialSpec(candidate, RANKS, timed_steps=timed_steps), 3600)
     if trial.result != "ok":
         raise SystemExit(f"{name}, {candidate}: {trial.cause}\n{trial.output}")
     print(f"{name}: {trial.candidate}: {trial.step_seconds:.3f} s, {trial.peak / MIB:.0f} MiB", flush=True)

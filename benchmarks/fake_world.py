@@ -13,9 +13,9 @@ from unittest import mock
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from zerofit.comm import control
 from zerofit.comm.link import Link
-from zerofit.comm.transport import Transport
+from zerofit.comm.ordering import exchange
+from zerofit.comm.transports.base import Transport
 from zerofit.comm.world import World
 
 
@@ -32,7 +32,7 @@ def fake_world(size: int) -> Iterator[None]:
     place = {"RANK": str(size - 1), "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": "1"}
     doubles = (
         mock.patch.dict(os.environ, place),
-        mock.patch.object(control, "_pass_on", _agree),
+        mock.patch.object(exchange, "_pass_on", _agree),
         mock.patch.object(Link, "new_group", _new_group),
         mock.patch.object(World, "_open_transport", lambda world: Transport(world.link)),
     )

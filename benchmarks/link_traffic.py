@@ -21,8 +21,8 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 sys.path.insert(0, str(EXAMPLES))
 import pretrain_gpt as demo  # noqa: E402
 
-from zerofit.autotuning import planner  # noqa: E402
 from zerofit.config import load_config  # noqa: E402
+from zerofit.planner.table import Scenario, make_table  # noqa: E402
 
 QUANTISED = {"zero_quantized_weights": True, "zero_quantized_gradients": True}
 SETTINGS: dict[str, dict[str, Any]] = {
@@ -89,8 +89,8 @@ def planned(name: str) -> int:
     """For one host, as `zerofit plan --gpus-per-node 2 --backend gloo` has it for a rank."""
     config = load_config(sections_for(name) | {"optimizer": {"type": "AdamW"}})
     model, size = f"{EXAMPLES / 'pretrain_gpt.py'}:build_model", PER_HOST if "shard_size" in SETTINGS[name] else None
-    question = planner.Question(model, 2 * PER_HOST, 2**40, None, (demo.CONTEXT,), True, config, PER_HOST, (), True)
-    row = next(row for row in planner.answer(question).rows if (row.stage, row.shard_size) == (3, size))
+    scenario = Scenario(model, 2 * PER_HOST, 2**40, None, (demo.CONTEXT,), True, config, PER_HOST, (), True)
+    row = next(row for row in make_table(scenario).rows if (row.stage, row.shard_size) == (3, size))
     return PER_HOST * (row.sent_to_other_hosts or 0)
 
 

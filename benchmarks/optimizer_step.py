@@ -12,7 +12,7 @@ import torch
 from measuring import alternate, publish, table, with_spread
 
 from zerofit.ops.kernels import CpuKernels
-from zerofit.optim.stepper import Piece, Stepper
+from zerofit.optim.stepper import Operand, Stepper
 
 Run = tuple[Callable[[], None], torch.Tensor]
 
@@ -30,7 +30,7 @@ def with_zerofit(size: int) -> Run:
 
     def step() -> None:
         norm = kernels.sum_squares([gradient]).item() ** 0.5
-        stepper.step({master: Piece(master.data, gradient, copy)}, min(1, 1 / norm))
+        stepper.step({master: Operand(master.data, gradient, copy)}, min(1, 1 / norm))
 
     return step, copy
 

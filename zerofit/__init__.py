@@ -6,7 +6,8 @@ Names load on first use, so that the command line starts without importing torch
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from zerofit.launcher.pulse import show_stack_on_request as _show_stack_on_request
+from zerofit.launcher.heartbeat import show_stack_on_request as _show_stack_on_request
+from zerofit.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from zerofit.api import initialize
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from zerofit.errors import CheckpointError, ConfigError, RankError, ZerofitError
     from zerofit.training import fit
 
-__version__ = "0.1.0"
 __all__ = ["CheckpointError", "Config", "ConfigError", "Engine", "RankError", "ZerofitError", "fit", "initialize"]
 
 _HOMES = {

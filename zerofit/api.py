@@ -5,11 +5,11 @@ from pathlib import Path
 
 from torch import nn
 
-from zerofit.autotuning.findings import Order
+from zerofit.autotuning.findings import TrialSpec
 from zerofit.config import ConfigSource
 from zerofit.config.overriding import load_with_override
 from zerofit.engine import Engine, OptimizerSource, SchedulerSource, build_engine
-from zerofit.launcher import pulse
+from zerofit.launcher import heartbeat
 from zerofit.training.monitor import Monitor
 
 
@@ -31,10 +31,10 @@ def initialize(
         weights: A safetensors file or a Hugging Face folder to stream in. The model may be on the meta device.
     """
     loaded, probe = load_with_override(config), None
-    if order := Order.received():  # this process is a trial of `zerofit autotune`
-        from zerofit.autotuning.probe import Probe
+    if spec := TrialSpec.received():  # this process is a trial of `zerofit autotune`
+        from zerofit.autotuning.worker.probe import Probe
 
-        probe = Probe(order, loaded)
+        probe = Probe(spec, loaded)
     engine = build_engine(
         model,
         probe.config if probe else loaded,
@@ -43,7 +43,7 @@ def initialize(
         None if weights is None else Path(weights),
         probe.inspect if probe else None,
     )
-    engine.add_step_observer(pulse.report_step)
+    engine.add_step_observer(heartbeat.report_step)
     engine.monitor = Monitor(engine)
     if probe:
         probe.attach(engine)

@@ -8,7 +8,7 @@ import pytest
 
 from tests.launcher.conftest import script  # noqa: F401
 from tests.support.ranks import Raised, Ranks
-from zerofit.autotuning import trials
+from zerofit.autotuning.driver import launching
 from zerofit.cli.main import main
 from zerofit.launcher.verdict import Outcome
 
@@ -37,7 +37,7 @@ def forked_launches(monkeypatch, tmp_path):
         sink("stdout", output.read_bytes() + "".join(each.traceback for each in raised[:1]).encode())
         return Outcome(1, f"{raised[0].type}: {raised[0].message}") if raised else Outcome(0)
 
-    monkeypatch.setattr(trials, "launch", launch)
+    monkeypatch.setattr(launching, "launch", launch)
     return jobs
 
 

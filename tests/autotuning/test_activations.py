@@ -8,7 +8,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.models import Block, Stack
-from zerofit.autotuning.activations import Trace
+from zerofit.autotuning.cost_models.activations import MemoryTracer
 
 
 def build():
@@ -44,7 +44,7 @@ def profiled_peak(*arguments):
 def traced(model, size, recomputed, autocast=False):
     unit_of = dict.fromkeys(model.parameters(), 0)
     unit_of |= {p: index for index, block in enumerate(model.blocks, 1) for p in block.parameters()}
-    trace = Trace(list(model.blocks), unit_of, torch.device("cpu"))
+    trace = MemoryTracer(list(model.blocks), unit_of, torch.device("cpu"))
     trace.begin()
     one_pass(model, size, recomputed, autocast)
     trace.end()

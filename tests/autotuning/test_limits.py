@@ -3,7 +3,7 @@ from unittest import mock
 import pytest
 import torch
 
-from zerofit.autotuning.gauge import CudaGauge
+from zerofit.autotuning.worker.gauge import CudaGauge
 from zerofit.cli import arguments
 from zerofit.launcher import memory
 

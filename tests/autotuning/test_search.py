@@ -11,16 +11,17 @@ from torch import nn
 
 from zerofit import ConfigError, ZerofitError
 from zerofit.autotuning.candidates import all_shardings, candidate_in, with_sharding
-from zerofit.autotuning.conclusion import best_settings, why_nothing_won
-from zerofit.autotuning.findings import Activations, Calibration, Findings, Order, Pass, Peak, Rates, Survey, Timing
-from zerofit.autotuning.record import Files
-from zerofit.autotuning.report import report
-from zerofit.autotuning.search import Search
+from zerofit.autotuning.driver.launching import with_flags
+from zerofit.autotuning.driver.record import Files
+from zerofit.autotuning.driver.search import Search
+from zerofit.autotuning.findings import Activations, Calibration, Findings, Pass, Peak, Rates, Survey, Timing, TrialSpec
+from zerofit.autotuning.report.conclusion import best_settings, why_nothing_won
+from zerofit.autotuning.report.page import report
 from zerofit.autotuning.space import candidates_of, read_fixes
-from zerofit.autotuning.survey import _shard_sizes, footprint_of
-from zerofit.autotuning.trials import Trial, with_flags
+from zerofit.autotuning.trial import Trial
+from zerofit.autotuning.worker.survey import _shard_sizes, footprint_of
 from zerofit.config import load_config
-from zerofit.engine.sizing import Sizing
+from zerofit.engine.build.sizing import Sizing
 from zerofit.optim.kinds import Reach
 
 GIB, BLOCKS, RANKS = 2**30, 16, 8
@@ -38,7 +39,7 @@ def survey_of(settings, per_host=RANKS):
         model = nn.ModuleDict({"blocks": nn.ModuleList(nn.Linear(16384, 16384) for _ in range(BLOCKS))})
     reaches = {torch.optim.AdamW(model.parameters()): Reach.ELEMENT}
     config, sizing = load_config(settings), Sizing(model, reaches, RANKS, ranks_per_host=per_host)
-    shardings = all_shardings((1, 0, 2), _shard_sizes(config, Order(), sizing))
+    shardings = all_shardings((1, 0, 2), _shard_sizes(config, TrialSpec(), sizing))
     parts = [(sizing, sizing.plan(config))]
     footprints = [(s, footprint_of(parts, load_config(with_sharding(config, s, "/swap")))) for s in shardings]
     candidate, room = candidate_in(config, RANKS), 1000 * GIB

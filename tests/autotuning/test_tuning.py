@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from tests.autotuning.conftest import recorded_trials
-from zerofit.autotuning import trials
-from zerofit.autotuning.search import Search
+from zerofit.autotuning.driver import launching
+from zerofit.autotuning.driver.search import Search
 from zerofit.cli.main import main
 from zerofit.config import load_config
 from zerofit.launcher.verdict import Outcome
@@ -142,7 +142,7 @@ def test_model_that_fits_only_with_offload_is_found(script, autotune, forked_lau
     path = script(
         SETUP,
         """
-        from zerofit.autotuning.gauge import Gauge
+        from zerofit.autotuning.worker.gauge import Gauge
         def held(_gauge):
             rows = engine.memory_report().rows if "engine" in globals() else ()
             return sum(row.measured for row in rows if row.tier == "device") or 2**20
@@ -192,8 +192,8 @@ def test_automatic_micro_batching_stays_automatic_and_starts_from_the_winner(scr
 
 def test_interrupted_search_resumes_unless_the_script_has_changed(script, autotune, forked_launches, monkeypatch):
     monkeypatch.setattr(Search, "_could_win", lambda *_: True)  # whatever the timings
-    launch, stops = trials.launch, [Outcome(1, "", "deadline"), Outcome(130, "", "signal")]
-    monkeypatch.setattr(trials, "launch", lambda *each: stops.pop() if forked_launches and stops else launch(*each))
+    launch, stops = launching.launch, [Outcome(1, "", "deadline"), Outcome(130, "", "signal")]
+    monkeypatch.setattr(launching, "launch", lambda *each: stops.pop() if forked_launches and stops else launch(*each))
     arguments = ["--fix=micro_batch=1,8", *TWO_SIZES[1:], script(SETUP, START, FOLLOWS)]
     assert autotune(*arguments)[0] == 130 and not Path("best.json").exists()
     code, out, _ = autotune("--time-limit=100", *arguments)

@@ -80,7 +80,7 @@ def test_a_whole_export_removes_an_earlier_adapter_and_a_partial_one_is_no_model
 
 def test_a_large_export_has_an_index_and_replaces_an_earlier_one(two, tmp_path):
     weights = save_and_export(two, CASES["Llama"], tmp_path)
-    with mock.patch("zerofit.checkpoint.export.LARGEST_FILE_BYTES", 4000):
+    with mock.patch("zerofit.checkpoint.export.writer.LARGEST_FILE_BYTES", 4000):
         assert command("export", tmp_path / "run", tmp_path / "out", "--dtype", "bf16") == 0
     assert len(list((tmp_path / "out").glob("model-*"))) > 1 and not (tmp_path / "out/model.safetensors").exists()
     model = type(CASES["Llama"].build()).from_pretrained(tmp_path / "out")
@@ -105,7 +105,7 @@ def test_an_export_that_would_overflow_is_refused_on_all_ranks_and_keeps_the_las
 
 
 PEAK_OF_AN_EXPORT = """
-import pathlib, re, sys, zerofit.checkpoint.export, zerofit.cli.main
+import pathlib, re, sys, zerofit.checkpoint.export.writer, zerofit.cli.main
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) // 1024
 before = peak()

@@ -17,7 +17,7 @@ from tests.support.parity import assert_same_bits, assert_same_weights
 from tests.support.ranks import DEVICE, start
 from tests.support.saved_runs import started, state_of, trained
 from zerofit import CheckpointError
-from zerofit.checkpoint.encoding import decode, encode
+from zerofit.checkpoint.format.encoding import decode, encode
 
 FIXTURES = Path(__file__).with_name("fixtures")
 CONFIG = {

@@ -10,7 +10,7 @@ from tests.support.parity import Case, assert_same_weights, every_stage, start_c
 from tests.support.ranks import DEVICE, after_task, start
 from tests.support.transports import BOTH_KINDS, use_transport
 from zerofit import torch_internals
-from zerofit.comm.transport import Transport
+from zerofit.comm.transports.base import Transport
 from zerofit.comm.world import World
 from zerofit.engine.engine import insides_of
 

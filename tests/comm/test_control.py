@@ -9,16 +9,17 @@ from tests.support.parity import Case, every_stage, start_case, train_engine
 from tests.support.ranks import after_task, start
 from tests.support.transports import BOTH_KINDS, TRANSPORTS
 from zerofit import ZerofitError
-from zerofit.comm import bootstrap, control, world
+from zerofit.comm import bootstrap, world
 from zerofit.comm.link import Link
-from zerofit.comm.script import write_script
-from zerofit.comm.transport import Transport
+from zerofit.comm.ordering import exchange
+from zerofit.comm.ordering.schedule import write_script
+from zerofit.comm.transports.base import Transport
 
 
 def test_exchange_gives_each_distinct_message_under_its_lowest_sender(three):
     def run(rank):
         link = start(Weights(w=1), {})._model().world.link
-        return [control.exchange(link, message, "a test") for message in ("same", rank > 0, "x" * 3000 * rank)]
+        return [exchange.all_gather(link, message, "a test") for message in ("same", rank > 0, "x" * 3000 * rank)]
 
     assert three.run(run) == [[{0: "same"}, {0: False, 1: True}, {0: "", 1: "x" * 3000, 2: "x" * 6000}]] * 3
 
@@ -29,9 +30,9 @@ def test_steady_step_talks_no_more_for_a_deep_model_than_for_a_shallow_one(two, 
         case = Case(lambda: Case.model(depth=depth))
         engine = start_case(case, stage, rank, TRANSPORTS[0])
         train_engine(engine, case)
-        with mock.patch.object(control, "exchange", side_effect=control.exchange) as exchange:
+        with mock.patch.object(exchange, "all_gather", side_effect=exchange.all_gather) as spy:
             train_engine(engine, case, steps=[0])
-        return exchange.call_count - 1  # one is full_state_dict()'s
+        return spy.call_count - 1  # one is full_state_dict()'s
 
     assert two.run(lambda rank: [exchanges(rank, depth) for depth in (3, 20)]) == [[5 if stage == 3 else 3] * 2] * 2
 
@@ -60,11 +61,11 @@ def test_script_moves_gathers_ahead_and_leaves_reductions():
 @pytest.mark.parametrize(
     ("hosts", "first"), [("a", "a"), ("a1,b2", "a1"), ("gpu[03-06,09],cpu1", "gpu03"), ("r[1,3]n-[7-8]", "r1n-7")]
 )
-def test_srun_names_the_meeting_point(hosts, first):
+def test_srun_names_the_rendezvous_address(hosts, first):
     slurm = {"STEP_NUM_TASKS": "4", "PROCID": "3", "LOCALID": "1", "STEP_NODELIST": hosts, "JOB_ID": "7"}
     with mock.patch.dict("os.environ", {f"SLURM_{key}": value for key, value in slurm.items()}, clear=True) as env:
-        place = bootstrap.find_place()
-        bootstrap._set_meeting_point(place)
+        place = bootstrap.find_rank_info()
+        bootstrap._set_rendezvous_address(place)
         assert (place.rank, place.size, env["MASTER_ADDR"]) == (3, 4, first)
 
 

@@ -19,7 +19,7 @@ from tests.support.parity import (
     train_sharded,
 )
 from tests.support.ranks import DEVICE, after_task, start
-from zerofit.comm import shared
+from zerofit.comm.transports import shared_memory
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu" or not hasattr(os, "memfd_create"), reason="for CPUs on Linux")
 SIZE = 3 << 20
@@ -61,10 +61,10 @@ def test_weights_exist_once_and_a_write_on_every_rank_counts_once(three, stage):
 def test_all_ranks_use_gloo_if_one_cannot_share(three, obstacle):
     def run(rank):
         if rank == 1:
-            real = shared.Mapping
+            real = shared_memory.Mapping
             outcomes = {"_host_identity": [["another host"]], "_kernel_behaves": [False]}
-            refuse = lambda descriptor, size: real(descriptor, size) if size == shared.PAGE else os.close(-1)  # noqa: E731
-            after_task(mock.patch.object(shared, obstacle, side_effect=outcomes.get(obstacle, refuse)))
+            refuse = lambda descriptor, size: real(descriptor, size) if size == shared_memory.PAGE else os.close(-1)  # noqa: E731
+            after_task(mock.patch.object(shared_memory, obstacle, side_effect=outcomes.get(obstacle, refuse)))
         gc.collect()
         engine = start_case(Case(), 3, rank, "shared")
         assert mapped_kib("Size") == 0

@@ -17,7 +17,7 @@ def _install(rank):
     zerofit.compat.install()
     if DEVICE == "cpu":  # what GPUs get: weights that are really released, and collectives that end late
         mock.patch.object(World, "_open_transport", lambda world: LateTransport(world.link)).start()
-        mock.patch("zerofit.comm.shared_transport.SharedTransport.open", return_value=None).start()
+        mock.patch("zerofit.comm.transports.shared.SharedTransport.open", return_value=None).start()
     sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115
 
 

@@ -15,8 +15,8 @@ from tests.support.ranks import DEVICE, after_task
 from tests.zero.test_transformers import llama
 from zerofit import RankError, ZerofitError
 from zerofit.compat import deepspeed
-from zerofit.zero.loose import LooseShards
-from zerofit.zero.released import Loose
+from zerofit.zero.guard import Loose
+from zerofit.zero.init.zero_init import LooseShards
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

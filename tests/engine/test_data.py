@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset, TensorDataset
 from tests.support.models import Weights
 from tests.support.ranks import DEVICE, start
 from zerofit import ZerofitError
-from zerofit.engine.data import ShardedLoader, Share
+from zerofit.engine.data.loader import BatchPartition, ShardedLoader
 
 
 class Counting(IterableDataset):
@@ -18,7 +18,7 @@ class Counting(IterableDataset):
 
 
 def loaders(dataset, ranks, batch_size, *, drop_last=True, shuffle=None, **options):
-    shares = (Share(rank, ranks, batch_size, drop_last) for rank in range(ranks))
+    shares = (BatchPartition(rank, ranks, batch_size, drop_last) for rank in range(ranks))
     return [ShardedLoader(dataset, share, torch.device("cpu"), shuffle=shuffle, seed=0, **options) for share in shares]
 
 

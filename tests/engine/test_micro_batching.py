@@ -18,7 +18,7 @@ from tests.support.parity import (
 from tests.support.ranks import after_task, start
 from tests.support.transports import BOTH_KINDS, use_transport
 from zerofit import ConfigError, ZerofitError
-from zerofit.zero.pool import Pool
+from zerofit.zero.storage.pool import Pool
 
 SHARE = 7
 
@@ -152,7 +152,12 @@ def test_loader_gives_whole_shares_and_a_loop_of_ones_own_cannot_miscount_them(o
 def test_stage_auto_is_the_lowest_that_fits_on_every_rank(two, free_mib, zero, stage):
     def run(rank):
         # 2M parameters take 32, 24, 20 and 16 MiB at the four stages, and the pool a little more.
-        after_task(mock.patch("zerofit.zero.fit.Room.__init__", _room_of(free_mib[rank] * 2**20 - 2**21 * (stage > 1))))
+        after_task(
+            mock.patch(
+                "zerofit.engine.build.capacity.Capacity.__init__",
+                _capacity_of(free_mib[rank] * 2**20 - 2**21 * (stage > 1)),
+            )
+        )
         layers = nn.ModuleList(nn.Linear(256, 256, bias=False) for _ in range(32))
         config = {"zero_optimization": {"stage": "auto", **zero}, "communication": use_transport(BOTH_KINDS[0])}
         engine = start(nn.ModuleDict({"layers": layers}), config | {"optimizer": {"type": "AdamW"}})
@@ -161,7 +166,7 @@ def test_stage_auto_is_the_lowest_that_fits_on_every_rank(two, free_mib, zero, s
     assert two.run(run) == [stage] * 2
 
 
-def _room_of(size):
+def _capacity_of(size):
     def fill(room, *_):
         vars(room).update(device=size, host=2**40, disk=None, neighbours=1)
 

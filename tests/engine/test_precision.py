@@ -18,7 +18,7 @@ from tests.support.parity import (
 from tests.support.ranks import DEVICE, start
 from tests.support.transports import use_transport
 from zerofit.config import load_config
-from zerofit.engine.precision import LossScaler
+from zerofit.engine.step.precision import LossScaler
 
 HALVES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 

@@ -22,7 +22,7 @@ from tests.support.tiers import offloading, play_a_gpu
 from tests.support.transports import BOTH_KINDS
 from tests.zero.test_transformers import language, llama
 from zerofit import ConfigError
-from zerofit.comm.transport import Transport
+from zerofit.comm.transports.base import Transport
 from zerofit.config import load_config
 
 LATE = BOTH_KINDS[0]

@@ -24,16 +24,16 @@ from tests.support.parity import (
 )
 from tests.support.sampling import slow
 from zerofit import CheckpointError
-from zerofit.checkpoint import manifest
-from zerofit.checkpoint.contents import Contents
-from zerofit.checkpoint.parts import Part
-from zerofit.checkpoint.reader import Reader
+from zerofit.checkpoint.format import manifest
+from zerofit.checkpoint.format.parts import Part
+from zerofit.checkpoint.io.contents import Contents
+from zerofit.checkpoint.io.reader import Reader
 from zerofit.cli.main import main
 from zerofit.device import CPU, Device
 from zerofit.parallel import cross_entropy
 from zerofit.training import update_average
-from zerofit.zero.split import Split
-from zerofit.zero.stores import Tiers
+from zerofit.zero.plan.split import Split
+from zerofit.zero.storage.stores import Tiers
 
 MESHES = {
     "tensor 2": (3, split(plan=OWN_PLAN)),

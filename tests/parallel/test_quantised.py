@@ -126,7 +126,7 @@ def test_an_overflow_is_still_seen_and_no_compiler_changes_no_bit(two):
     def train(rank, ops):
         with pytest.MonkeyPatch.context() as patch:
             if not ops:
-                patch.setattr("zerofit.zero.quantised.load_kernels", lambda _: quantising)
+                patch.setattr("zerofit.zero.storage.quantised.load_kernels", lambda _: quantising)
             engine = start_case(case := Case(loss=loss, config={"zero_optimization": BOTH}), 3, rank, TRANSPORTS[0])
         return train_engine(engine, case), engine.skipped_steps
 

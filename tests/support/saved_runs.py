@@ -13,7 +13,7 @@ from tests.support.parity import Case, adamw, start_case, train_engine
 from tests.support.ranks import after_task
 from tests.support.transports import TRANSPORTS
 from zerofit import CheckpointError
-from zerofit.checkpoint.manifest import _checksum_of
+from zerofit.checkpoint.format.manifest import _checksum_of
 
 SCHEDULE = {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0.01, "warmup_num_steps": 8}}}
 SMALL = Case(partial(Stack, depth=2), optimizer=adamw, steps=2, config=SCHEDULE)

@@ -46,7 +46,7 @@ class LateDevice(Device):
 def play_a_gpu():
     """On a rank, before the engine starts."""
     if DEVICE == "cpu":
-        after_task(mock.patch("zerofit.engine.setup.open_device", LateDevice))
+        after_task(mock.patch("zerofit.engine.build.builder.open_device", LateDevice))
 
 
 def offloading(state, weights, folder, **zero):

@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 from tests.support.ranks import DEVICE, after_task
-from zerofit.comm.transport import Transport
+from zerofit.comm.transports.base import Transport
 from zerofit.comm.world import World
 
 TRANSPORTS = ["pairwise", "late", "shared"] if DEVICE == "cpu" else ["nccl"]

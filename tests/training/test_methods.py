@@ -15,7 +15,7 @@ from tests.support.ranks import DEVICE
 from tests.support.tiers import offloading
 from tests.training.kit import CLASSES, Plain, classify, data, engine_for, fit, weights, with_a_resume
 from zerofit import ZerofitError, training
-from zerofit.comm.transport import Transport
+from zerofit.comm.transports.base import Transport
 
 
 def by_rank(batch):
@@ -80,7 +80,7 @@ def test_a_companion_that_a_resumed_run_drops_is_named(one, tmp_path):
         first.save_checkpoint(tmp_path)
         (second := engine_for()).load_checkpoint(tmp_path)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr("zerofit.engine.attachments._log.warning", lambda *words: said.append(words[1]))
+            patch.setattr("zerofit.engine.checkpointing.attachments._log.warning", lambda *words: said.append(words[1]))
             said = []
             fit(second, data(), steps=2)
         return said

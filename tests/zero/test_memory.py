@@ -13,7 +13,7 @@ import zerofit
 from tests.support.parity import Case, Turn, adamw, every_stage, start_case, train_engine
 from tests.support.ranks import DEVICE
 from tests.support.transports import TRANSPORTS
-from zerofit.zero.pool import Pool
+from zerofit.zero.storage.pool import Pool
 
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's allocator is the pool")
 

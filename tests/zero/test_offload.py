@@ -33,9 +33,9 @@ from tests.zero import test_autograd, test_diverging_ranks, test_gradients
 from zerofit import ConfigError, ZerofitError
 from zerofit.config import load_config
 from zerofit.device import Transfer
+from zerofit.engine.build import capacity
 from zerofit.launcher import memory
-from zerofit.zero import fit
-from zerofit.zero.streaming import round_stochastically
+from zerofit.zero.step.streamed_update import round_stochastically
 
 # Each matrix is larger than a chunk, and than a shard.
 WIDE = Case(partial(Stack, block=partial(Block, hidden=700), depth=3), optimizer=adamw, accumulation=2, clip=0.25)
@@ -259,7 +259,7 @@ def test_bad_swap_folder_on_one_rank_is_named_on_all_before_the_model_is_touched
         model = WIDE.build()
         if rank and fault == "full":
             after_task(mock.patch.object(os, "posix_fallocate", side_effect=OSError(errno.ENOSPC, "No space left")))
-        after_task(mock.patch.object(fit, "free_disk_bytes", return_value=None))
+        after_task(mock.patch.object(capacity, "free_disk_bytes", return_value=None))
         with pytest.raises(ZerofitError) as raised:
             start_offloaded(WIDE.but(model=lambda: model), 3, "nvme", "nvme", folder if rank else tmp_path, rank)
         assert_same_bits(model.state_dict(), WIDE.build().state_dict())
@@ -336,8 +336,8 @@ def test_plan_that_does_not_fit_is_refused_with_what_would(two, tmp_path, device
         if device:
             play_a_gpu()
             after_task(mock.patch.object(LateDevice, "free_bytes", lambda _: device * MIB))
-        after_task(mock.patch.object(fit, "free_host_bytes", return_value=2 * host * MIB))
-        after_task(mock.patch.object(fit, "free_disk_bytes", return_value=disk and 2 * disk * MIB))
+        after_task(mock.patch.object(capacity, "free_host_bytes", return_value=2 * host * MIB))
+        after_task(mock.patch.object(capacity, "free_disk_bytes", return_value=disk and 2 * disk * MIB))
         built = torch.nn.ModuleDict({"layers": torch.nn.ModuleList(model())})
         with pytest.raises(ZerofitError, match="does not fit") as raised:
             start(built, offloading("nvme", "none", tmp_path, stage=2) if config else {}, optimizer=adamw)
@@ -359,7 +359,7 @@ def test_containers_limit_counts_and_its_page_cache_does_not(tmp_path, monkeypat
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(str(text))
     monkeypatch.setattr(memory, "_CGROUP", tmp_path)
-    assert fit.free_host_bytes() == 600 * MIB
+    assert capacity.free_host_bytes() == 600 * MIB
 
 
 def test_stochastic_rounding_keeps_the_mean_exactly():
@@ -390,12 +390,12 @@ def test_bf16_moments_take_half_the_bytes_and_still_decay(two, tmp_path, stage, 
 def test_fit_counts_whole_tensors_and_credits_state_that_exists_already(one):
     def run(rank):
         model = Weights(w=MIB).to(DEVICE)
-        with mock.patch.object(fit.Room, "shortage", autospec=True, return_value=None) as shortage:
+        with mock.patch.object(capacity.Capacity, "shortage", autospec=True, return_value=None) as shortage:
             start(Weights(w=MIB), {}, optimizer=LayerwiseSGD)
             assert shortage.call_args.args[1]["whole tensors", "device"] == 8 * MIB
             model(w=1.0).backward()
             (optimizer := adamw(model.parameters())).step()
-            with mock.patch.object(fit, "free_host_bytes", return_value=0):
+            with mock.patch.object(capacity, "free_host_bytes", return_value=0):
                 start(model, {}, optimizer=optimizer)
             assert DEVICE != "cpu" or shortage.call_args.args[0].host == 16 * MIB + 4
 

@@ -1,6 +1,7 @@
 """What the tuner tells a trial's workers, and what they answer.
 
-The order travels in a variable. Findings travel in rank 0's output, since hosts may share no file system.
+The trial's spec travels in a variable. Findings travel in rank 0's output, since hosts may share no file
+system. Their fields' names are those of the trials file, so they cannot change.
 """
 
 import base64
@@ -17,7 +18,7 @@ from pydantic_core import to_jsonable_python
 
 from zerofit.autotuning.candidates import Candidate, Sharding
 
-ORDER_VARIABLE = "ZEROFIT_TRIAL"
+TRIAL_VARIABLE = "ZEROFIT_TRIAL"
 _MARK = "@zerofit-trial"
 _PIECE = re.compile(rf"{_MARK} (\S+?)(\.|,)$".encode())
 # A step also waits for memory, so a busy neighbour slows it less than it slows a matrix product.
@@ -26,7 +27,7 @@ _PIECE_BYTES = 3000  # a pipe keeps a write of this size in one piece
 
 
 @dataclass(frozen=True)
-class Order:
+class TrialSpec:
     candidate: Candidate | None = None
     """None is the base as it stands."""
     ranks: int = 1
@@ -39,12 +40,12 @@ class Order:
     timed_steps: int | None = None
 
     def as_variable(self) -> dict[str, str]:
-        return {ORDER_VARIABLE: json.dumps(to_jsonable_python(self))}
+        return {TRIAL_VARIABLE: json.dumps(to_jsonable_python(self))}
 
     @staticmethod
-    def received() -> "Order | None":
-        text = os.environ.get(ORDER_VARIABLE)
-        return TypeAdapter(Order).validate_json(text) if text else None
+    def received() -> "TrialSpec | None":
+        text = os.environ.get(TRIAL_VARIABLE)
+        return TypeAdapter(TrialSpec).validate_json(text) if text else None
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Footprint:
     per_pass: dict[str, int]
     once: dict[str, int]
     update: dict[str, int]
-    """These three are as in zero/traffic.py."""
+    """These three are as in zero/plan/traffic.py."""
     shards_gradients: bool
     shares_memory: bool
     prefetches: bool
@@ -87,7 +88,7 @@ class Survey:
 
 
 @dataclass(frozen=True)
-class Fed:
+class InputSize:
     """The largest input of the model's first forward pass."""
 
     rows: int
@@ -131,7 +132,7 @@ class Activations:
 
 @dataclass(frozen=True)
 class Rates:
-    """Seconds for one unit of each move in zero/traffic.py."""
+    """Seconds for one unit of each move in zero/plan/traffic.py."""
 
     seconds: dict[str, float]
     shared_seconds: dict[str, float]
@@ -162,7 +163,7 @@ class Pass(NamedTuple):
 @dataclass
 class Findings:
     survey: Survey | None = None
-    fed: Fed | None = None
+    fed: InputSize | None = None
     has_other_engines: bool = False
     steps_made: int = 0
     timing: Timing | None = None

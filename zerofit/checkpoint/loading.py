@@ -10,21 +10,21 @@ from typing import Any
 import torch
 
 from zerofit import torch_internals
-from zerofit.checkpoint import manifest as manifests
-from zerofit.checkpoint.attachments import SavedAttachments
-from zerofit.checkpoint.hyperparameters import Hyperparameters
-from zerofit.checkpoint.inventory import Inventory, Item, portable
-from zerofit.checkpoint.matching import match
-from zerofit.checkpoint.optimizer_state import SavedState
-from zerofit.checkpoint.reader import Reader
-from zerofit.checkpoint.tensor_file import dtype_name, dtype_named
-from zerofit.checkpoint.together import Together
+from zerofit.checkpoint.format import manifest as manifests
+from zerofit.checkpoint.format.tensor_file import dtype_name, dtype_named
+from zerofit.checkpoint.io.failures import Together
+from zerofit.checkpoint.io.reader import Reader
+from zerofit.checkpoint.state.attachments import SavedAttachments
+from zerofit.checkpoint.state.hyperparameters import Hyperparameters
+from zerofit.checkpoint.state.inventory import Inventory, Item, portable
+from zerofit.checkpoint.state.matching import match
+from zerofit.checkpoint.state.optimizer_state import SavedState
 from zerofit.device import write_back
 from zerofit.errors import CheckpointError, some_of
-from zerofit.zero.flat import Flat
 from zerofit.zero.model import ShardedModel
-from zerofit.zero.shards import Array, Windows
-from zerofit.zero.stores import Store
+from zerofit.zero.state.windows import Array, Windows
+from zerofit.zero.storage.flat import Flat
+from zerofit.zero.storage.stores import Store
 
 _CALL = "engine.load_checkpoint()"
 _log = logging.getLogger("zerofit")

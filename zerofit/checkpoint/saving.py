@@ -10,24 +10,31 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zerofit import __version__
-from zerofit.checkpoint import folders, hugging_face
-from zerofit.checkpoint.attachments import Stateful, add_attachments
-from zerofit.checkpoint.contents import Contents, ShardFile
-from zerofit.checkpoint.hyperparameters import Hyperparameters
-from zerofit.checkpoint.inventory import Inventory, checksum_of, portable
-from zerofit.checkpoint.manifest import Manifest
-from zerofit.checkpoint.optimizer_state import add_state
-from zerofit.checkpoint.parts import Part
-from zerofit.checkpoint.staging import Staging
-from zerofit.checkpoint.together import Meet, Together
+from zerofit.checkpoint.format import folders
+from zerofit.checkpoint.format.manifest import Manifest
+from zerofit.checkpoint.format.parts import Part
+from zerofit.checkpoint.io.contents import Contents, ShardFile
+from zerofit.checkpoint.io.failures import Meet, Together
+from zerofit.checkpoint.io.staging import Staging
+from zerofit.checkpoint.state.attachments import Stateful, add_attachments
+from zerofit.checkpoint.state.hyperparameters import Hyperparameters
+from zerofit.checkpoint.state.inventory import Inventory, checksum_of, portable
+from zerofit.checkpoint.state.optimizer_state import add_state
+from zerofit.comm.bootstrap import find_rank_info
 from zerofit.errors import CheckpointError
-from zerofit.zero import fit
+from zerofit.integrations.hugging_face import export as hugging_face
+from zerofit.launcher.memory import free_host_bytes
+from zerofit.version import __version__
 from zerofit.zero.model import ShardedModel
-from zerofit.zero.shards import Array, Run
+from zerofit.zero.state.windows import Array, Run
 
 _CALL = "engine.save_checkpoint()"
 _log = logging.getLogger("zerofit")
+
+
+def _can_spare(size: int, ranks: int) -> bool:
+    """Whether each rank on this host can take that many bytes, and leave half of the free memory."""
+    return 2 * size * min(ranks, find_rank_info().local_size or 8) < free_host_bytes()
 
 
 @dataclass(frozen=True)
@@ -130,7 +137,7 @@ class Save:
         self._stage(serial)
         assert self._staging
         self._shard = shard = contents.file_at(self._staging.folder / folders.shard_name(serial, self._rank))
-        fits = not contents.lies_on_disk() and fit.can_spare(shard.file.size, self._model.world.size)
+        fits = not contents.lies_on_disk() and _can_spare(shard.file.size, self._model.world.size)
         if self._options.background and fits:  # otherwise only the sync is left for the background
             self._unwritten = contents.copy_for(shard)
             return

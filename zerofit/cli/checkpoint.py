@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from zerofit.errors import CheckpointError
 
 if TYPE_CHECKING:
-    from zerofit.checkpoint.reader import Reader
+    from zerofit.checkpoint.io.reader import Reader
 
 _DTYPES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -35,7 +35,7 @@ def add_to(commands: Any) -> None:
 
 
 def _folder(directory: Path) -> Path:
-    from zerofit.checkpoint import folders
+    from zerofit.checkpoint.format import folders
 
     if not (folder := folders.find(directory, None)):
         raise CheckpointError(f"{directory} has no checkpoint. Name the directory that one was saved in.")
@@ -43,14 +43,14 @@ def _folder(directory: Path) -> Path:
 
 
 def _open(directory: Path) -> "Reader":
-    from zerofit.checkpoint import manifest
-    from zerofit.checkpoint.reader import Reader
+    from zerofit.checkpoint.format import manifest
+    from zerofit.checkpoint.io.reader import Reader
 
     return Reader(folder := _folder(directory), manifest.read(folder))
 
 
 def _inspect(options: argparse.Namespace) -> int:
-    from zerofit.checkpoint import folders, manifest
+    from zerofit.checkpoint.format import folders, manifest
 
     saved = manifest.read(folder := _folder(options.folder))
     tensors = saved.tensors | saved.left_out
@@ -89,7 +89,7 @@ def _verify(options: argparse.Namespace) -> int:
 def _export(options: argparse.Namespace) -> int:
     import torch
 
-    from zerofit.checkpoint.export import export_checkpoint
+    from zerofit.checkpoint.export.writer import export_checkpoint
 
     reader, dtype = _open(options.folder), options.dtype and getattr(torch, _DTYPES[options.dtype])
     try:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from importlib import metadata
 from typing import Any
 
-from zerofit import __version__
+from zerofit.version import __version__
 
 Row = tuple[str, str]
 

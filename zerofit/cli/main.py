@@ -4,9 +4,9 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from zerofit import __version__
 from zerofit.cli import autotune, checkpoint, config, doctor, launch, plan
 from zerofit.errors import ZerofitError
+from zerofit.version import __version__
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -12,7 +12,7 @@ from zerofit.cli import arguments
 from zerofit.errors import ZerofitError, size_text
 
 if TYPE_CHECKING:
-    from zerofit.autotuning.planner import Answer, Question, Row
+    from zerofit.planner.table import PlanTable, Row, Scenario
 
 _HEADER = (
     "micro-|||master,||activa-|device|recom-|on|on|sent to|to other|to and from|".split("|"),
@@ -75,36 +75,36 @@ def _cells(plain: "Row", recomputed: "Row") -> tuple[str, ...]:
     )
 
 
-def _lines(question: "Question", answer: "Answer") -> Iterator[str]:
-    from zerofit.autotuning.planner import RUNTIME_BYTES
+def _lines(scenario: "Scenario", planned: "PlanTable") -> Iterator[str]:
+    from zerofit.planner.table import RUNTIME_BYTES
 
-    pairs = list(zip(answer.rows[::2], answer.rows[1::2], strict=True))
+    pairs = list(zip(planned.rows[::2], planned.rows[1::2], strict=True))
     widths = [max(map(len, column)) for column in zip(*_HEADER, *(_cells(*pair) for pair in pairs), strict=True)]
 
     def line(cells: Sequence[str]) -> str:
         return "  " + "  ".join([*map(str.rjust, cells[:-1], widths), cells[-1]]).rstrip()
 
     yield (
-        f"{question.model}: {answer.parameters:,} parameters, {answer.trainable_parameters:,} trainable, "
-        f"on {question.ranks:,} x {size_text(question.device_memory)}\n"
+        f"{scenario.model}: {planned.parameters:,} parameters, {planned.trainable_parameters:,} trainable, "
+        f"on {scenario.ranks:,} x {size_text(scenario.device_memory)}\n"
     )
     yield from map(line, _HEADER)
     for title, group in itertools.groupby(pairs, lambda pair: pair[0].describe(pair[0].candidate.sharding)):
         yield title
         yield from (line(_cells(*pair)) for pair in group)
     yield "\n" + _FOOTNOTE.format(runtime=size_text(RUNTIME_BYTES))
-    yield from answer.notes
-    if row := answer.recommended:
+    yield from planned.notes
+    if row := planned.recommended:
         size = size_text(sum(row.device.values()))
         yield f"\nIt fits. Start with {row.describe(row.candidate)}: about {size} on each GPU."
-    elif not any(row.fits for row in answer.rows):
-        least = min(sum(row.device.values()) for row in answer.rows)
+    elif not any(row.fits for row in planned.rows):
+        least = min(sum(row.device.values()) for row in planned.rows)
         yield f"\nNothing fits. The most frugal row takes about {size_text(least)} on each GPU."
 
 
 def _run(options: argparse.Namespace) -> int:
-    from zerofit.autotuning import planner
     from zerofit.config import load_config
+    from zerofit.planner import table
 
     if (
         options.gpus_per_node
@@ -114,18 +114,18 @@ def _run(options: argparse.Namespace) -> int:
         raise ZerofitError(
             f"--gpus-per-node {options.gpus_per_node} does not divide --world-size {options.world_size}."
         )
-    question = planner.Question(
+    scenario = table.Scenario(
         model=options.model,
         ranks=options.world_size,
         device_memory=options.device_memory,
         host_memory=options.host_memory,
         sample_shape=options.input_shape or (options.seq_len,),
         takes_tokens=not options.input_shape,
-        config=load_config(options.config or planner.USUAL_SETTINGS),
+        config=load_config(options.config or table.USUAL_SETTINGS),
         ranks_per_host=options.gpus_per_node and min(options.gpus_per_node, options.world_size),
         tensor_sizes=tuple(dict.fromkeys(options.tensor_size)),
         over_gloo=options.backend == "gloo",
     )
-    answer = planner.answer(question)
-    print(json.dumps(dataclasses.asdict(answer), indent=1) if options.json else "\n".join(_lines(question, answer)))
-    return 0 if any(row.fits for row in answer.rows) else 1
+    planned = table.make_table(scenario)
+    print(json.dumps(dataclasses.asdict(planned), indent=1) if options.json else "\n".join(_lines(scenario, planned)))
+    return 0 if any(row.fits for row in planned.rows) else 1

@@ -19,23 +19,23 @@ from zerofit.errors import ZerofitError
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     rank: int = 0
     size: int = 1
     local_size: int | None = 1
 
 
-def find_place() -> Place:
+def find_rank_info() -> RankInfo:
     env = os.environ
     if "RANK" in env and "WORLD_SIZE" in env:
         local_size = int(env["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in env else None
-        return Place(int(env["RANK"]), int(env["WORLD_SIZE"]), local_size)
+        return RankInfo(int(env["RANK"]), int(env["WORLD_SIZE"]), local_size)
     # Only srun sets this; a batch script's own process has SLURM_NTASKS too, but is alone.
     if "SLURM_STEP_NUM_TASKS" in env:
         size = int(env["SLURM_STEP_NUM_TASKS"])
         local_size = size if env.get("SLURM_STEP_NUM_NODES") == "1" else None
-        return Place(int(env["SLURM_PROCID"]), size, local_size)
-    return Place()
+        return RankInfo(int(env["SLURM_PROCID"]), size, local_size)
+    return RankInfo()
 
 
 def _first_slurm_host(hosts: str) -> str:
@@ -53,7 +53,7 @@ def _first_slurm_host(hosts: str) -> str:
     return name
 
 
-def _set_meeting_point(place: Place) -> None:
+def _set_rendezvous_address(info: RankInfo) -> None:
     env = os.environ
     if "SLURM_STEP_NODELIST" in env:
         env.setdefault("MASTER_ADDR", _first_slurm_host(env["SLURM_STEP_NODELIST"]))
@@ -61,7 +61,7 @@ def _set_meeting_point(place: Place) -> None:
         env.setdefault("MASTER_PORT", str(15000 + job_step % 15000))
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in env]:
         raise ZerofitError(
-            f"This is rank {place.rank} of {place.size}, but {' and '.join(missing)} is not set. "
+            f"This is rank {info.rank} of {info.size}, but {' and '.join(missing)} is not set. "
             "Start the job with `zerofit launch`, torchrun or srun."
         )
 
@@ -70,7 +70,7 @@ def select_device() -> torch.device:
     if not torch.cuda.is_available():
         return torch.device("cpu")
     told, count = os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID"), torch.cuda.device_count()
-    if told is None or ("LOCAL_RANK" not in os.environ and find_place().size == 1):
+    if told is None or ("LOCAL_RANK" not in os.environ and find_rank_info().size == 1):
         return torch.device("cuda", torch.cuda.current_device())  # the script placed itself, or is alone
     index = int(told)
     if count == 1 and "SLURM_LOCALID" in os.environ:  # SLURM can show each task just its own GPU
@@ -107,12 +107,12 @@ def _interface_toward(host: str, one_host: bool) -> str | None:
 @contextmanager
 def reachable_gloo() -> Iterator[None]:
     """Groups made inside use the interface that routes to the first rank. gloo's own choice is often loopback."""
-    place = find_place()
-    alone = place.size == 1 and not (dist.is_initialized() and dist.get_world_size() > 1)
+    info = find_rank_info()
+    alone = info.size == 1 and not (dist.is_initialized() and dist.get_world_size() > 1)
     master = "127.0.0.1" if alone else os.environ.get("MASTER_ADDR")
     interface = None
     if master and "GLOO_SOCKET_IFNAME" not in os.environ:
-        one_host = place.local_size == place.size or master in ("127.0.0.1", "localhost", "::1")
+        one_host = info.local_size == info.size or master in ("127.0.0.1", "localhost", "::1")
         interface = _interface_toward(master, one_host)
     if interface:
         os.environ["GLOO_SOCKET_IFNAME"] = interface
@@ -138,13 +138,13 @@ def ensure_process_group(device: torch.device, timeout: timedelta) -> None:
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if dist.is_initialized():
         return _allow_connections(dist.get_world_size())
-    _allow_connections((place := find_place()).size)
-    if place.size > 1:
-        _set_meeting_point(place)
+    _allow_connections((info := find_rank_info()).size)
+    if info.size > 1:
+        _set_rendezvous_address(info)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    store = dist.HashStore() if place.size == 1 else None
+    store = dist.HashStore() if info.size == 1 else None
     with reachable_gloo():
-        dist.init_process_group(backend, timeout=timeout, rank=place.rank, world_size=place.size, store=store)
+        dist.init_process_group(backend, timeout=timeout, rank=info.rank, world_size=info.size, store=store)
     atexit.register(_end_process_group)
 
 

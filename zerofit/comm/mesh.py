@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from zerofit.comm.link import GroupLink, Link
-from zerofit.comm.transport import PairwiseTransport, Transport
+from zerofit.comm.transports.base import PairwiseTransport, Transport
 from zerofit.config.parallel import MeshShape
 
 NewGroup = Callable[[list[int]], Any]

@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 
 from zerofit import torch_internals
-from zerofit.comm.bootstrap import ensure_process_group, find_place, select_device
+from zerofit.comm.bootstrap import ensure_process_group, find_rank_info, select_device
 from zerofit.comm.link import Link, destroy_group
 from zerofit.comm.mesh import Mesh
-from zerofit.comm.sequencer import Sequencer
-from zerofit.comm.transport import PairwiseTransport, Transport
+from zerofit.comm.ordering.sequencer import Sequencer
+from zerofit.comm.transports.base import PairwiseTransport, Transport
 from zerofit.config.parallel import MeshShape
 from zerofit.errors import RankError, ZerofitError
 
@@ -101,7 +101,7 @@ class World:
 
     def count_neighbours(self) -> tuple[int, bool]:
         """Call it on every rank. The ranks on this host, and whether every host has as many."""
-        place = find_place()
+        place = find_rank_info()
         counts = self.sequencer.meet("zerofit.initialize()", place.size == self.size and place.local_size).values()
         if all(counts) and place.local_size:
             return place.local_size, len(counts) == 1

@@ -6,9 +6,9 @@ Nothing here loads torch until `deepspeed` is imported.
 import os
 import sys
 
-from zerofit import __version__
 from zerofit.compat import alias
 from zerofit.errors import ZerofitError
+from zerofit.version import __version__
 
 __all__ = ["install"]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from zerofit.comm.bootstrap import ensure_process_group, find_place, select_device
+from zerofit.comm.bootstrap import ensure_process_group, find_rank_info, select_device
 from zerofit.comm.world import World
 from zerofit.config.zero import CommunicationConfig
 from zerofit.errors import ZerofitError
@@ -32,12 +32,12 @@ def init_distributed(
     if init_method or rank >= 0:
         dist.init_process_group(dist_backend, init_method, timeout, world_size, rank)
         return
-    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > find_place().size:
+    if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > find_rank_info().size:
         raise ZerofitError(
             "mpirun has started this job, and zerofit does not ask MPI for the ranks. Use `zerofit launch`, or set "
             "RANK, LOCAL_RANK, WORLD_SIZE and MASTER_ADDR."
         )
-    if "SLURM_STEP_NODELIST" not in os.environ and find_place().size > 1:
+    if "SLURM_STEP_NODELIST" not in os.environ and find_rank_info().size > 1:
         os.environ.setdefault("MASTER_PORT", str(distributed_port))
     ensure_process_group(device, timeout)
 

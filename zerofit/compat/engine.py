@@ -11,18 +11,18 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import IterableDataset
 
-from zerofit.autotuning.findings import Order
-from zerofit.checkpoint.together import Together
+from zerofit.autotuning.findings import TrialSpec
+from zerofit.checkpoint.io.failures import Together
 from zerofit.compat import zero_to_fp32
 from zerofit.compat.comm import get_local_rank
 from zerofit.compat.data import loader_for
 from zerofit.config.compiling import CompileConfig
 from zerofit.engine import Engine
-from zerofit.engine.compiling import check_backend, compile_blocks
+from zerofit.engine.blocks.compiling import check_backend, compile_blocks
 from zerofit.engine.engine import insides_of
 from zerofit.errors import ZerofitError
-from zerofit.zero import access
-from zerofit.zero.loose import LooseShards
+from zerofit.zero.init.zero_init import LooseShards
+from zerofit.zero.state import access
 
 PathLike = str | os.PathLike[str]
 
@@ -163,7 +163,7 @@ class DeepSpeedEngine(nn.Module):
         **options: Any,
     ) -> bool:
         self._engine.save_checkpoint(save_dir, tag, client_state, save_latest, exclude_frozen_parameters, **options)
-        if not self.global_rank and not Order.received():
+        if not self.global_rank and not TrialSpec.received():
             with contextlib.suppress(OSError):  # the checkpoint is whole without it
                 zero_to_fp32.leave_script_in(Path(save_dir).expanduser())
         return True
@@ -179,7 +179,7 @@ class DeepSpeedEngine(nn.Module):
     def save_16bit_model(
         self, save_dir: PathLike, save_filename: str = "pytorch_model.bin", exclude_frozen_parameters: bool = False
     ) -> bool:
-        if Order.received():  # a trial of the tuner saves nothing
+        if TrialSpec.received():  # a trial of the tuner saves nothing
             return True
         if not self._gathers_on_save:
             _log.warning("zerofit: no model was saved, since stage3_gather_16bit_weights_on_model_save is false.")

@@ -9,8 +9,8 @@ from typing import Any
 from torch import nn
 
 import zerofit.api
-from zerofit.autotuning.findings import Order
-from zerofit.compat import keeping
+from zerofit.autotuning.findings import TrialSpec
+from zerofit.compat import lifetime
 from zerofit.compat.comm import held_world, init_distributed
 from zerofit.compat.engine import DeepSpeedEngine
 from zerofit.compat.zero import mark_as_sharded
@@ -56,7 +56,7 @@ def _for_tuning_a_trainer(config: Config) -> dict[str, Any]:
 
 
 def _adapted(config: Config, *, trains: bool) -> Config:
-    if not (Order.received() and trains and "transformers.trainer" in sys.modules):
+    if not (TrialSpec.received() and trains and "transformers.trainer" in sys.modules):
         return config
     return validate(settings_of(config) | {"autotuning": _for_tuning_a_trainer(config)}, config.source)
 
@@ -125,7 +125,7 @@ def initialize(
     init_distributed(distributed_port=distributed_port)
     held_world(own.communication.timeout_seconds)
     model = model.module if isinstance(model, DeepSpeedEngine) else model
-    keeping.end_engines_of(model)
+    lifetime.end_engines_of(model)
     inner = zerofit.api.initialize(
         model,
         _adapted(own, trains=optimizer is not None or own.optimizer is not None),
@@ -139,7 +139,7 @@ def initialize(
         settings["zero_optimization"] = {**settings.get("zero_optimization", {}), "stage": stage}
     gathers = asked.stage < 3 or asked.gather_16bit_weights_on_model_save
     engine = DeepSpeedEngine(inner, settings, collate_fn, gathers_on_save=gathers)
-    keeping.keep(engine)
+    lifetime.keep(engine)
     for parameter in model.parameters() if stage == 3 else ():
         mark_as_sharded(parameter)
     if training_data is not None:

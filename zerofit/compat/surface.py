@@ -15,8 +15,8 @@ _ENGINE = _from("engine", "DeepSpeedEngine")
 _LOGGING = _from("utils", "logger log_dist")
 _ACCELERATOR = _from("accelerator", "get_accelerator")
 _CHECKPOINTING = _from("utils", "checkpoint non_reentrant_checkpoint=checkpoint configure is_configured reset")
-_WHOLE_TENSORS = _from(
-    "whole_tensors",
+_FULL_TENSORS = _from(
+    "full_tensors",
     """safe_get_full_fp32_param safe_get_full_grad safe_get_full_optimizer_state
     safe_set_full_fp32_param safe_set_full_grad safe_set_full_optimizer_state""",
 )
@@ -55,9 +55,9 @@ _LEAVES = {
     "runtime.utils": _from("utils", "see_memory_usage"),
     "runtime.zero": _ZERO,
     "runtime.zero.partition_parameters": _ZERO | _from("zero", "zero_wrapper_for_fp_tensor_constructor"),
-    "utils": _LOGGING | _WHOLE_TENSORS | _from("zero", "set_z3_leaf_modules") | _from("data", "RepeatingLoader"),
+    "utils": _LOGGING | _FULL_TENSORS | _from("zero", "set_z3_leaf_modules") | _from("data", "RepeatingLoader"),
     "utils.logging": _LOGGING,
-    "utils.tensor_fragment": _WHOLE_TENSORS,
+    "utils.tensor_fragment": _FULL_TENSORS,
     "utils.zero_to_fp32": _from(
         "zero_to_fp32",
         """convert_zero_checkpoint_to_fp32_state_dict get_fp32_state_dict_from_zero_checkpoint

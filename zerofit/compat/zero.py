@@ -14,9 +14,9 @@ from zerofit.compat.comm import held_world
 from zerofit.config.loading import load_config, settings_of
 from zerofit.device import CPU
 from zerofit.errors import ZerofitError
-from zerofit.zero import access
-from zerofit.zero.loose import LooseShards
+from zerofit.zero.init.zero_init import LooseShards
 from zerofit.zero.model import ShardedModel
+from zerofit.zero.state import access
 
 _ids = itertools.count()
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerofit.checkpoint import folders, manifest
-from zerofit.checkpoint.export import export_checkpoint
-from zerofit.checkpoint.reader import Reader
-from zerofit.compat.keeping import take_to_host
+from zerofit.checkpoint.export.writer import export_checkpoint
+from zerofit.checkpoint.format import folders, manifest
+from zerofit.checkpoint.io.reader import Reader
+from zerofit.compat.lifetime import take_to_host
 from zerofit.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]

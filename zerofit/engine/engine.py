@@ -10,24 +10,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zerofit.checkpoint.attachments import Stateful
-from zerofit.checkpoint.export import export_model
+from zerofit.checkpoint.export.writer import export_model
 from zerofit.checkpoint.loading import LoadOptions
+from zerofit.checkpoint.state.attachments import Stateful
 from zerofit.config import BatchSizes, Config
-from zerofit.engine import batches, exchange, precision
-from zerofit.engine.autosave import Autosave, outlive_sigterm
-from zerofit.engine.checkpoints import Checkpoints, PathLike
-from zerofit.engine.data import ShardedLoader, Share
-from zerofit.engine.micro_batching import MicroBatching
+from zerofit.engine import collectives
+from zerofit.engine.checkpointing.autosave import Autosave, outlive_sigterm
+from zerofit.engine.checkpointing.checkpoints import Checkpoints, PathLike
+from zerofit.engine.data import batches
+from zerofit.engine.data.loader import BatchPartition, ShardedLoader
 from zerofit.engine.progress import Progress
-from zerofit.engine.step import OptimizerStep, StepResult, Weighting
-from zerofit.engine.weighted import WeightedPasses
+from zerofit.engine.step import precision
+from zerofit.engine.step.micro_batching import MicroBatching
+from zerofit.engine.step.optimizer_step import OptimizerStep, StepResult, Weighting
+from zerofit.engine.step.weighted import WeightedPasses
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.phases import PHASES, Phase, Phases, Watcher
-from zerofit.zero import access, companions
-from zerofit.zero.memory import MemoryReport, memory_report
 from zerofit.zero.model import ShardedModel
-from zerofit.zero.tensors import WholeTensor
+from zerofit.zero.state import access
+from zerofit.zero.state import local_shards as companions
+from zerofit.zero.state.full_tensor import WholeTensor
+from zerofit.zero.state.memory_report import MemoryReport, memory_report
 
 LossFunction = Callable[["Engine", Any], Tensor | tuple[Tensor, Tensor | float]]
 
@@ -116,7 +119,7 @@ class Engine(nn.Module):
             raise ZerofitError("engine.train_batch() is a whole step. Finish the accumulation that is under way first.")
         samples, model = batches.count_samples(batch), self._model()
         if not samples:
-            self._progress.bookmarks.note_backward()
+            self._progress.loaders.note_backward()
 
         def loss_of(micro_batch: Any) -> Any:
             with self._phases.during("forward"):
@@ -198,11 +201,11 @@ class Engine(nn.Module):
         size = batch_size or (self._share_of_batch() if self._splitter else self.train_micro_batch_size_per_gpu())
         if drop_last is None:
             drop_last = self.config.dataloader_drop_last is not False
-        share = Share(self.data_parallel_rank, self.data_parallel_size, size, drop_last, repeat)
+        share = BatchPartition(self.data_parallel_rank, self.data_parallel_size, size, drop_last, repeat)
         if self._autosave:
             options["worker_init_fn"] = functools.partial(outlive_sigterm, options.get("worker_init_fn"))
         loader = ShardedLoader(dataset, share, self.device, shuffle=shuffle, seed=seed, **options)
-        return self._progress.bookmarks.add(loader)
+        return self._progress.loaders.add(loader)
 
     def save_checkpoint(
         self,
@@ -300,11 +303,11 @@ class Engine(nn.Module):
 
     def gather_from_ranks(self, value: Any, to: int | None = None) -> list[Any]:
         """Call it on every rank. Each rank's tensor or JSON value, by rank; with `to`, the other ranks get []."""
-        return exchange.gather(self._model(), value, to)
+        return collectives.gather(self._model(), value, to)
 
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
         """Call it on every rank."""
-        return exchange.add_up(self._model(), tensor)
+        return collectives.add_up(self._model(), tensor)
 
     def add_step_observer(self, observer: Callable[["Engine"], None], *, before: bool = False) -> Callable[[], None]:
         """`observer(engine)` runs after each optimizer step, skipped ones included, or before it. Gives its remover."""
@@ -354,7 +357,7 @@ class Engine(nn.Module):
 
     def _backward(self, loss: Tensor, weight: Tensor | float, before_step: bool, retain_graph: bool = False) -> None:
         self._optimizer_step()
-        self._progress.bookmarks.note_backward()
+        self._progress.loaders.note_backward()
         with self._phases.during("backward"), self._model().backward(before_step=before_step and self._syncs):
             batches.check_loss(loss)
             wide = loss.to(torch.promote_types(loss.dtype, torch.float32))

@@ -4,8 +4,8 @@ import logging
 from dataclasses import dataclass, field
 from typing import Any
 
-from zerofit.engine.bookmarks import Bookmarks
-from zerofit.engine.precision import LossScaler
+from zerofit.engine.data.positions import LoaderPositions
+from zerofit.engine.step.precision import LossScaler
 
 _log = logging.getLogger("zerofit")
 
@@ -19,17 +19,17 @@ class Progress:
     micro_steps: int = 0
     grad_norm: float | None = None
     loss: float | None = None
-    bookmarks: Bookmarks = field(default_factory=Bookmarks)
+    loaders: LoaderPositions = field(default_factory=LoaderPositions)
 
     def state_dict(self) -> dict[str, Any]:
         counters = ("global_steps", "skipped_steps", "micro_steps", "accumulation", "grad_norm")
-        parts = {"loss_scaler": self.scaler.state_dict(), "loaders": self.bookmarks.state_dict()}
+        parts = {"loss_scaler": self.scaler.state_dict(), "loaders": self.loaders.state_dict()}
         return {name: getattr(self, name) for name in counters} | parts
 
     def load_state_dict(self, saved: dict[str, Any], *, with_gradients: bool) -> None:
         self.global_steps, self.skipped_steps = saved["global_steps"], saved["skipped_steps"]
         self.grad_norm, self.micro_steps = saved["grad_norm"], 0
-        self.bookmarks.load_state_dict(saved["loaders"])
+        self.loaders.load_state_dict(saved["loaders"])
         if not with_gradients:
             return
         self.scaler.load_state_dict(saved["loss_scaler"])

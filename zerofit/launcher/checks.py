@@ -8,11 +8,11 @@ from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
 
-from zerofit import __version__
 from zerofit.errors import ZerofitError
 from zerofit.launcher import resources
 from zerofit.launcher.hosts import Host
 from zerofit.launcher.protocol import Facts
+from zerofit.version import __version__
 
 
 def versions() -> dict[str, str]:

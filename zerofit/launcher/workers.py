@@ -11,7 +11,7 @@ import tty
 from collections.abc import Iterator
 from typing import Any
 
-from zerofit.launcher import environment, pulse, resources
+from zerofit.launcher import environment, heartbeat, resources
 from zerofit.launcher.memory import MemoryWatch
 from zerofit.launcher.process_group import KeptProcess
 from zerofit.launcher.protocol import LOOPBACK, HostJob
@@ -43,12 +43,12 @@ class Workers:
         self.channels: dict[int, tuple[int, str]] = {}
         """By descriptor, the rank and the stream that it brings."""
         self._watch: MemoryWatch | None = None
-        self._pulses, self._pulse = os.pipe()
-        for end in (self._pulses, self._pulse):
+        self._heartbeat_reader, self._heartbeat_writer = os.pipe()
+        for end in (self._heartbeat_reader, self._heartbeat_writer):
             os.set_blocking(end, False)
 
     def start(self, job: HostJob) -> None:
-        variables = _host_variables(job) | pulse.variable_for(self._pulse)
+        variables = _host_variables(job) | heartbeat.variable_for(self._heartbeat_writer)
         if job.memory_limit is not None:
             self._watch = MemoryWatch(0 if variables.get("CUDA_VISIBLE_DEVICES") else job.memory_limit)
         for local_rank, cores in enumerate(resources.share_cores(len(job.slots))):
@@ -61,7 +61,7 @@ class Workers:
                 job.command_of(local_rank),
                 cores=cores if job.bind_cores else None,
                 env=variables | environment.of_worker(job, local_rank),
-                pass_fds=[self._pulse],
+                pass_fds=[self._heartbeat_writer],
                 **ends,
             )
             self._exits.callback(self._running[rank].end)
@@ -74,7 +74,7 @@ class Workers:
 
     def show_stacks(self) -> Iterator[dict[str, Any]]:
         for rank, worker in self._running.items():
-            worker.send_signal(pulse.STACK_SIGNAL)
+            worker.send_signal(heartbeat.STACK_SIGNAL)
             time.sleep(0.05)  # so that one rank's lines stay together
             yield from self._drain(rank)
 
@@ -87,7 +87,7 @@ class Workers:
     def have_stepped(self) -> bool:
         """Since the last call."""
         with contextlib.suppress(BlockingIOError):
-            return bool(os.read(self._pulses, 1 << 16))
+            return bool(os.read(self._heartbeat_reader, 1 << 16))
         return False
 
     def read(self, descriptor: int) -> dict[str, Any] | None:

@@ -1,7 +1,7 @@
-"""Runs the user's optimizer on this rank's pieces of the parameters.
+"""Runs the user's optimizer on this rank's fragments of the parameters.
 
 The optimizer keeps the model's own parameters in its groups and as the keys of its state, so group options,
-schedulers and `zero_grad` work as ever. Only during a step does each parameter stand for its piece.
+schedulers and `zero_grad` work as ever. Only during a step does each parameter stand for its operand.
 """
 
 from collections.abc import Iterator, Mapping
@@ -22,15 +22,18 @@ from zerofit.optim.rules import Prepare, rule_for
 
 
 @dataclass(frozen=True, slots=True)
-class Piece:
-    """A slice of a parameter, or all of it. `copy` is its 16-bit compute weights, if the master is not them."""
+class Operand:
+    """What the optimizer updates of one parameter: this rank's fragment, or all of it.
+
+    `copy` is its 16-bit compute weights, if the master is not them.
+    """
 
     master: Tensor
     gradient: Tensor
     copy: Tensor | None = None
 
 
-Pieces = Mapping[Tensor, Piece]
+Operands = Mapping[Tensor, Operand]
 
 
 class Stepper:
@@ -48,55 +51,55 @@ class Stepper:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
     @torch.no_grad()
-    def step(self, pieces: Pieces, scale: float) -> None:
-        """Update the pieces with their gradients times `scale`. The gradients may be overwritten."""
+    def step(self, operands: Operands, scale: float) -> None:
+        """Update the operands with their gradients times `scale`. The gradients may be overwritten."""
         mapping = rule_for(self.optimizer)
         # A user's step hook expects to find the gradients on the parameters.
         watched = torch_internals.step_hook_count(self.optimizer) > 1
-        all_fp32 = all(piece.master.dtype is torch.float32 for piece in pieces.values())
+        all_fp32 = all(operand.master.dtype is torch.float32 for operand in operands.values())
         if self._kernels and mapping and all_fp32 and not watched:
             rule, prepare = mapping
-            self._kernels.update(rule, self._segments(prepare, pieces), scale)
-            pieces = {}  # an empty step still tells torch's schedulers that there was one
-        self._torch_step(pieces, scale)
+            self._kernels.update(rule, self._segments(prepare, operands), scale)
+            operands = {}  # an empty step still tells torch's schedulers that there was one
+        self._torch_step(operands, scale)
 
-    def _segments(self, prepare: Prepare, pieces: Pieces) -> Iterator[Segment]:
+    def _segments(self, prepare: Prepare, operands: Operands) -> Iterator[Segment]:
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
-                if piece := pieces.get(parameter):
-                    state, coefficients = prepare(group, self.optimizer.state[parameter], piece.master)
-                    yield Segment(piece.master, piece.gradient, state, piece.copy, coefficients)
+                if operand := operands.get(parameter):
+                    state, coefficients = prepare(group, self.optimizer.state[parameter], operand.master)
+                    yield Segment(operand.master, operand.gradient, state, operand.copy, coefficients)
 
-    def _torch_step(self, pieces: Pieces, scale: float) -> None:
-        copies = [(piece.master, piece.copy) for piece in pieces.values() if piece.copy is not None]
+    def _torch_step(self, operands: Operands, scale: float) -> None:
+        copies = [(operand.master, operand.copy) for operand in operands.values() if operand.copy is not None]
         for master, copy in copies:
             fallback.adopt_written_weights(master, copy)
-        if pieces and scale != 1:
-            torch_internals.scale_all([piece.gradient for piece in pieces.values()], scale)
-        with self._standing_for(pieces):
+        if operands and scale != 1:
+            torch_internals.scale_all([operand.gradient for operand in operands.values()], scale)
+        with self._standing_for(operands):
             self.optimizer.step()
         for master, copy in copies:
             copy.copy_(master)
 
     @contextmanager
-    def _standing_for(self, pieces: Pieces) -> Iterator[None]:
+    def _standing_for(self, operands: Operands) -> Iterator[None]:
         groups = self.optimizer.param_groups
         members = [group["params"] for group in groups]
-        weights = {parameter: parameter.data for parameter in pieces}
+        weights = {parameter: parameter.data for parameter in operands}
         wants_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
         self._stepping = True
         try:
             for group in groups:
-                group["params"] = [parameter for parameter in group["params"] if parameter in pieces]
+                group["params"] = [parameter for parameter in group["params"] if parameter in operands]
                 if group.get("fused"):
-                    self._move_step_counts(group["params"], pieces)
-            for parameter, piece in pieces.items():
-                parameter.data = piece.master
-                parameter.grad = piece.gradient.to_sparse(1) if wants_sparse else piece.gradient
+                    self._move_step_counts(group["params"], operands)
+            for parameter, operand in operands.items():
+                parameter.data = operand.master
+                parameter.grad = operand.gradient.to_sparse(1) if wants_sparse else operand.gradient
             yield
-            for parameter, piece in pieces.items():
-                if parameter.data_ptr() != piece.master.data_ptr():  # the optimizer assigned to `.data`
-                    piece.master.copy_(parameter)
+            for parameter, operand in operands.items():
+                if parameter.data_ptr() != operand.master.data_ptr():  # the optimizer assigned to `.data`
+                    operand.master.copy_(parameter)
         finally:
             self._stepping = False
             for group, parameters in zip(groups, members, strict=True):
@@ -105,12 +108,12 @@ class Stepper:
                 parameter.grad = None
                 parameter.data = original
 
-    def _move_step_counts(self, parameters: list[Tensor], pieces: Pieces) -> None:
+    def _move_step_counts(self, parameters: list[Tensor], operands: Operands) -> None:
         # The kernels count steps on the host; torch's fused optimizers want the count beside the weights.
         for parameter in parameters:
             state = self.optimizer.state.get(parameter, {})
             if "step" in state:
-                state["step"] = state["step"].to(pieces[parameter].master.device)
+                state["step"] = state["step"].to(operands[parameter].master.device)
 
     def _refuse_direct_step(self, *_: Any) -> None:
         if not self._stepping:

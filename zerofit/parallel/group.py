@@ -14,24 +14,24 @@ from zerofit.comm.mesh import Mesh
 from zerofit.parallel import randomness
 
 
-class Held(Enum):
-    WHOLE = "each rank has all of it"
-    CUT = "each rank has a chunk"
+class Placement(Enum):
+    REPLICATED = "each rank has all of it"
+    SHARDED = "each rank has a chunk"
     PARTIAL = "the ranks' tensors add up to it"
-    CANDIDATE = "it is the largest of the ranks' tensors"
+    PARTIAL_MAX = "it is the largest of the ranks' tensors"
 
 
-class Route(NamedTuple):
-    there: tuple[Held, Held]
-    back: tuple[Held, Held]
+class Redistribution(NamedTuple):
+    forward: tuple[Placement, Placement]
+    backward: tuple[Placement, Placement]
 
 
-ENTER = Route((Held.WHOLE, Held.WHOLE), (Held.PARTIAL, Held.WHOLE))
-ADD_UP = Route((Held.PARTIAL, Held.WHOLE), (Held.WHOLE, Held.WHOLE))
-CUT = Route((Held.WHOLE, Held.CUT), (Held.CUT, Held.WHOLE))
-JOIN = Route((Held.CUT, Held.WHOLE), (Held.WHOLE, Held.CUT))
-JOIN_AND_ENTER = Route((Held.CUT, Held.WHOLE), (Held.PARTIAL, Held.CUT))
-ADD_UP_AND_CUT = Route((Held.PARTIAL, Held.CUT), (Held.CUT, Held.WHOLE))
+ENTER = Redistribution((Placement.REPLICATED, Placement.REPLICATED), (Placement.PARTIAL, Placement.REPLICATED))
+ADD_UP = Redistribution((Placement.PARTIAL, Placement.REPLICATED), (Placement.REPLICATED, Placement.REPLICATED))
+CUT = Redistribution((Placement.REPLICATED, Placement.SHARDED), (Placement.SHARDED, Placement.REPLICATED))
+JOIN = Redistribution((Placement.SHARDED, Placement.REPLICATED), (Placement.REPLICATED, Placement.SHARDED))
+JOIN_AND_ENTER = Redistribution((Placement.SHARDED, Placement.REPLICATED), (Placement.PARTIAL, Placement.SHARDED))
+ADD_UP_AND_CUT = Redistribution((Placement.PARTIAL, Placement.SHARDED), (Placement.SHARDED, Placement.REPLICATED))
 
 
 class Axis(NamedTuple):
@@ -48,11 +48,13 @@ class Axis(NamedTuple):
 
 class _Move(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, tensor: Tensor, group: Any, route: Route, axis: Axis | None, known: Any) -> Tensor:
-        context.back = group, Route(route.back, route.there), axis, None
-        if route.there[0] is route.there[1]:
+    def forward(
+        context: Any, tensor: Tensor, group: Any, redistribution: Redistribution, axis: Axis | None, known: Any
+    ) -> Tensor:
+        context.back = group, Redistribution(redistribution.backward, redistribution.forward), axis, None
+        if redistribution.forward[0] is redistribution.forward[1]:
             return tensor.view_as(tensor)
-        moved: Tensor = known[0] if known else group.redistribute(tensor, *route.there, axis)
+        moved: Tensor = known[0] if known else group.redistribute(tensor, *redistribution.forward, axis)
         return moved.detach()
 
     @staticmethod
@@ -78,27 +80,33 @@ class TensorGroup:
         """That of a tensor from `wrap`. DTensor's caches may have given it an equal mesh of an earlier engine."""
         return cls._of_mesh.get(getattr(tensor, "device_mesh", None) or cls)  # type: ignore[arg-type]
 
-    def move(self, tensor: Tensor, route: Route, axis: Axis | None = None, known: Tensor | None = None) -> Tensor:
-        """`known` is the result, if another route has brought it already."""
-        moved: Tensor = _outside_graphs(_Move.apply)(tensor, self, route, axis, None if known is None else [known])
+    def move(
+        self, tensor: Tensor, redistribution: Redistribution, axis: Axis | None = None, known: Tensor | None = None
+    ) -> Tensor:
+        """`known` is the result, if another redistribution has brought it already."""
+        moved: Tensor = _outside_graphs(_Move.apply)(
+            tensor, self, redistribution, axis, None if known is None else [known]
+        )
         return moved
 
-    def _as_dtensor(self, local: Tensor, held: Held, axis: Axis | None) -> Any:
+    def _as_dtensor(self, local: Tensor, placement: Placement, axis: Axis | None) -> Any:
         shape = axis.shape_of(local) if axis else local.shape
         strides = torch.empty(shape, device="meta").stride()
         return torch_internals.dtensors().DTensor.from_local(
-            local.contiguous(), self._mesh, [self._placement(held, local, axis)], shape=shape, stride=strides
+            local.contiguous(), self._mesh, [self._placement(placement, local, axis)], shape=shape, stride=strides
         )
 
-    def _placement(self, held: Held, local: Tensor, axis: Axis | None) -> Any:
+    def _placement(self, placement: Placement, local: Tensor, axis: Axis | None) -> Any:
         dtensors = torch_internals.dtensors()
-        if held is Held.CUT and axis:
+        if placement is Placement.SHARDED and axis:
             return dtensors.Shard(axis.dim % local.dim())
         return (
-            dtensors.Replicate() if held is Held.WHOLE else dtensors.Partial("sum" if held is Held.PARTIAL else "max")
+            dtensors.Replicate()
+            if placement is Placement.REPLICATED
+            else dtensors.Partial("sum" if placement is Placement.PARTIAL else "max")
         )
 
-    def redistribute(self, local: Tensor, source: Held, target: Held, axis: Axis | None = None) -> Tensor:
+    def redistribute(self, local: Tensor, source: Placement, target: Placement, axis: Axis | None = None) -> Tensor:
         with self._link.blaming(None, "moving activations in its tensor-parallel group"), torch.no_grad():
             moved = self._as_dtensor(local, source, axis).redistribute(
                 placements=[self._placement(target, local, axis)]
@@ -108,7 +116,7 @@ class TensorGroup:
 
     def wrap(self, chunk: Tensor, axis: Axis) -> Tensor:
         """For a chunk that other code gets to see: a DTensor has the whole's shape, and cannot be mistaken for it."""
-        wrapped: Tensor = self._as_dtensor(chunk, Held.CUT, axis)
+        wrapped: Tensor = self._as_dtensor(chunk, Placement.SHARDED, axis)
         return wrapped
 
     def unwrap(self, tensor: Any, dim: int) -> tuple[Tensor, Axis] | None:
@@ -116,7 +124,7 @@ class TensorGroup:
         if not isinstance(tensor, torch_internals.dtensors().DTensor):
             return None
         axis = Axis(dim, tensor.shape[dim])
-        return tensor.redistribute(placements=[self._placement(Held.CUT, tensor, axis)]).to_local(), axis
+        return tensor.redistribute(placements=[self._placement(Placement.SHARDED, tensor, axis)]).to_local(), axis
 
     def enter_own_randomness(self) -> None:
         _outside_graphs(randomness.enter_own)(self.index, self._device)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
 from zerofit.parallel import group as moves
-from zerofit.parallel.group import Axis, Held, TensorGroup
+from zerofit.parallel.group import Axis, Placement, TensorGroup
 from zerofit.parallel.loss import causal_loss
 from zerofit.parallel.plan import COLUMNS, TensorPlan, is_inside
 from zerofit.zero.hooks import WrappedMethod
@@ -93,7 +93,7 @@ class SplitLayers:
 
     def _add_up_gradients(self, parameters: list[nn.Parameter]) -> None:
         def add_up(gradient: Tensor) -> Tensor:
-            return self._group.redistribute(gradient, Held.PARTIAL, Held.WHOLE)
+            return self._group.redistribute(gradient, Placement.PARTIAL, Placement.REPLICATED)
 
         with torch_internals.unguarded():
             for parameter in (parameter for parameter in parameters if parameter.requires_grad):
@@ -111,7 +111,7 @@ class SplitLayers:
         if self._sequence:
             return self._sequence
         length = torch.full((1,), chunk.shape[_SEQUENCE], device=chunk.device)
-        return Axis(_SEQUENCE, int(self._group.redistribute(length, Held.PARTIAL, Held.WHOLE)))
+        return Axis(_SEQUENCE, int(self._group.redistribute(length, Placement.PARTIAL, Placement.REPLICATED)))
 
     def _columns(self, module: nn.Module, forward: Forward, input: Tensor) -> Any:
         # What enters without a graph, as in a reentrant checkpoint, must not be shared with the next layer.

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from zerofit.errors import ZerofitError
-from zerofit.parallel.group import Axis, Held, TensorGroup
+from zerofit.parallel.group import Axis, Placement, TensorGroup
 
 
 class _TokenLosses(torch.autograd.Function):
@@ -17,11 +17,13 @@ class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor, group: Any, first: int) -> Tensor:
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
-        wide -= (largest := group.redistribute(wide.amax(-1, keepdim=True), Held.CANDIDATE, Held.WHOLE))
+        wide -= (
+            largest := group.redistribute(wide.amax(-1, keepdim=True), Placement.PARTIAL_MAX, Placement.REPLICATED)
+        )
         places = (targets - first).unsqueeze(-1)
         is_here, places = (places >= 0) & (places < wide.shape[-1]), places.clamp(0, wide.shape[-1] - 1)
         mine = torch.stack([torch.where(is_here, wide.gather(-1, places), 0), wide.exp_().sum(-1, keepdim=True)])
-        chosen, total = group.redistribute(mine, Held.PARTIAL, Held.WHOLE)
+        chosen, total = group.redistribute(mine, Placement.PARTIAL, Placement.REPLICATED)
         context.save_for_backward(logits, largest + total.log(), places, is_here)
         losses: Tensor = (total.log() - chosen).squeeze(-1)
         return losses

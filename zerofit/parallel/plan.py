@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from zerofit.config.parallel import STYLES, TensorParallelConfig
 from zerofit.errors import ConfigError
-from zerofit.zero.split import Split
-from zerofit.zero.units import is_managed
+from zerofit.zero.plan.split import Split
+from zerofit.zero.plan.units import is_managed
 
 COLUMNS = ("colwise", "packed_colwise")
 """The styles whose output stays split, for the code of their parent module."""

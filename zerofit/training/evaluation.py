@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zerofit.engine import Engine
-from zerofit.engine.batches import as_scalar, count_samples, loss_and_count
+from zerofit.engine.data.batches import as_scalar, count_samples, loss_and_count
 from zerofit.errors import ZerofitError
 
 LossFunction = Callable[[Engine, Any], Any]

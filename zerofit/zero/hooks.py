@@ -11,7 +11,7 @@ from zerofit import torch_internals
 
 
 def do_nothing(*_: Any) -> None:
-    return None
+    """Models that users have pickled refer to this by its module and name, so it cannot move."""
 
 
 def takes_hooks(module: nn.Module) -> bool:

@@ -11,29 +11,29 @@ from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
-from zerofit.comm.sequencer import CallKey
-from zerofit.comm.shared_transport import SharedTransport
+from zerofit.comm.ordering.sequencer import CallKey
+from zerofit.comm.transports.shared import SharedTransport
 from zerofit.comm.world import World
 from zerofit.device import release_free_heap
 from zerofit.errors import ZerofitError
 from zerofit.ops.kernels import Kernels
-from zerofit.zero.accumulator import Accumulator, ShardedAccumulator, WholeAccumulator
-from zerofit.zero.companions import Companion
-from zerofit.zero.construction import Construction
-from zerofit.zero.flat import Flat, MappedFlat, Unit
-from zerofit.zero.gradients import Gradients
+from zerofit.zero.grads.reducer import Gradients
 from zerofit.zero.hooks import ModuleHook, takes_hooks
-from zerofit.zero.loose import LooseShards
-from zerofit.zero.plan import Plan, UnitPlan
-from zerofit.zero.pool import Pools
-from zerofit.zero.quantised import Quantised, open_reductions
-from zerofit.zero.replicated import replicate
-from zerofit.zero.saved import Place
-from zerofit.zero.stores import Store, Tiers
-from zerofit.zero.units import ROOT
-from zerofit.zero.update import Reaches, Selection, Updater
-from zerofit.zero.weights import ShardedWeights
-from zerofit.zero.writes import Writes
+from zerofit.zero.init.initial_values import Construction
+from zerofit.zero.init.replicated import replicate
+from zerofit.zero.init.zero_init import LooseShards
+from zerofit.zero.params.saved import Place
+from zerofit.zero.params.triggers import ShardedWeights
+from zerofit.zero.params.writes import Writes
+from zerofit.zero.plan.memory_plan import Plan, UnitPlan
+from zerofit.zero.plan.units import ROOT
+from zerofit.zero.state.local_shards import Companion
+from zerofit.zero.step.updater import Reaches, Selection, Updater
+from zerofit.zero.storage.accumulator import Accumulator, ShardedAccumulator, WholeAccumulator
+from zerofit.zero.storage.flat import Flat, MappedFlat, Unit
+from zerofit.zero.storage.pool import Pools
+from zerofit.zero.storage.quantised import Quantised, open_reductions
+from zerofit.zero.storage.stores import Store, Tiers
 
 
 class ShardedModel:

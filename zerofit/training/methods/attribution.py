@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from zerofit.engine import Engine
-from zerofit.engine.batches import count_samples, loss_and_count
+from zerofit.engine.data.batches import count_samples, loss_and_count
 from zerofit.errors import CheckpointError, ZerofitError, size_text, summarize
 from zerofit.training.evaluation import LossFunction, evaluating, exact_loader
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from zerofit.engine.batches import map_tensors
+from zerofit.engine.data.batches import map_tensors
 from zerofit.errors import ZerofitError
 from zerofit.training.run import Callback, Method, Run, check_share
 

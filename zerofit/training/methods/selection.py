@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from zerofit.engine import Engine
-from zerofit.engine.batches import count_samples, map_tensors, take_samples
+from zerofit.engine.data.batches import count_samples, map_tensors, take_samples
 from zerofit.errors import ZerofitError
 from zerofit.training.evaluation import LossFunction, evaluating
 from zerofit.training.run import Method, Run, check_share

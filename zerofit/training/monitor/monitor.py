@@ -22,7 +22,7 @@ from zerofit.training.monitor.console import lines_of
 from zerofit.training.monitor.flops import FlopCount, peak_tflops
 from zerofit.training.monitor.sinks import Record, Sink, Write, openers_of, warn_of_failure
 from zerofit.training.monitor.stopwatch import PARTS, Stopwatch
-from zerofit.training.monitor.trace import Trace
+from zerofit.training.monitor.trace import ProfilerTrace
 
 
 class Monitor:
@@ -39,7 +39,7 @@ class Monitor:
         self._stopwatch: Stopwatch | None = None
         self._flop_count: FlopCount | None = None
         self._flops_per_unit: float | None = None
-        self._trace: Trace | None = None
+        self._trace: ProfilerTrace | None = None
         config, section = engine.config, engine.config.monitor
         breaks_down = config.wall_clock_breakdown or config.memory_breakdown
         self._print_every = config.steps_per_print or (section.every_steps if breaks_down else None)
@@ -48,7 +48,7 @@ class Monitor:
         for name, opener in openers_of(config).items() if engine.optimizer else ():
             self._add(name, opener)
         if section.trace_steps and engine.rank in section.trace_ranks:
-            self._trace = Trace(engine)
+            self._trace = ProfilerTrace(engine)
         if self._records or self._print_every or section.trace_steps:
             self._turn_on()
 
@@ -77,7 +77,7 @@ class Monitor:
         for part in (self._stopwatch, self._flop_count):
             if part:
                 part.remove()
-        self._with_trace(Trace.close)
+        self._with_trace(ProfilerTrace.close)
         for sink in self._sinks:
             sink.close()
 
@@ -122,7 +122,7 @@ class Monitor:
             self._counts_flops, self._flop_count, self._seen_before_count = False, FlopCount(engine), +self._seen
         self._with_trace(lambda trace: trace.before_step(engine))
 
-    def _with_trace(self, action: Callable[[Trace], None]) -> None:
+    def _with_trace(self, action: Callable[[ProfilerTrace], None]) -> None:
         try:
             if self._trace:
                 action(self._trace)

@@ -8,7 +8,7 @@ from torch.profiler import profile, record_function
 from zerofit.engine import Engine
 
 
-class Trace:
+class ProfilerTrace:
     def __init__(self, engine: Engine) -> None:
         section = engine.config.monitor
         assert section.trace_steps

@@ -1,0 +1,1 @@
+"""Predictions of a candidate's memory and step time, for the tuner and the planner."""

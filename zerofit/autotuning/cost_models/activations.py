@@ -1,0 +1,202 @@
+"""Follows every tensor of one pass, on real or fake tensors, and works out the peak for any micro-batch size and any
+number of recomputed blocks."""
+
+import bisect
+import functools
+import itertools
+import math
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from zerofit import torch_internals
+from zerofit.autotuning.findings import Activations, Peak
+from zerofit.zero.hooks import ModuleHook, tensors_in
+from zerofit.zero.plan.units import ROOT
+
+# What autograd does to a parameter's gradient on its way: summing the uses of a tied one, and undoing autocast.
+_ON_THE_WAY = (torch.ops.aten.add.Tensor, torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
+
+
+@dataclass(eq=False)
+class _Allocation:
+    size: int
+    born: int
+    with_grad: bool
+    fixed: bool
+    """Whether its size is the same for any micro-batch."""
+    sources: list["_Allocation"]
+    died: float = math.inf
+    is_output: bool = False
+
+    @property
+    def parts(self) -> np.ndarray:
+        return np.array([self.size * self.fixed, self.size * (not self.fixed)])
+
+
+@dataclass
+class _Call:
+    """One call of a block, with the ticks at which its forward starts and ends and its backward starts."""
+
+    block: int
+    entered: int
+    left: int = 0
+    reached: int | None = None
+
+
+@dataclass
+class _Record:
+    start: int = 0
+    calls: list[_Call] = field(default_factory=list)
+    gradients: list[tuple[int, int, int]] = field(default_factory=list)
+    """The tick of each arrival, its unit and its bytes."""
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    leaves = torch_internals.tree_leaves(value)
+    return [leaf for leaf in leaves if isinstance(leaf, Tensor) and leaf.layout is torch.strided]
+
+
+class MemoryTracer(torch_internals.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, blocks: Sequence[nn.Module], unit_of: Mapping[Tensor, int], device: torch.device) -> None:
+        super().__init__()
+        self._blocks, self._unit_of, self._device = blocks, unit_of, device
+        self._ticks = itertools.count()
+        self._all: list[_Allocation] = []
+        self._live: dict[int | None, _Allocation] = {}
+        self._record, self._exits = _Record(), ExitStack()
+
+    def begin(self) -> None:
+        for index, block in enumerate(self._blocks):
+            enter = ModuleHook(functools.partial(self._enter, index), boundary=True)
+            self._exits.enter_context(block.register_forward_pre_hook(enter))
+            self._exits.enter_context(block.register_forward_hook(ModuleHook(self._leave, boundary=True)))
+        with torch_internals.unguarded():
+            for parameter, unit in self._unit_of.items():
+                if parameter.requires_grad:
+                    self._exits.enter_context(parameter.register_hook(functools.partial(self._arrive, unit)))
+        # Under a mode, torch.compile would give up on a function for good.
+        self._exits.enter_context(torch.compiler.set_stance("force_eager"))
+        self._exits.enter_context(self)
+
+    def next_pass(self) -> None:
+        """Forget the pass so far, except for what it leaves alive."""
+        self._record = _Record(next(self._ticks))
+
+    def end(self) -> None:
+        self._exits.close()
+
+    @property
+    def live_bytes(self) -> int:
+        return sum(allocation.size for allocation in self._live.values() if allocation.died == math.inf)
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch_internals.unguarded():
+            result = operation(*args, **(kwargs or {}))
+            if hasattr(operation, "_schema") and torch_internals.allocates_outputs(operation):
+                self._note(operation, _tensors((args, kwargs)), _tensors(result))
+        return result
+
+    def _note(self, operation: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        keys = [torch_internals.storage_id(tensor) for tensor in inputs]
+        sources = [self._live[key] for key in keys if key in self._live] if operation in _ON_THE_WAY else []
+        weights = [isinstance(tensor, nn.Parameter) for tensor in inputs]
+        fixed = bool(inputs) and (all(weights) or sum(source.fixed for source in sources) == len(inputs))
+        for tensor in outputs:
+            key = torch_internals.storage_id(tensor)
+            if key is None or key in keys or key in self._live or tensor.device.type != self._device.type:
+                continue
+            storage = tensor.untyped_storage()
+            allocation = _Allocation(storage.nbytes(), next(self._ticks), torch.is_grad_enabled(), fixed, sources)
+            self._all.append(allocation)
+            self._live[key] = allocation
+            weakref.finalize(storage, self._free, key).atexit = False
+
+    def _free(self, key: int) -> None:
+        allocation = self._live.pop(key)
+        allocation.died = min(allocation.died, next(self._ticks))
+
+    def _enter(self, index: int, _block: nn.Module, _args: Any) -> None:
+        if not torch_internals.inside_autograd():
+            self._record.calls.append(_Call(index, next(self._ticks)))
+
+    def _leave(self, _block: nn.Module, _args: Any, output: Any) -> None:
+        call = next((call for call in reversed(self._record.calls) if not call.left), None)
+        if not call or torch_internals.inside_autograd():
+            return
+        call.left = next(self._ticks)
+        for tensor in tensors_in(output, depth=1):
+            if allocation := self._live.get(torch_internals.storage_id(tensor)):
+                allocation.is_output = True
+            if tensor.grad_fn:
+                tensor.grad_fn.register_prehook(functools.partial(self._reach, call))
+
+    def _reach(self, call: _Call, _gradients: Any) -> None:
+        call.reached = call.reached or next(self._ticks)
+
+    def _arrive(self, unit: int, gradient: Tensor | None) -> None:
+        """From here on a gradient is the engine's, and how long it lives depends on the stage."""
+        if gradient is None or not (allocation := self._live.get(torch_internals.storage_id(gradient))):
+            return
+        allocation.died = next(self._ticks)
+        self._record.gradients.append((next(self._ticks), unit, allocation.size))
+        on_the_way = [allocation]
+        while on_the_way:
+            (allocation := on_the_way.pop()).fixed = True
+            on_the_way += allocation.sources
+
+    def _saved_by(self, call: _Call, until: int, *, recomputed: bool) -> np.ndarray:
+        """What the call keeps for its backward if it is not recomputed."""
+        assert call.reached
+        if recomputed:  # only the second forward runs with gradients on
+            made = [each for each in self._born_between(call.reached, until) if each.with_grad]
+            kept = [each for each in made if each.died > made[-1].born + 1]
+        else:
+            made = self._born_between(call.entered, call.left)
+            kept = [each for each in made if each.died > call.reached and not each.is_output]
+        return sum((each.parts for each in kept), np.zeros(2, dtype=np.int64))
+
+    def _born_between(self, start: int, stop: int) -> list[_Allocation]:
+        first, last = (bisect.bisect(self._all, tick, key=lambda each: each.born) for tick in (start, stop))
+        return self._all[first:last]
+
+    def summary(self, micro_batch: int, recomputed: int) -> Activations:
+        """Given the size of the pass that was traced, and how many blocks it recomputed."""
+        end, record = next(self._ticks), self._record
+        changes = np.zeros((end + 1, 2), dtype=np.int64)
+        for allocation in self._all:
+            changes[allocation.born] += allocation.parts
+            changes[int(min(allocation.died, end))] -= allocation.parts
+        live, waiting = changes.cumsum(0)[:end], np.zeros((end, 2), dtype=np.int64)
+        turns = [*sorted(call.reached for call in record.calls if call.reached), end]
+        for tick, unit, size in record.gradients:
+            waiting[tick : end if unit == ROOT else turns[bisect.bisect(turns, tick)], 0] += size
+
+        # First as if every block were recomputed. Then each gets its activations back, from the last.
+        held: list[list[tuple[slice, np.ndarray]]] = [[] for _ in self._blocks]
+        for call in record.calls:
+            if call.reached:
+                until, was_recomputed = turns[bisect.bisect(turns, call.reached)], call.block < recomputed
+                span, saved = slice(call.left, call.reached), self._saved_by(call, until, recomputed=was_recomputed)
+                held[call.block].append((span, saved))
+                live[span] -= saved * (not was_recomputed)
+        whole, sharded = [], []
+        for spans in reversed([*held, []]):
+            for span, saved in spans:
+                live[span] += saved
+            whole.append(_peaks(live[record.start :], micro_batch))
+            sharded.append(_peaks((live + waiting)[record.start :], micro_batch))
+        return Activations(whole[::-1], sharded[::-1])
+
+
+def _peaks(live: np.ndarray, micro_batch: int) -> list[Peak]:
+    moments = {int((live @ [1, size / micro_batch]).argmax()) for size in (1, 4, 16, 64, 4096)}
+    return [Peak(int(live[at, 0]), int(live[at, 1]) // micro_batch) for at in sorted(moments)]

@@ -1,0 +1,63 @@
+"""A rank's peak: the runtime's overhead, the engine's planned state, and the traced activations."""
+
+from collections.abc import Sequence
+
+from zerofit.autotuning.candidates import Candidate
+from zerofit.autotuning.cost_models.refit import Estimate, Observation, Prior, Refit
+from zerofit.autotuning.findings import Activations, Calibration, Survey
+from zerofit.autotuning.trial import Trial
+from zerofit.config.offload import count_recomputed
+
+_MIB = 2**20
+# Memory beyond the activations, as a multiple of the working set, and its deviation. What a block makes and frees
+# leaves holes in malloc's heap, and a GPU's kernels have workspaces.
+_SLACK = {"cpu": (1.5, 0.4), "cuda": (0.1, 1.0)}
+
+
+def activation_bytes(activations: Activations, size: int, recomputed: int, *, sharded: bool, device: str) -> Prior:
+    """With the allocator's slack. The working set is the peak that remains when every block is recomputed."""
+    taken, (slack, deviation) = Prior(), _SLACK[device]
+    taken.add("activations", activations.peak(size, recomputed, sharded=sharded), 0.08)
+    taken.add("slack", slack * activations.peak(size, -1, sharded=False), deviation)
+    return taken
+
+
+class MemoryModel:
+    def __init__(self, survey: Survey, calibration: Calibration, trials: Sequence[Trial]) -> None:
+        self._survey, self._calibration = survey, calibration
+        self._footprints = dict(survey.footprints)
+        measured = {t.candidate: t.timing.steady_peak for t in trials if t.candidate and t.findings.timing}
+        self._refit = self._fitted_to(measured)
+        # A trial that was stopped shows only that it needs more than it had by then.
+        stopped = {t.candidate: int(1.03 * t.peak) for t in trials if t.candidate and not t.findings.timing}
+        self._refit = self._fitted_to(measured | {c: peak for c, peak in stopped.items() if peak > self.peak(c).mean})
+
+    def _fitted_to(self, peaks: dict[Candidate, int]) -> Refit:
+        return Refit(
+            [Observation(self._prior(c), peak, 3 * _MIB + 0.03 * self.activations(c)) for c, peak in peaks.items()]
+        )
+
+    def _activations(self, candidate: Candidate) -> Prior:
+        return activation_bytes(
+            self._calibration.activations,
+            candidate.micro_batch or 1,
+            count_recomputed(candidate.recomputation, self._survey.blocks),
+            sharded=self._footprints[candidate.sharding].shards_gradients,
+            device=self._survey.device,
+        )
+
+    def activations(self, candidate: Candidate) -> float:
+        return self._activations(candidate).value
+
+    def _prior(self, candidate: Candidate) -> Prior:
+        state, activations = self._footprints[candidate.sharding].device, self._activations(candidate)
+        peak = Prior(self._calibration.overhead, {"overhead": 10 * _MIB}).combined(activations)
+        peak.add("state", state, 0.015)
+        peak.add_deviation(str(candidate.sharding), 0.01 * state)
+        peak.add_deviation(f"micro-batch {candidate.micro_batch}", 0.04 * activations.value)
+        peak.add_deviation("recomputation", 0.1 * activations.value * candidate.recomputation)
+        return peak
+
+    def peak(self, candidate: Candidate) -> Estimate:
+        mean, deviation = self._refit.estimate(self._prior(candidate))
+        return Estimate(max(mean, self._survey.startup_peak), deviation)

@@ -1,0 +1,1 @@
+"""What a search has found, as text, a config and a page."""

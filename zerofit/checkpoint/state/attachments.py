@@ -1,0 +1,102 @@
+"""What methods keep in a checkpoint beside the engine's own state: companions of the weights, and named states."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from zerofit.checkpoint.format.encoding import decode
+from zerofit.checkpoint.io.contents import Contents
+from zerofit.checkpoint.io.reader import Reader
+from zerofit.errors import CheckpointError
+from zerofit.zero.model import ShardedModel
+from zerofit.zero.state.windows import Array, Windows
+from zerofit.zero.storage.flat import Flat
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+
+    def load_state_dict(self, state: Mapping[str, Any], /) -> object: ...
+
+
+def _keys(kind: str, flat: Flat, name_of: Callable[[Tensor], str]) -> dict[int, str]:
+    return {at: f"companion/{kind}/{name_of(parameter)}" for at, parameter in enumerate(flat.parameters)}
+
+
+def add_attachments(
+    contents: Contents, model: ShardedModel, states: Mapping[str, Stateful], name_of: Callable[[Tensor], str]
+) -> dict[str, Any]:
+    """Gives the manifest's description of this rank's states."""
+    for kind, companion in model.companions.items():
+        for flat, store in companion.stores.items():
+            if flat.is_original:
+                contents.add(Array.of_flat(flat, store, _keys(kind, flat, name_of)))
+    described = {}
+    for name, stateful in states.items():
+        state = stateful.state_dict()
+        if not isinstance(state, Mapping) or not all(isinstance(key, str) for key in state):
+            raise CheckpointError(f"The state_dict() of {name} must give a dict whose keys are strings.")
+        described[name] = {key: contents.encode(value, f"{name}[{key!r}]") for key, value in state.items()}
+    return described
+
+
+class _SavedState(Mapping[str, Any]):
+    """Reads a value when it is asked for, since no rank may have room for all."""
+
+    def __init__(self, encoded: dict[str, Any], reader: Reader) -> None:
+        self._encoded, self._reader = encoded, reader
+
+    def __getitem__(self, key: str) -> Any:
+        return decode(self._encoded[key], self._reader.tensor)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._encoded
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._encoded)
+
+    def __len__(self) -> int:
+        return len(self._encoded)
+
+    def copy(self) -> dict[str, Any]:
+        """torch's optimizers call it."""
+        return dict(self)
+
+
+class SavedAttachments:
+    """It outlives its load: a method may be attached only after `initialize` has resumed."""
+
+    def __init__(self, reader: Reader, model: ShardedModel, names: dict[Tensor, str]) -> None:
+        self._reader, self._model, self._names = reader, model, names
+        self.kinds = {key.split("/")[1] for key in reader.manifest.tensors if key.startswith("companion/")}
+        self.states = set(reader.manifest.states)
+
+    def _array(self, kind: str, flat: Flat, like: Any) -> Array:
+        keys = _keys(kind, flat, self._names.__getitem__)
+        return Array.of_flat(flat, like, {at: key for at, key in keys.items() if key in self._reader.manifest.tensors})
+
+    def verify(self) -> None:
+        reader, world = self._reader, self._model.world
+        for kind in self.kinds:
+            for run in (run for flat in self._model.flats for run in self._array(kind, flat, flat.master).runs):
+                reader.verify(run.key, run.start, run.stop)
+
+        def verify_share(key: str) -> None:
+            if any(piece.shard % world.size == world.rank for piece in reader.entry(key).pieces[:1]):
+                reader.verify(key)
+
+        for state in reader.manifest.states.values():
+            decode(list(state.values()), verify_share)
+
+    def load_companion(self, kind: str) -> None:
+        """What the checkpoint lacks starts afresh."""
+        companion, windows = self._model.companions[kind], Windows(self._model.tiers)
+        companion.reset()
+        for flat, store in companion.stores.items():
+            for part, values in windows.edit(self._array(kind, flat, store)):
+                self._reader.read_into(part.key, part.start, values)
+
+    def load_state(self, name: str, stateful: Stateful) -> None:
+        if name in self.states:
+            stateful.load_state_dict(_SavedState(self._reader.manifest.states[name], self._reader))

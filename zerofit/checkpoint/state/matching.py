@@ -1,0 +1,47 @@
+"""Pairs a model's tensors with a checkpoint's, and names whatever does not pair."""
+
+import logging
+from dataclasses import dataclass, field
+
+from zerofit.checkpoint.format.manifest import Manifest
+from zerofit.checkpoint.state.inventory import Inventory, Item, portable
+from zerofit.errors import CheckpointError, some_of
+
+_log = logging.getLogger("zerofit")
+
+
+@dataclass
+class Match:
+    stored: dict[Item, str] = field(default_factory=dict)
+    left_out: dict[Item, str] = field(default_factory=dict)
+    """Each with its key in the checkpoint."""
+
+
+def match(inventory: Inventory, manifest: Manifest, *, strict: bool, quiet: bool) -> Match:
+    found, mine, saved = Match(), inventory.entries(), manifest.model
+    misshapen, untied = [], []
+    missing = [name for name in map(portable, inventory.extra) if name not in saved or saved[name].kind != "extra"]
+    for item in inventory.items.values():
+        keys = list(dict.fromkeys(key for name in item.names if name in saved and (key := saved[name].tensor)))
+        missing += [name for name in item.names if name not in saved or not saved[name].tensor]
+        if not keys:
+            continue
+        shape = (manifest.tensors.get(keys[0]) or manifest.left_out[keys[0]]).shape
+        if shape != item.spec.shape:
+            misshapen.append(f"{item.names[0]} ({tuple(shape)} there, {tuple(item.spec.shape)} here)")
+        if len(keys) > 1:
+            untied.append(" and ".join(item.names))
+        (found.stored if keys[0] in manifest.tensors else found.left_out)[item] = keys[0]
+    problems = {
+        "Missing from the checkpoint": missing,
+        "Extra in the checkpoint": [name for name in saved if name not in mine],
+        "Misshapen": misshapen,
+        "Tied here, but not there": untied,
+    }
+    listed = "".join(f"\n  {title}: {some_of(names, 20)}" for title, names in problems.items() if names)
+    if listed and (strict or misshapen):
+        way_out = "" if misshapen else ", or pass load_module_strict=False and load_module_only=True"
+        raise CheckpointError(f"It is another model's.{listed}\nBuild the model that was saved{way_out}.")
+    if listed and not quiet:
+        _log.warning("zerofit: the checkpoint fits the model only in part.%s", listed)
+    return found

@@ -1,0 +1,48 @@
+"""Small JSON messages from every rank to every rank, on the host, so that a device never has to be waited for."""
+
+import json
+from typing import Any
+
+import torch
+
+from zerofit.comm.link import Link
+
+_TAG = 0
+_FRAME_BYTES = 2048
+_HEADER_BYTES = 8
+
+
+def all_gather(link: Link, message: Any, activity: str) -> dict[int, Any]:
+    """The distinct messages of all ranks, each under the lowest rank that sent it, in rank order.
+
+    Equal messages merge on the way, so ranks that agree pay log2(ranks) hops of one small frame.
+    """
+    senders = {json.dumps(message): link.rank}
+    distance = 1
+    while distance < link.size:
+        for text, rank in json.loads(_pass_on(link, json.dumps(senders).encode(), distance, activity)).items():
+            senders[text] = min(rank, senders.get(text, rank))
+        distance *= 2
+    return {senders[text]: json.loads(text) for text in sorted(senders, key=senders.__getitem__)}
+
+
+def _pass_on(link: Link, payload: bytes, distance: int, activity: str) -> bytes:
+    """Send to the rank `distance` ahead, and receive from the one as far behind."""
+    ahead, behind = (link.rank + distance) % link.size, (link.rank - distance) % link.size
+    outgoing = bytearray(len(payload).to_bytes(_HEADER_BYTES, "little") + payload).ljust(_FRAME_BYTES)
+    parts = [
+        torch.frombuffer(part, dtype=torch.uint8) for part in (outgoing[:_FRAME_BYTES], outgoing[_FRAME_BYTES:]) if part
+    ]
+    sending = link.post([(ahead, part) for part in parts], [], _TAG, activity)
+
+    def receive(size: int) -> bytearray:
+        buffer = bytearray(size)
+        link.wait(link.post([], [(behind, torch.frombuffer(buffer, dtype=torch.uint8))], _TAG, activity), activity)
+        return buffer
+
+    incoming = receive(_FRAME_BYTES)
+    end = _HEADER_BYTES + int.from_bytes(incoming[:_HEADER_BYTES], "little")
+    if end > _FRAME_BYTES:
+        incoming += receive(end - _FRAME_BYTES)
+    link.wait(sending, activity)
+    return bytes(incoming[_HEADER_BYTES:end])

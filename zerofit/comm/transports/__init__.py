@@ -1,0 +1,1 @@
+"""How tensors move between the ranks of a group."""

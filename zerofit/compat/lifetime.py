@@ -1,0 +1,45 @@
+"""A model keeps its engine alive, since at stage 3 that has its weights."""
+
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from zerofit.compat.comm import held_world
+from zerofit.zero.init.zero_init import LooseShards
+
+if TYPE_CHECKING:
+    from zerofit.compat.engine import DeepSpeedEngine
+
+_ATTRIBUTE = "_zerofit_engine"
+
+
+class _Keeper:
+    """Lies among a model's attributes. A copy or a pickle of the model gets none."""
+
+    def __init__(self, engine: "DeepSpeedEngine") -> None:
+        self.engine = engine
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
+
+
+def keep(engine: "DeepSpeedEngine") -> None:
+    vars(engine.module)[_ATTRIBUTE] = _Keeper(engine)
+
+
+def end_engines_of(model: nn.Module) -> None:
+    for keeper in [vars(module).get(_ATTRIBUTE) for module in model.modules()]:
+        if isinstance(keeper, _Keeper):
+            keeper.engine.destroy()
+
+
+def take_to_host(model: nn.Module) -> nn.Module:
+    """Makes it an ordinary model again. If it is in an engine or in shards, call this on every rank."""
+    end_engines_of(model)
+    if sharded := [parameter for parameter in model.parameters() if hasattr(parameter, "ds_id")]:
+        (loose := LooseShards.of(held_world())).settle("taking a model out of its shards")
+        for parameter in sharded:  # one at a time, since the device may not hold them all
+            loose.hand_over([parameter])
+            parameter.data = parameter.data.cpu()
+            del vars(parameter)["ds_id"]
+    return model.cpu()

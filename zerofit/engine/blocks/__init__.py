@@ -1,0 +1,1 @@
+"""What the engine does to the model's modules beside sharding them: compiling, recomputation, memory formats."""

@@ -1,0 +1,112 @@
+"""Saves as the config's `checkpoint` section says: every so many steps, and on a signal."""
+
+import logging
+import multiprocessing
+import os
+import signal
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from zerofit.checkpoint.format import folders
+from zerofit.checkpoint.io.failures import Together
+from zerofit.config.checkpoint import CheckpointConfig
+from zerofit.engine.checkpointing.checkpoints import Checkpoints
+from zerofit.errors import CheckpointError
+from zerofit.zero.model import ShardedModel
+
+_log = logging.getLogger("zerofit")
+
+
+def outlive_sigterm(initialize: Callable[[int], None] | None, worker: int) -> None:
+    """In a loader's worker. torchrun and SLURM signal it too, and its death would end the step before the save."""
+    parent = multiprocessing.parent_process()
+
+    def obey_only_the_parent() -> None:
+        while parent and signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGUSR1})
+        threading.Thread(target=obey_only_the_parent, daemon=True).start()
+    if initialize:
+        initialize(worker)
+
+
+class Autosave:
+    _owner_of_signals: ClassVar["Autosave | None"] = None
+
+    def __init__(self, model: ShardedModel, section: CheckpointConfig, checkpoints: Checkpoints) -> None:
+        assert section.dir
+        self._model, self._every, self._checkpoints = model, section.every_steps, checkpoints
+        self._directory = Path(section.dir).expanduser().absolute()
+        self._received: set[int] = set()
+        self._earlier_handlers: dict[int, Any] = {}
+        self._pid: int | None = os.getpid()
+        is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        meet = Together(lambda message: model.meet("zerofit.initialize()", message), "checkpoint.dir cannot be used.")
+        meet.run(lambda: self._check(section.auto_resume, is_restart))
+        if section.auto_resume or is_restart:
+            checkpoints.resume(self._directory)
+        Autosave._owner_of_signals = self
+        if threading.current_thread() is not threading.main_thread():
+            _log.warning("zerofit: a signal will not save a checkpoint, since the engine is not on the main thread.")
+            return
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            self._earlier_handlers[number] = signal.signal(number, self._note)
+
+    def _check(self, auto_resume: bool, is_restart: bool) -> None:
+        if Autosave._owner_of_signals:
+            raise CheckpointError(
+                "Another engine already saves automatically, and two would not be saved at the same step. Destroy "
+                "that one first, or leave checkpoint.dir out and call save_checkpoint() on each."
+            )
+        self._checkpoints.check_can_save()
+        self._directory.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=self._directory).close()
+        # A job that its launcher has restarted is the same run, but the folder may be the reason why it failed.
+        claim, run = self._directory / ".zerofit-run", os.environ.get("TORCHELASTIC_RUN_ID")
+        is_ours = auto_resume or (is_restart and claim.exists() and claim.read_text() == run)
+        if not is_ours and (earlier := folders.newest_first(self._directory)):
+            raise CheckpointError(
+                f"{self._directory} holds another run's {earlier[0].name}, which this one would overwrite. Add "
+                '"auto_resume": true to go on from it, or name another folder.'
+            )
+        if run and not is_ours:
+            claim.write_text(run)
+
+    def _note(self, number: int, _frame: Any) -> None:
+        if os.getpid() == self._pid:
+            self._received.add(number)
+        else:  # a forked child, or an engine that has been destroyed
+            self._pass_on(number)
+
+    def after_step(self, global_steps: int) -> None:
+        replies = self._model.meet("engine.step()", sorted(self._received))
+        received = sorted({number for numbers in replies.values() for number in numbers})
+        if received or (self._every and not global_steps % self._every):
+            self._checkpoints.save(self._directory, background=False if received else None)
+        self._received -= set(received)
+        for number in received:
+            if not self._model.world.rank:
+                _log.warning("zerofit: saved step %s on %s.", global_steps, signal.Signals(number).name)
+            self._pass_on(number)
+
+    def _pass_on(self, number: int) -> None:
+        handler = self._earlier_handlers.get(number, signal.SIG_DFL)
+        if callable(handler):
+            handler(number, None)
+        elif number == signal.SIGTERM and handler != signal.SIG_IGN:
+            raise SystemExit(128 + number)
+
+    def close(self) -> None:
+        self._pid = Autosave._owner_of_signals = None
+        for number, handler in self._earlier_handlers.items():
+            if signal.getsignal(number) == self._note and threading.current_thread() is threading.main_thread():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        if signal.SIGTERM in self._received:
+            self._received.clear()
+            self._pass_on(signal.SIGTERM)

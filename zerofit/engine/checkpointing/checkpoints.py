@@ -1,0 +1,142 @@
+"""The engine's side of saving and loading: what goes into a rank's record, and what is done with it."""
+
+import functools
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from zerofit.checkpoint.format import folders
+from zerofit.checkpoint.format.manifest import Damaged
+from zerofit.checkpoint.io.background import Background
+from zerofit.checkpoint.loading import Load, LoadOptions, agree_on_folders
+from zerofit.checkpoint.saving import Save, SaveOptions
+from zerofit.checkpoint.state import random_state
+from zerofit.checkpoint.state.hyperparameters import Hyperparameters
+from zerofit.config.checkpoint import CheckpointConfig
+from zerofit.engine.checkpointing.attachments import Attachments
+from zerofit.engine.progress import Progress
+from zerofit.errors import CheckpointError
+from zerofit.phases import Phases
+from zerofit.zero.model import ShardedModel
+
+PathLike = str | os.PathLike[str]
+
+_log = logging.getLogger("zerofit")
+
+
+class Checkpoints:
+    def __init__(
+        self, model: ShardedModel, section: CheckpointConfig, progress: Progress, scheduler: Any, phases: Phases
+    ) -> None:
+        self._model, self._section, self._progress, self._phases = model, section, progress, phases
+        self._hyperparameters = Hyperparameters(model.updater.optimizer if model.updater else None, scheduler)
+        self.background = Background(model.world)
+        self.attachments = Attachments(model)
+        self._resumed: tuple[Path, int] | None = None
+
+    def save(
+        self,
+        directory: PathLike,
+        tag: object = None,
+        client_state: Any = None,
+        *,
+        save_latest: bool = True,
+        exclude_frozen: bool = False,
+        keep_last: int | None = None,
+        background: bool | None = None,
+    ) -> None:
+        section, world = self._section, self._model.world
+        if keep_last is not None and (not isinstance(keep_last, int) or keep_last < 1):
+            raise CheckpointError(f"keep_last is {keep_last!r}. Pass 1 or more, or None for the config's.")
+        options = SaveOptions(
+            Path(directory).expanduser().absolute(),
+            f"global_step{self._progress.global_steps}" if tag is None else str(tag),
+            save_latest,
+            exclude_frozen or section.exclude_frozen_parameters,
+            keep_last or section.keep_last,
+            section.background if background is None else background,
+        )
+        self.background.wait()
+        record: dict[str, Any] = {
+            "engine": self._progress.state_dict(),
+            "random": random_state.capture(world.device, world.rank),
+        }
+        save = Save(self._model, options)
+        record |= {
+            "client_state": {} if client_state is None else client_state,
+            "shard_size": self._model.mesh.shape.shard,
+        }
+        with self._phases.during("checkpoint"):
+            save.begin(self._hyperparameters, record, self.attachments.states)
+            self.background.finish(save) if options.background else save.finish()
+
+    def load(self, directory: PathLike, tag: object, options: LoadOptions | None, strict: bool) -> tuple[Any, Any]:
+        """Without `options`, only the model."""
+        self.background.wait()
+        path, name = Path(directory).expanduser(), None if tag is None else str(tag)
+        found = agree_on_folders(self._model, path, lambda: list(filter(None, [folders.find(path, name)])))
+        if not found:
+            self._say(f"{path} has no checkpoint, so nothing was loaded.")
+            return None, None
+        self._refuse_to_undo_a_resume(found[0])
+        load = Load(self._model, self._hyperparameters, found[0], options or LoadOptions(strict, False, False, False))
+        self._apply(load, options)
+        if options:
+            self._restore_randomness(load)
+        return str(found[0]), load.record["client_state"]
+
+    def _restore_randomness(self, load: Load) -> None:
+        world = self._model.world
+        random_state.restore(load.record["random"], world.device, world.rank - self._model.mesh.place.tensor)
+
+    def _refuse_to_undo_a_resume(self, folder: Path) -> None:
+        directory, step = self._resumed or (None, None)
+        if directory and step == self._progress.global_steps and not folder.resolve().is_relative_to(directory):
+            raise CheckpointError(
+                f"This run has just resumed from {directory}, and loading {folder} would undo that. If that is the "
+                "run's starting point, load it only `if engine.global_steps == 0`."
+            )
+
+    def resume(self, directory: Path) -> None:
+        """From the last checkpoint that is sound. To start afresh beside damaged ones would bury a run."""
+        problems = []
+        for folder in agree_on_folders(self._model, directory, lambda: folders.to_resume_from(directory)):
+            try:
+                load = Load(self._model, self._hyperparameters, folder, LoadOptions())
+            except Damaged as error:
+                problems.append(str(error))
+                self._say(f"PASSING OVER A DAMAGED CHECKPOINT. {error}")
+                continue
+            self._apply(load, LoadOptions())
+            self._resumed = directory.resolve(), self._progress.global_steps
+            restore = functools.partial(self._restore_randomness, load)
+            if load.record["engine"]["loaders"]:  # until then the script must draw what it drew in the first run
+                self._progress.loaders.when_training_resumes = restore
+            else:
+                restore()
+            return self._say(f"resuming from {folder}, after step {self._progress.global_steps}.")
+        if problems:
+            raise CheckpointError(
+                f"No checkpoint in {directory} is sound. {problems[0]} Restore its files, or move the folder away to "
+                "start afresh."
+            )
+
+    def check_can_save(self) -> None:
+        """So that a run that could not be saved stops before it has cost anything."""
+        self._hyperparameters.check_can_be_saved()
+
+    def _apply(self, load: Load, options: LoadOptions | None) -> None:
+        model, progress, saved = self._model, self._progress, load.record["engine"]
+        scale = progress.scaler.scale_after_loading(saved["loss_scaler"])
+        summed_over = load.record.get("shard_size", len(load.manifest.shards))
+        load.apply(scale / saved["loss_scaler"]["scale"] * model.mesh.shape.shard / summed_over)
+        progress.micro_steps, progress.loaders.when_training_resumes = 0, None
+        if options:
+            progress.load_state_dict(saved, with_gradients=options.optimizer and bool(model.updater))
+            self.attachments.restore(load.attachments)
+        model.gradients.loss_scale = progress.scaler.scale
+
+    def _say(self, text: str) -> None:
+        if not self._model.world.rank:
+            _log.warning("zerofit: %s", text)

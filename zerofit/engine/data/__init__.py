@@ -1,0 +1,1 @@
+"""Each rank's batches, and where a loader stands."""

@@ -1,0 +1,38 @@
+"""A tensor-parallel group for the planner. Its moves have the right shapes, and count the bytes they would send."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from zerofit.parallel.group import Axis, Placement, TensorGroup
+
+
+class PlannedGroup(TensorGroup):
+    def __init__(self, size: int) -> None:
+        self.size, self.index = size, 0
+        self.sent = 0.0
+        self._chunks: Any = WeakIdKeyDictionary()
+
+    def redistribute(self, local: Tensor, source: Placement, target: Placement, axis: Axis | None = None) -> Tensor:
+        whole = axis.shape_of(local) if axis else local.shape
+        # An all-reduce is a reduce-scatter and then an all-gather.
+        passes = (source in (Placement.PARTIAL, Placement.PARTIAL_MAX)) + (target is Placement.REPLICATED)
+        self.sent += passes * whole.numel() * local.element_size() * (self.size - 1) / self.size
+        is_cut = axis and target is Placement.SHARDED
+        return local.new_empty(
+            Axis(axis.dim, math.ceil(axis.length / self.size)).shape_of(local) if axis and is_cut else whole
+        )
+
+    def wrap(self, chunk: Tensor, axis: Axis) -> Tensor:
+        self._chunks[chunk] = axis
+        return chunk
+
+    def unwrap(self, tensor: Any, dim: int) -> tuple[Tensor, Axis] | None:
+        return (tensor, self._chunks[tensor]) if tensor in self._chunks else None
+
+    def enter_own_randomness(self) -> None:
+        """Fake tensors draw nothing."""
+
+    leave_own_randomness = enter_own_randomness

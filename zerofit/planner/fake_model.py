@@ -1,0 +1,108 @@
+"""The planner's model: built without weights, and run once on fake tensors."""
+
+import importlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from zerofit import torch_internals
+from zerofit.autotuning.cost_models.activations import MemoryTracer
+from zerofit.autotuning.findings import Activations
+from zerofit.config import Config
+from zerofit.engine.step import precision
+from zerofit.errors import ZerofitError, summarize
+from zerofit.zero.hooks import tensors_in
+from zerofit.zero.plan.memory_plan import Plan
+
+_DROPOUT_ARGUMENT = 4
+
+
+def _from_factory(name: str) -> nn.Module:
+    module, _, factory = name.rpartition(":")
+    sys.path.insert(0, str(Path(module).parent if module.endswith(".py") else Path.cwd()))
+    model = getattr(importlib.import_module(Path(module).stem if module.endswith(".py") else module), factory)()
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"it gave a {type(model).__name__}, not a torch.nn.Module")
+    return model
+
+
+def _from_hugging_face(name: str) -> nn.Module:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config.use_cache = False
+    named = (getattr(transformers, each, None) for each in config.architectures or ())
+    model: nn.Module = next(filter(None, named), transformers.AutoModelForCausalLM.from_config)(config)
+    return model
+
+
+def build_model(name: str) -> nn.Module:
+    build = _from_factory if name.rpartition(":")[2].isidentifier() and ":" in name else _from_hugging_face
+    try:
+        with torch.device("meta"):
+            return build(name).train()
+    except Exception as error:
+        raise ZerofitError(
+            f"--model {name} cannot be built. {summarize(error)}\nGive a Hugging Face name, folder or config.json, "
+            "which needs transformers, or module:factory for a function that takes no argument and returns the model."
+        ) from None
+
+
+class _AttentionAsOnGpus(TorchFunctionMode):
+    """With dropout the CPU keeps the whole matrix of attention, and a GPU does not."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is torch.nn.functional.scaled_dot_product_attention:
+            if len(args) > _DROPOUT_ARGUMENT:
+                args = (*args[:_DROPOUT_ARGUMENT], 0.0, *args[_DROPOUT_ARGUMENT + 1 :])
+            kwargs.pop("dropout_p", None)
+        return function(*args, **kwargs)
+
+
+def _with_fake_tensors(plan: Plan) -> tuple[dict[str, Tensor], dict[Tensor, int]]:
+    """By name, a stand-in for each parameter and buffer; and each parameter's unit."""
+    model = plan.units[0].module
+    fakes: dict[str, Tensor] = {}
+    unit_of: dict[Tensor, int] = {}
+    for index, unit in enumerate(plan.units):
+        for flat in unit.flats:
+            for name, parameter in flat.parameters.items():
+                shape = flat.splits[parameter].shape_of(0) if flat.splits else parameter.shape
+                fakes[name] = nn.Parameter(torch.empty(shape, dtype=flat.dtype), flat.trainable)
+                unit_of[fakes[name]] = index
+    others = {name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if name not in fakes}
+    return fakes | {name: torch.empty(each.shape, dtype=each.dtype) for name, each in others.items()}, unit_of
+
+
+def _drop_gradient(parameter: Tensor) -> None:
+    parameter.grad = None
+
+
+def trace_activations(plan: Plan, config: Config, shape: tuple[int, ...], *, tokens: bool) -> Activations:
+    """For samples of this shape."""
+    model, cpu = plan.units[0].module, torch.device("cpu")
+    with torch_internals.fake_tensors():
+        tensors, unit_of = _with_fake_tensors(plan)
+        for parameter in (parameter for parameter in unit_of if parameter.requires_grad):
+            parameter.register_post_accumulate_grad_hook(_drop_gradient)
+        trace = MemoryTracer([unit.module for unit in plan.units[1:]], unit_of, cpu)
+        trace.begin()
+        try:
+            sample = torch.zeros(1, *shape, dtype=torch.int64 if tokens else precision.compute_dtype(config))
+            predicts_tokens = tokens and hasattr(model, "get_output_embeddings") and model.get_output_embeddings()  # type: ignore[operator]
+            with _AttentionAsOnGpus(), precision.autocast(config, cpu):
+                output = torch.func.functional_call(
+                    model, tensors, sample, {"labels": sample} if predicts_tokens else {}
+                )
+            outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+            next((tensor for tensor in outputs if not tensor.dim()), outputs[0]).mean().backward()
+        finally:
+            trace.end()
+    return trace.summary(1, 0)

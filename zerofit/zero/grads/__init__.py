@@ -1,0 +1,1 @@
+"""From autograd's gradients to reduced shards."""

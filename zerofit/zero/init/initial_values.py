@@ -1,0 +1,177 @@
+"""Gives a model its values one unit at a time: from a weights file, or, on the meta device, from its own init code.
+
+Only rank 0 makes the values, and the flats broadcast them. So they cannot depend on the number of ranks.
+"""
+
+import copy
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from zerofit.errors import ZerofitError, some_of
+from zerofit.zero.init.weights_file import WeightsFile
+
+
+def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)
+
+
+def _unset(like: Tensor, device: torch.device) -> Tensor:
+    """Filled with what no initialisation writes."""
+    inexact = like.is_floating_point() or like.is_complex()
+    mark = torch.nan if inexact else 0x5A  # as a bool's byte, this is neither 0 nor 1
+    raw = torch.full(like.shape, mark, dtype=torch.uint8 if like.dtype is torch.bool else like.dtype, device=device)
+    return raw.view(like.dtype)
+
+
+def _is_set(tensor: Tensor) -> bool:
+    if tensor.is_meta:
+        return False
+    if tensor.is_floating_point() or tensor.is_complex():
+        return not tensor.isnan().any()
+    return not tensor.numel() or bool(
+        (tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor).ne(0x5A).any()
+    )
+
+
+class Construction:
+    def __init__(self, model: nn.Module, weights: Path | None, device: torch.device) -> None:
+        """Checks what can be checked, and changes nothing."""
+        self._model, self._device, self._seed = model, device, torch.initial_seed()
+        self._names: dict[Tensor, list[str]] = defaultdict(list)
+        for name, tensor in _tensors_of(model):
+            self._names[tensor].append(name)
+        self._file = WeightsFile(weights) if weights else None
+        self.notices: list[str] = []
+        self._keys = self._match(self._file) if self._file else {}
+        self._to_initialise = {tensor for tensor in self._names if tensor.is_meta and tensor not in self._keys}
+        # Init code runs on this copy, where all but one unit stays on the meta device and so costs nothing.
+        placeholders = {id(tensor): self._on_meta(tensor) for tensor in self._names if self._to_initialise}
+        self._template = copy.deepcopy(model, placeholders) if self._to_initialise else model
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._keys or self._to_initialise)
+
+    @staticmethod
+    def _on_meta(tensor: Tensor) -> Tensor:
+        meta = torch.empty_like(tensor, device="meta")
+        return nn.Parameter(meta, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else meta
+
+    def _match(self, file: WeightsFile) -> dict[Tensor, str]:
+        # Hugging Face saves some models with the prefix of their base model, and some without.
+        prefix, saved = f"{getattr(self._model, 'base_model_prefix', '')}.", self._model.state_dict(keep_vars=True)
+        keys, missing, spare = {}, [], set(file.shapes)
+        for tensor, names in self._names.items():
+            spellings = [key for name in names for key in (name, name.removeprefix(prefix), prefix + name)]
+            spare -= set(spellings)
+            if key := next((key for key in spellings if key in file.shapes), None):
+                keys[tensor] = key
+                if file.shapes[key] != tuple(tensor.shape):
+                    raise ZerofitError(
+                        f"weights: {key} has shape {file.shapes[key]} in {file.path}, but {tuple(tensor.shape)} in the "
+                        "model. Build the model from the config that these weights belong to."
+                    )
+            elif names[0] in saved:
+                missing.append(names[0])
+        if missing:
+            raise ZerofitError(
+                f"weights: {file.path} lacks {some_of(missing)}. Check that they are this model's weights."
+            )
+        if spare:
+            self.notices.append(f"weights: the model has no use for {some_of(sorted(spare))}.")
+        return keys
+
+    def leave_the_meta_device(self) -> None:
+        """Each meta parameter becomes a real one, with no memory yet. It keeps its identity, so ties hold."""
+        for tensor in [tensor for tensor in self._names if tensor.is_meta and isinstance(tensor, nn.Parameter)]:
+            blank = nn.Parameter(
+                torch.zeros((), dtype=tensor.dtype, device=self._device).expand(tensor.shape), tensor.requires_grad
+            )
+            vars(blank).update(vars(tensor))
+            torch.utils.swap_tensors(tensor, blank)
+
+    def values_for(self, tensors: Iterable[Tensor], *, makes_them: bool) -> dict[Tensor, Tensor]:
+        """For those of the tensors that need values. A rank that does not make them gets zeros."""
+        needy = [tensor for tensor in tensors if tensor in self._keys or tensor in self._to_initialise]
+        if not makes_them:
+            return {t: torch.zeros((), dtype=t.dtype, device=self._device).expand(t.shape) for t in needy}
+        values = {
+            tensor: self._file.read(self._keys[tensor]) for tensor in needy if self._file and tensor in self._keys
+        }
+        if rest := [tensor for tensor in needy if tensor not in values]:
+            values |= self._initialise(rest)
+        return values
+
+    @torch.no_grad()
+    def _initialise(self, tensors: list[Tensor]) -> dict[Tensor, Tensor]:
+        # A tied tensor is real under its first name only, so that, as in `__init__`, its first owner sets it.
+        names = {tensor: self._names[tensor][0] for tensor in tensors}
+        homes = {
+            tensor: (self._template.get_submodule(name.rpartition(".")[0]), name.rpartition(".")[2])
+            for tensor, name in names.items()
+        }
+        on_meta = {tensor: getattr(*home) for tensor, home in homes.items()}
+        for tensor, home in homes.items():
+            blank = _unset(tensor, self._device)
+            setattr(*home, nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank)
+        # A parent's init code may set its children's weights, so it runs too, after theirs.
+        paths = {".".join(name.split(".")[:depth]) for name in names.values() for depth in range(name.count(".") + 1)}
+        order = sorted(paths, key=lambda path: (-path.count(".") - bool(path), path))
+        unset = list(tensors)
+        for resetting in (False, True):
+            if unset:
+                for path in order:
+                    self._run_init_code(path, min(names.values()), resetting)
+                unset = [tensor for tensor in tensors if not _is_set(getattr(*homes[tensor]))]
+                if resetting and not self.notices.count(_NOT_REPLAYED):
+                    self.notices.append(_NOT_REPLAYED)
+        if unset:
+            raise ZerofitError(
+                f"Nothing gives values to {some_of([names[tensor] for tensor in unset])}, on the meta device. Set "
+                "them in a reset_parameters() of their module, make them with an explicit device, or pass `weights=`."
+            )
+        values = {tensor: getattr(*home).detach() for tensor, home in homes.items()}
+        for tensor, home in homes.items():
+            setattr(*home, on_meta[tensor])
+        return values
+
+    def _run_init_code(self, path: str, unit: str, resetting: bool) -> None:
+        module, parts = self._template.get_submodule(path), path.split(".") if path else []
+        enclosing = (self._template.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
+        pretrained = next(
+            (each for each in enclosing if hasattr(each, "base_model_prefix") and hasattr(each, "_init_weights")), None
+        )
+        reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
+        on_gpu = self._device.type == "cuda"
+        with torch.random.fork_rng([self._device] if on_gpu else []), self._device:
+            # A parent's code runs once for each unit, and must not draw the same numbers for all of them.
+            seed = zlib.crc32(f"{self._seed} {path} {unit}".encode())
+            torch.default_generator.manual_seed(seed)
+            if on_gpu:
+                torch.cuda.manual_seed(seed)
+            if resetting and reset:
+                reset()
+            if pretrained is not None:
+                pretrained._init_weights(module)  # type: ignore[operator]
+
+    def fill_the_rest(self, parameters: Iterable[Tensor], *, makes_them: bool) -> None:
+        """The buffers, and those parameters that are in no flat."""
+        for parameter, values in self.values_for(parameters, makes_them=makes_them).items():
+            parameter.data = values.to(self._device, parameter.dtype).contiguous()
+        for buffer, values in self.values_for(self._model.buffers(), makes_them=makes_them).items():
+            real = values.to(self._device, buffer.dtype, copy=True).contiguous()
+            for name in self._names[buffer]:
+                path, _, attribute = name.rpartition(".")
+                setattr(self._model.get_submodule(path), attribute, real)
+
+
+_NOT_REPLAYED = (
+    "the model is on the meta device, so its weights come from each module's reset_parameters(). "
+    "Initialisation that is written in __init__ is not replayed."
+)

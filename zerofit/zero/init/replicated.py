@@ -1,0 +1,26 @@
+"""What every rank keeps whole and zerofit leaves alone: buffers, and frozen weights of special kinds."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+
+from zerofit import torch_internals
+from zerofit.comm.transports.base import Transport
+from zerofit.device import dense, write_back
+
+
+def replicate(model: nn.Module, parameters: Iterable[Tensor], transport: Transport, device: torch.device) -> None:
+    """Move them to the device, and give them rank 0's values."""
+    for parameter in parameters:
+        if parameter.device != device:
+            parameter.data = parameter.to(device).data
+    moved = {buffer: buffer.to(device) for buffer in model.buffers()}
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(module, name, moved.get(buffer, buffer))
+    with torch_internals.unguarded():
+        for tensor in filter(torch_internals.is_plain, (*parameters, *moved.values())):
+            values = dense(tensor.data)
+            transport.broadcast(values, 0, "receiving the buffers")
+            write_back(tensor, values)

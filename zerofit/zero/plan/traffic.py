@@ -1,0 +1,117 @@
+"""What one rank moves under a plan, in each micro-batch and once in a step. Pure arithmetic."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from zerofit.device import Tier
+from zerofit.ops.quantising import BLOCK, BLOCK_BYTES
+from zerofit.zero.plan.memory_plan import FlatPlan, Plan
+from zerofit.zero.plan.units import ROOT
+
+_PACKED = BLOCK_BYTES / BLOCK
+
+Move = Literal["collectives", "gather", "reduce", "between", "host", "disk", "copy", "update", "rebinds"]
+"""The count of collectives; bytes sent by gathers and by reductions in a group, and between groups or hosts; bytes
+between the device and the host, and to and from the disk; bytes read and written by copies on the device, and by the
+optimizer; and the count of parameters that are pointed at gathered weights."""
+
+
+class Traffic(NamedTuple):
+    per_pass: Counter[Move]
+    once: Counter[Move]
+    """In one of a step's passes."""
+    update: Counter[Move]
+
+    def in_a_step(self, move: Move, passes: int) -> int:
+        return passes * self.per_pass[move] + self.once[move] + self.update[move]
+
+
+def _fetch(moves: Counter[Move], tier: Tier, size: int, has_host_tier: bool) -> None:
+    moves["host"] += size * (tier != "device" and has_host_tier)
+    moves["disk"] += size * (tier == "disk")
+
+
+def _collective(moves: Counter[Move], kind: Move, flat: FlatPlan, width: float) -> None:
+    moves["collectives"] += flat.layout.ranks > 1
+    moves[kind] += int((flat.layout.size - flat.layout.shard_size) * width)
+
+
+def _weights(plan: Plan, traffic: Traffic, has_host_tier: bool) -> None:
+    for index, unit in enumerate(plan.units):
+        for flat in unit.flats:
+            # The root stays until the step, and the last block from its forward to its backward.
+            last = index == len(plan.units) - 1
+            for moves in [traffic.once] if index == ROOT else [traffic.per_pass] * (2 - last):
+                shard = flat.layout.shard_size * flat.dtype.itemsize
+                _collective(moves, "gather", flat, _PACKED if plan.quantises(flat, "weights") else flat.dtype.itemsize)
+                _fetch(moves, plan.policy.weights_tier, shard, has_host_tier)
+                moves["rebinds"] += len(flat.parameters)
+                moves["copy"] += 3 * shard  # into the buffer, and after a forward pass back again
+
+
+def _gradients(plan: Plan, flat: FlatPlan, traffic: Traffic, has_host_tier: bool) -> None:
+    policy, layout = plan.policy, flat.layout
+    wide, wire = policy.master_dtype(flat.dtype).itemsize, policy.wire_dtype_for(flat.dtype).itemsize
+    moves = traffic.per_pass if policy.shard_gradients else traffic.once
+    if plan.quantises(flat, "gradients") and (near := plan.adding_up_first) > 1:
+        moves["collectives"] += 2
+        moves["reduce"] += (layout.size - layout.size // near) * wire
+        moves["between"] += int((layout.size // near - layout.shard_size) * _PACKED)
+    else:
+        _collective(moves, "reduce", flat, _PACKED if plan.quantises(flat, "gradients") else wire)
+    if plan.replicas > 1:  # an all-reduce
+        traffic.update["collectives"] += 1
+        traffic.update["between"] += 2 * layout.shard_size * wire * (plan.replicas - 1) // plan.replicas
+        _fetch(traffic.update, policy.gradient_tier, 2 * layout.shard_size * wide, has_host_tier)
+    moves["copy"] += layout.size * wire * plan.needs_inbox + layout.shard_size * (wire + 2 * wide)
+    # A sharded gradient waits and is then copied to be sent. A whole one is added up while it is still in the cache.
+    traffic.per_pass["copy"] += layout.size * (flat.dtype.itemsize + wire if policy.shard_gradients else 2 * wide)
+    # Each pass reads the sum so far and writes it back. The first has nothing to read.
+    _fetch(traffic.per_pass, policy.gradient_tier, 2 * layout.shard_size * wide, has_host_tier)
+    _fetch(traffic.once, policy.gradient_tier, -layout.shard_size * wide, has_host_tier)
+
+
+def _update(plan: Plan, flat: FlatPlan, moves: Counter[Move], state: int) -> None:
+    policy, layout = plan.policy, flat.layout
+    owned = layout.shard_size if policy.shard_optimizer else layout.size
+    wide = policy.master_dtype(flat.dtype).itemsize
+    master = wide * (wide != flat.dtype.itemsize)
+    arrays = (policy.weights_tier, 2 * flat.dtype.itemsize), (policy.gradient_tier, wide)
+    for tier, width in (*arrays, (policy.state_tier, 2 * (state + master))):
+        moves["update"] += owned * width
+        moves["disk"] += owned * width * (tier == "disk")
+        moves["host"] += owned * width * (tier == "device" != policy.update_tier)
+    if not policy.shard_optimizer:
+        _collective(moves, "gather", flat, wide)
+    elif not (policy.shard_weights or policy.maps_weights):
+        _collective(moves, "gather", flat, flat.dtype.itemsize)
+
+
+def traffic_of(plan: Plan, state_bytes: Mapping[Tensor, int], *, has_host_tier: bool) -> Traffic:
+    traffic = Traffic(Counter(), Counter(), Counter())
+    if plan.policy.releases_weights:
+        _weights(plan, traffic, has_host_tier)
+    for flat in plan.flats():
+        if flat.trainable:
+            _gradients(plan, flat, traffic, has_host_tier)
+            _update(plan, flat, traffic.update, max(state_bytes.get(p, 0) for p in flat.parameters.values()))
+    return traffic
+
+
+def leaving_the_host(plan: Plan, sent: Mapping[Move, int], per_host: int) -> int:
+    """Of what a rank sends, the mean that goes to other hosts. `per_host` counts a host's data-parallel ranks.
+
+    A ring, as NCCL's, leaves a host at one of its ranks. Over gloo, and when quantised, a rank sends to each other.
+    """
+    near, groups = min(plan.ranks, per_host), max(per_host // plan.ranks, 1)
+    direct, ring = (plan.ranks - near) / max(plan.ranks - 1, 1), (plan.ranks > near) / near
+    gathers = direct if plan.needs_inbox else ring
+    if plan.adding_up_first > 1:
+        return int(sent["gather"] * gathers + sent["between"])
+    reductions = direct if plan.policy.quantises_gradients else gathers
+    return int(
+        sent["gather"] * gathers + sent["reduce"] * reductions + sent["between"] * (plan.replicas > groups) / groups
+    )

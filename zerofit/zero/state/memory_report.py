@@ -1,0 +1,83 @@
+"""Bytes of model state on this rank: what the plan says, beside what the live buffers hold."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from zerofit.optim.kinds import state_bytes
+from zerofit.zero.model import ShardedModel
+from zerofit.zero.plan.memory_plan import Bytes
+from zerofit.zero.step.updater import Updater
+from zerofit.zero.storage.stores import Stored
+
+
+class MemoryRow(NamedTuple):
+    kind: str
+    tier: str
+    planned: int
+    measured: int
+
+
+def _mib(count: int) -> str:
+    return f"{count / 2**20:,.1f}"
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    """Activations and the model's buffers are not in it. Optimizer state appears with the first step."""
+
+    rows: tuple[MemoryRow, ...]
+    unsharded: int
+    """What one rank would hold at stage 0, without the pool."""
+
+    @property
+    def planned(self) -> int:
+        return sum(row.planned for row in self.rows)
+
+    @property
+    def measured(self) -> int:
+        return sum(row.measured for row in self.rows)
+
+    def __str__(self) -> str:
+        lines = [
+            ("kind", "tier", "planned MiB", "measured MiB"),
+            *((row.kind, row.tier, _mib(row.planned), _mib(row.measured)) for row in self.rows),
+            ("total", "", _mib(self.planned), _mib(self.measured)),
+            ("unsharded", "", _mib(self.unsharded), ""),
+        ]
+        return "\n".join(f"{kind:<10} {tier:<7} {plan:>12} {live:>13}".rstrip() for kind, tier, plan, live in lines)
+
+
+def _measure_optimizer(model: ShardedModel, updater: Updater, measured: Bytes) -> None:
+    values = [value for part in updater.reaches for entry in part.state.values() for value in entry.values()]
+    for store in {value.store for value in values if isinstance(value, Stored)}:
+        measured["optimizer", store.tier] += store.nbytes
+    tensors = {value.untyped_storage(): value for value in values if isinstance(value, Tensor) and value.dim()}
+    for tensor in tensors.values():
+        on_host = tensor.device != model.world.device or model.policy.update_tier == "host"
+        measured["optimizer", "host" if on_host else "device"] += tensor.untyped_storage().nbytes()
+    if updater.streamed:
+        measured["pool", model.policy.update_tier] += sum(each.nbytes for each in updater.streamed.scratch.values())
+
+
+def memory_report(model: ShardedModel) -> MemoryReport:
+    measured: Bytes = Counter()
+    sharers = model.world.size if model.policy.maps_weights else 1
+    for flat in model.flats:
+        measured["weights", flat.weights.tier] += flat.weights.nbytes // sharers
+        measured["master", flat.master.tier] += flat.master.nbytes * flat.has_copy
+    for accumulator in model.gradients.accumulators.values():
+        if accumulator.is_allocated:
+            measured["gradients", accumulator.total.tier] += accumulator.total.nbytes
+    for kind, companion in model.companions.items():
+        measured[kind, model.policy.state_tier] += sum(store.nbytes for store in companion.stores.values())
+    measured["pool", "device"] += sum(buffer.nbytes for buffer in model.pools.buffers())
+    if model.updater:
+        _measure_optimizer(model, model.updater, measured)
+    optimizers = model.updater.reaches if model.updater else {}
+    planned = model.plan.bytes_by_kind(state_bytes(optimizers, model.policy.bf16_moments))
+    rows = (MemoryRow(*key, planned[key], measured[key]) for key in {**planned, **measured})
+    unsharded = model.plan.unsharded_bytes(state_bytes(optimizers, model.policy.bf16_moments))
+    return MemoryReport(tuple(row for row in rows if row.planned or row.measured), unsharded)

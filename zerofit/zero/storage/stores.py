@@ -1,0 +1,163 @@
+"""A store is a one-dimensional array in some tier: on the device, in host memory, or on disk."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zerofit.device import CPU, Device, Tier, Transfer, allocate
+from zerofit.phases import Phases
+from zerofit.zero.storage.swap import SECTOR, SwapFile, whole_sectors
+
+_BOUNCE_BYTES = 1 << 24
+
+
+class Tiers:
+    """Where one engine's stores come from."""
+
+    def __init__(self, device: Device, swap: SwapFile | None, *, pinned: bool) -> None:
+        self.device, self.swap, self._pinned = device, swap, pinned
+        self._bounce: Tensor | None = None
+        self.phases = Phases()
+
+    def memory(self, size: int, dtype: torch.dtype, tier: Tier) -> Tensor:
+        if tier == "host":
+            return self.device.allocate_host(size, dtype, pinned=self._pinned)
+        return allocate(size, dtype, self.device.compute)
+
+    def new(self, size: int, dtype: torch.dtype, tier: Tier) -> "Store":
+        if tier == "disk":
+            return DiskStore(self, size, dtype)
+        return MemoryStore(self, self.memory(size, dtype, tier), tier)
+
+    def holding(self, values: Tensor, dtype: torch.dtype, tier: Tier) -> "Store":
+        store = self.new(values.numel(), dtype, tier)
+        store.write(0, values.to(dtype)).wait()
+        return store
+
+    def on_device(self, tensor: Tensor) -> "Store":
+        return MemoryStore(self, tensor, "device")
+
+    def bounce(self) -> Tensor:
+        if self._bounce is None:
+            with torch.inference_mode(False):  # it outlives an evaluation
+                self._bounce = self.memory(_BOUNCE_BYTES, torch.uint8, "host")
+        return self._bounce
+
+
+class Store(ABC):
+    """A transfer waits for the earlier writes that it overlaps, so callers only mind their own buffers."""
+
+    memory: Tensor | None = None
+
+    def __init__(self, tiers: Tiers, size: int, dtype: torch.dtype, tier: Tier) -> None:
+        self._tiers, self.size, self.dtype, self.tier = tiers, size, dtype, tier
+        self._writes: list[tuple[int, int, Transfer]] = []
+
+    @abstractmethod
+    def _start(self, start: int, tensor: Tensor, *, writes: bool) -> Transfer: ...
+
+    @property
+    def nbytes(self) -> int:
+        """For memory that of its storage, so that a small view that keeps a large buffer alive counts for all."""
+        return self.size * self.dtype.itemsize if self.memory is None else self.memory.untyped_storage().nbytes()
+
+    def _start_watched(self, start: int, tensor: Tensor, *, writes: bool) -> Transfer:
+        phases = self._tiers.phases
+        if self.tier == "device" or not phases.is_watched("offload"):
+            return self._start(start, tensor, writes=writes)
+        with phases.during("offload"):
+            transfer = self._start(start, tensor, writes=writes)
+        transfer.wait_inside(lambda: phases.during("offload"))
+        return transfer
+
+    def _settle(self, start: int, stop: int) -> None:
+        for entry in [entry for entry in self._writes if entry[0] < stop and start < entry[1]]:
+            self._writes = [other for other in self._writes if other is not entry]
+            entry[2].wait()
+
+    def read(self, start: int, target: Tensor) -> Transfer:
+        self._settle(start, start + target.numel())
+        return self._start_watched(start, target, writes=False)
+
+    def write(self, start: int, values: Tensor) -> Transfer:
+        self._settle(start, start + values.numel())
+        transfer = self._start_watched(start, values, writes=True)
+        self._writes.append((start, start + values.numel(), transfer))
+        return transfer
+
+    def memory_in(self, tier: Tier) -> Tensor | None:
+        """The array itself, if it lies in that tier."""
+        if tier != self.tier:
+            return None
+        self._settle(0, self.size)
+        return self.memory
+
+    def load(self, tier: Tier = "device") -> Tensor:
+        """All of it, for the paths where speed does not matter. It is a copy unless the store lies in `tier`."""
+        if (memory := self.memory_in(tier)) is not None:
+            return memory
+        device = CPU if tier == "host" else self._tiers.device.compute
+        self.read(0, copy := allocate(self.size, self.dtype, device)).wait()
+        return copy
+
+    @contextmanager
+    def editing(self) -> Iterator[Tensor]:
+        yield (values := self.load())
+        if values is not self.memory:
+            self.write(0, values).wait()
+
+
+class MemoryStore(Store):
+    memory: Tensor
+
+    def __init__(self, tiers: Tiers, memory: Tensor, tier: Tier) -> None:
+        super().__init__(tiers, memory.numel(), memory.dtype, tier)
+        self.memory = memory
+
+    def _start(self, start: int, tensor: Tensor, *, writes: bool) -> Transfer:
+        part = self.memory[start : start + tensor.numel()]
+        if part.data_ptr() == tensor.data_ptr():
+            return Transfer()
+        return self._tiers.device.copy(*((part, tensor) if writes else (tensor, part)))
+
+
+class DiskStore(Store):
+    """Transfers begin at a sector. They end at one too, or at the end of the store."""
+
+    def __init__(self, tiers: Tiers, size: int, dtype: torch.dtype) -> None:
+        super().__init__(tiers, size, dtype, "disk")
+        assert tiers.swap
+        self._swap, self._offset = tiers.swap, tiers.swap.claim(size * dtype.itemsize)
+
+    def _start(self, start: int, tensor: Tensor, *, writes: bool) -> Transfer:
+        offset, device = self._offset + start * self.dtype.itemsize, self._tiers.device
+        if device.is_host(tensor) and not (tensor.data_ptr() % SECTOR or tensor.nbytes % SECTOR):
+            return self._swap.start(offset, tensor, writes=writes)
+        # The disk cannot reach this memory, so it goes through a buffer that the disk can.
+        bounce = self._tiers.bounce()
+        for index, part in enumerate(tensor.view(torch.uint8).split(len(bounce))):
+            if writes:
+                device.copy(bounce[: len(part)], part).wait()
+            self._swap.start(offset + index * len(bounce), bounce[: whole_sectors(len(part))], writes=writes).wait()
+            if not writes:
+                device.copy(part, bounce[: len(part)]).wait()
+        return Transfer()
+
+
+class Stored(NamedTuple):
+    """Stands in the optimizer's state for a tensor that lies in a store between steps."""
+
+    store: Store
+    span: slice
+    shape: torch.Size
+
+    def load(self, tier: Tier = "device") -> Tensor:
+        return self.store.load(tier)[self.span].view(self.shape)
+
+    def save(self, values: Tensor) -> None:
+        with self.store.editing() as stored:
+            stored[self.span] = values.reshape(-1)
