@@ -11,19 +11,43 @@ from zerofit.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from zerofit.api import initialize
+    from zerofit.checkpoint.state.attachments import Stateful
     from zerofit.config import Config
     from zerofit.engine import Engine
+    from zerofit.engine.data.loader import ShardedLoader
     from zerofit.errors import CheckpointError, ConfigError, RankError, ZerofitError
+    from zerofit.phases import Phase
     from zerofit.training import fit
+    from zerofit.zero.memory_report import MemoryReport
+    from zerofit.zero.state.shards import Shard
 
-__all__ = ["CheckpointError", "Config", "ConfigError", "Engine", "RankError", "ZerofitError", "fit", "initialize"]
+__all__ = [
+    "CheckpointError",
+    "Config",
+    "ConfigError",
+    "Engine",
+    "MemoryReport",
+    "Phase",
+    "RankError",
+    "Shard",
+    "ShardedLoader",
+    "Stateful",
+    "ZerofitError",
+    "fit",
+    "initialize",
+]
 
 _HOMES = {
     "CheckpointError": "errors",
     "Config": "config",
     "ConfigError": "errors",
     "Engine": "engine",
+    "MemoryReport": "zero.memory_report",
+    "Phase": "phases",
     "RankError": "errors",
+    "Shard": "zero.state.shards",
+    "ShardedLoader": "engine.data.loader",
+    "Stateful": "checkpoint.state.attachments",
     "ZerofitError": "errors",
     "fit": "training",
     "initialize": "api",

@@ -1,4 +1,7 @@
-"""Every use of private or version-dependent torch API, so that a torch upgrade touches one file."""
+"""torch's functions and attributes that are private or depend on its version, so that an upgrade starts here.
+
+docs/architecture.md lists the undocumented behaviour that other files rely on.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager

@@ -105,7 +105,7 @@ def test_an_export_that_would_overflow_is_refused_on_all_ranks_and_keeps_the_las
 
 
 PEAK_OF_AN_EXPORT = """
-import pathlib, re, sys, zerofit.checkpoint.export.writer, zerofit.cli.main
+import pathlib, re, sys, zerofit.checkpoint.export.from_checkpoint, zerofit.cli.main
 def peak():
     return int(re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) // 1024
 before = peak()

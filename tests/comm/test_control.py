@@ -12,7 +12,7 @@ from zerofit import ZerofitError
 from zerofit.comm import bootstrap, world
 from zerofit.comm.link import Link
 from zerofit.comm.ordering import exchange
-from zerofit.comm.ordering.schedule import write_script
+from zerofit.comm.ordering.schedule import make_schedule
 from zerofit.comm.transports.base import Transport
 
 
@@ -54,7 +54,7 @@ def test_no_rank_can_refuse_and_hang_up_before_the_others_have_connected(two, tm
 
 def test_script_moves_gathers_ahead_and_leaves_reductions():
     gathers, resident = {1, 2, 3}, ~3
-    script = write_script([resident, 13, 2, 12, 1, 11], lambda number: 1 if number in gathers else None)
+    script = make_schedule([resident, 13, 2, 12, 1, 11], lambda number: 1 if number in gathers else None)
     assert [list(step.issues) for step in script] == [[2], [13], [1], [12], [], [11]]
 
 
@@ -94,7 +94,7 @@ def test_rank_that_dies_while_the_others_wait_for_their_devices_is_named(three):
         after_task(mock.patch("zerofit.comm.link._PROBE_SECONDS", 0.05))
         ends = time.monotonic() + 0.3
         world.link.wait_for_device(lambda: time.monotonic() > ends, "a long wait among living ranks")
-        world.sequencer.meet("a test")
+        world.control.barrier("a test")
         if rank == 1:
             os._exit(1)
         world.link.wait_for_device(lambda: False, "a collective")

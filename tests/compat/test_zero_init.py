@@ -15,8 +15,8 @@ from tests.support.ranks import DEVICE, after_task
 from tests.zero.test_transformers import llama
 from zerofit import RankError, ZerofitError
 from zerofit.compat import deepspeed
-from zerofit.zero.guard import Loose
-from zerofit.zero.init.zero_init import LooseShards
+from zerofit.zero.guard import ShardedByInit
+from zerofit.zero.init.zero_init import InitShards
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -77,22 +77,22 @@ def test_no_rank_ever_holds_much_more_than_its_share(aliased, tmp_path, how):
         import transformers
         from transformers.integrations import HfDeepSpeedConfig
 
-        peak, real_round = [0], LooseShards._round
+        peak, real_round = [0], InitShards._round
 
         def counting(self, *arguments):
-            shares = sum(share.values.numel() for share in self._shares.values())
-            peak[0] = max(peak[0], shares + sum(parameter.numel() for parameter in self._whole))
+            shares = sum(home.array.store.size for home in self._homes.values())
+            peak[0] = max(peak[0], shares + sum(parameter.numel() for parameter in self._unsharded))
             return real_round(self, *arguments)
 
         gc.collect()
-        after_task(mock.patch.object(LooseShards, "_round", counting))
+        after_task(mock.patch.object(InitShards, "_round", counting))
         if how == "constructor":
             model = build(rank, lambda: Stack(depth=12))
         else:
             switch = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}, "train_batch_size": "auto"})
             model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
             del switch
-        assert all(isinstance(parameter, Loose) for parameter in model.parameters())
+        assert all(isinstance(parameter, ShardedByInit) for parameter in model.parameters())
         return peak[0] / sum(parameter.ds_numel for parameter in model.parameters())
 
     assert all(0.3 < share < 0.45 for share in aliased(3).run(measure))

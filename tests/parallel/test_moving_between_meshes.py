@@ -118,7 +118,7 @@ def test_any_range_of_any_part_is_read_from_any_other_parts(data, shape):
         data.draw(splits_of(shape)),
     )
     contents = Contents(0, Tiers(Device(CPU), None, pinned=False))
-    keys = [contents.add_whole(each.key_of("w#1"), each.take(whole)) for each in saved]
+    keys = [contents.add_tensor(each.key_of("w#1"), each.take(whole)) for each in saved]
     wanted = data.draw(st.sampled_from(data.draw(splits_of(shape))))
     expected = wanted.take(whole).flatten()
     start, stop = sorted(data.draw(st.tuples(*[st.integers(0, len(expected))] * 2)))

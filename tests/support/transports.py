@@ -23,29 +23,29 @@ class LateTransport(Transport):
     From an operation's start until its wait, its output is NaN, and its input must not change.
     """
 
-    def all_gather(self, whole, shard, activity):
-        sent, received = shard.clone(), torch.empty_like(whole)
+    def all_gather(self, full, shard, activity):
+        sent, received = shard.clone(), torch.empty_like(full)
         wait = super().all_gather(received, sent, activity)
-        for part in whole.chunk(self.link.size):
+        for part in full.chunk(self.link.size):
             if part.data_ptr() != shard.data_ptr():
                 part.fill_(255 if part.dtype is torch.uint8 else torch.nan)
-        poisoned = whole.clone()
+        poisoned = full.clone()
 
         def finish():
             wait()
-            assert _same_bits(shard, sent) and _same_bits(whole, poisoned), f"written while {activity}"
-            whole.copy_(received)
+            assert _same_bits(shard, sent) and _same_bits(full, poisoned), f"written while {activity}"
+            full.copy_(received)
 
         return finish
 
-    def reduce_scatter(self, whole, inbox, deliver, activity):
+    def reduce_scatter(self, full, inbox, deliver, activity):
         def arrive(addends):
-            assert _same_bits(whole, poisoned), f"written while {activity}"
+            assert _same_bits(full, poisoned), f"written while {activity}"
             deliver([mine.copy_(*addends)])
 
-        wait = super().reduce_scatter(whole.clone(), inbox, arrive, activity)
-        mine = whole.chunk(self.link.size)[self.link.rank].fill_(torch.nan)
-        poisoned = whole.clone()
+        wait = super().reduce_scatter(full.clone(), inbox, arrive, activity)
+        mine = full.chunk(self.link.size)[self.link.rank].fill_(torch.nan)
+        poisoned = full.clone()
         return wait
 
     def swap_parts(self, received, sent, activity):

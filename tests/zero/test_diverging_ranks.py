@@ -93,7 +93,7 @@ def test_sums_do_not_depend_on_timing_or_on_what_was_learned(three, transport, s
 
     def disturbed(rank):
         def loss(engine, turn):
-            engine._model().world.sequencer.forget_scripts()
+            engine._model().world.sequencer.forget_traces()
             time.sleep(0.01 * ((rank + turn.step) % 3))
             return case.loss(engine, turn)
 

@@ -4,8 +4,8 @@ from torch import nn
 
 from tests.support.models import Block, Stack, TiedLanguageModel
 from zerofit.zero.plan.layout import ALIGNMENT, Layout
+from zerofit.zero.plan.owners import balance
 from zerofit.zero.plan.units import find_units
-from zerofit.zero.step.owners import balance
 
 layouts = st.builds(Layout.pack, st.lists(st.integers(0, 200), min_size=1, max_size=8), st.integers(1, 9))
 

@@ -47,7 +47,9 @@ def live_tensor_bytes(collect=True):
         gc.collect()
     with torch._C.DisableTorchFunctionSubclass():
         tensors = [t for t in gc.get_objects() if issubclass(type(t), torch.Tensor) and not t.is_meta]
-        storages = [t.untyped_storage() for t in tensors if type(t).__name__ != "HiddenGradient" and not t.is_sparse]
+        storages = [
+            t.untyped_storage() for t in tensors if type(t).__name__ != "GradientPlaceholder" and not t.is_sparse
+        ]
     spans = sorted({(storage.data_ptr(), storage.nbytes()) for storage in storages}, key=lambda s: (s[0], -s[1]))
     total = end = 0
     for start, size in spans:  # some storages are windows on others

@@ -74,11 +74,9 @@ def all_shardings(prefetches: Iterable[int], shard_sizes: Iterable[int | None] =
 
 def candidate_in(config: Config, ranks: int, ranks_per_host: int | None = None) -> Candidate:
     zero, sizes, recomputes = config.zero_optimization, config.batch_sizes(ranks), config.activation_checkpointing
-    offload, shape = (
-        (zero.optimizer_offload.device, zero.offload_param.device),
-        config.mesh_shape(ranks, ranks_per_host),
-    )
-    shard_size = shape.shard if shape.replicate > 1 else None
+    offload = zero.optimizer_offload.device, zero.offload_param.device
+    shape = config.mesh_shape(ranks, ranks_per_host)
+    shard_size = shape.shard if shape.shard < shape.data_parallel else None
     sharding = Sharding(zero.stage, *offload, zero.prefetch_units, config.communication.shared_memory, shard_size)
     return Candidate(sharding, sizes.micro, sizes.accumulation, recomputes.fraction * recomputes.enabled)
 

@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,21 @@ import torch
 from zerofit import torch_internals
 from zerofit.checkpoint.format import manifest as manifests
 from zerofit.checkpoint.format.tensor_file import dtype_name, dtype_named
-from zerofit.checkpoint.io.failures import Together
+from zerofit.checkpoint.io.failures import checkpoint_error
 from zerofit.checkpoint.io.reader import Reader
 from zerofit.checkpoint.state.attachments import SavedAttachments
 from zerofit.checkpoint.state.hyperparameters import Hyperparameters
 from zerofit.checkpoint.state.inventory import Inventory, Item, portable
 from zerofit.checkpoint.state.matching import match
 from zerofit.checkpoint.state.optimizer_state import SavedState
-from zerofit.device import write_back
+from zerofit.comm.ordering.control import Control
+from zerofit.config.mesh import TENSOR_AXES
+from zerofit.device import dense, write_back
 from zerofit.errors import CheckpointError, some_of
-from zerofit.zero.model import ShardedModel
-from zerofit.zero.state.windows import Array, Windows
+from zerofit.zero.state.sharded_state import ShardedState
+from zerofit.zero.state.windows import KeyedStore, Windows
+from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.flat import Flat
-from zerofit.zero.storage.stores import Store
 
 _CALL = "engine.load_checkpoint()"
 _log = logging.getLogger("zerofit")
@@ -38,59 +41,68 @@ class LoadOptions:
     attachments: bool = True
 
 
-def agree_on_folders(model: ShardedModel, directory: Path, look: Callable[[], list[Path]]) -> list[Path]:
+def agree_on_folders(control: Control, directory: Path, look: Callable[[], list[Path]]) -> list[Path]:
     """Hosts may each have their own disk, so all go by the first rank that finds any."""
-    together = Together(lambda message: model.meet(_CALL, message), f"Nothing was loaded from {directory}.")
-    found = together.gather(lambda: [str(folder.relative_to(directory)) for folder in look()])
-    return [directory / name for name in next((names for names in found.values() if names), [])]
+    with control.raising_on_all_ranks(_CALL, checkpoint_error(f"Nothing was loaded from {directory}.")):
+        mine = [str(folder.relative_to(directory)) for folder in look()]
+    found = control.all_gather(_CALL, mine).values()
+    return [directory / name for name in next(filter(None, found), [])]
 
 
 class Load:
-    """Making one checks all that `apply` will read, on every rank."""
+    """One load, on all ranks. Making one checks all that `apply` will read, and changes nothing."""
 
     def __init__(
-        self, model: ShardedModel, hyperparameters: Hyperparameters, folder: Path, options: LoadOptions
+        self, state: ShardedState, hyperparameters: Hyperparameters, folder: Path, options: LoadOptions
     ) -> None:
-        self._model, self._rank = model, model.world.rank
+        self._state, self._rank = state, state.rank
         self._hyperparameters, self._options = hyperparameters, options
-        self._together = together = Together(lambda message: model.meet(_CALL, message), f"{folder} was not loaded.")
-        self._windows = Windows(model.tiers)
-        model.meet_and_keep_writes(_CALL)
-        model.fence()
-        text = together.gather(lambda: None if self._rank else manifests.read_text(folder))[0]
-        self.manifest = together.run(lambda: manifests.parse(text, folder))
-        self._reader = Reader(folder, self.manifest)
-        together.run(self._check)
+        self._not_loaded = f"{folder} was not loaded."
+        self._windows = Windows(state.tiers)
+        state.flush_weights(_CALL)
+        with self._on_all_ranks(self._not_loaded):
+            text = "" if self._rank else manifests.read_text(folder)
+        text = state.control.all_gather(_CALL, text)[0]
+        with self._on_all_ranks(self._not_loaded):
+            self.manifest = manifests.parse(text, folder)
+            self._reader = Reader(folder, self.manifest)
+            self._check()
         self._check_what_was_left_out()
 
+    def _on_all_ranks(self, outcome: str) -> AbstractContextManager[None]:
+        return self._state.control.raising_on_all_ranks(_CALL, checkpoint_error(outcome))
+
     def _check(self) -> None:
-        model, manifest, options, reader = self._model, self.manifest, self._options, self._reader
-        self._inventory = inventory = Inventory(model)
+        state, manifest, options, reader = self._state, self.manifest, self._options, self._reader
+        table = state.table
+        self._inventory = inventory = Inventory(state)
         self._match = found = match(inventory, manifest, strict=options.strict, quiet=self._rank > 0)
         # The checkpoint's name for a tied parameter may be another of the model's names for it.
         names = {item.tensor: key.removeprefix("model/") for item, key in (found.left_out | found.stored).items()}
-        names = {p: names.get(p) or inventory.name_of(p) for p in (*model.places, *model.unmanaged)}
-        updater = model.updater if options.optimizer else None
-        optimizer = self._hyperparameters.entry(names.__getitem__) if updater else None
-        self._hyperparameters.check(manifest, optimizer, scheduler=options.scheduler)
+        names = {p: names.get(p) or inventory.name_of(p) for p in (*table.refs, *table.unmanaged)}
+        optimizer = state.optimizer if options.optimizer else None
+        entry = self._hyperparameters.entry(names.__getitem__) if optimizer else None
+        self._hyperparameters.check(manifest, entry, scheduler=options.scheduler)
 
         self.record = reader.record(self._rank if self._rank < len(manifest.shards) else 0)
-        if (first := self._rank - model.mesh.place.tensor) != self._rank:  # a tensor-parallel group draws alike
+        if (first := self._rank - state.mesh.index(TENSOR_AXES)) != self._rank:  # a tensor-parallel group draws alike
             self.record["random"] = reader.record(first if first < len(manifest.shards) else 0)["random"]
-        self._weights = [Array.of_weights(flat, inventory.keys_in(flat, found.stored)) for flat in model.flats]
-        self._state = updater and SavedState(reader, model, updater, names)
+        self._weights = [
+            KeyedStore.of_array(flat, flat.master, inventory.keys_in(flat, found.stored)) for flat in table.flats
+        ]
+        self._optimizer_state = SavedState(reader, optimizer, names) if optimizer else None
         self._gradients: dict[Flat, dict[int, str]] = {}
-        for flat in model.gradients.accumulators if updater else ():
+        for flat in table.trainable_flats if optimizer else ():
             keys = {at: f"gradient/{names[parameter]}" for at, parameter in enumerate(flat.parameters)}
             if keys := {at: key for at, key in keys.items() if key in manifest.tensors}:
                 self._gradients[flat] = keys
 
-        gradients = [Array.of_flat(flat, flat.master, keys) for flat, keys in self._gradients.items()]
-        for run in (run for array in (*self._weights, *gradients) for run in array.runs):
-            reader.verify(run.key, run.start, run.stop)
-        if self._state:
-            self._state.verify()
-        self.attachments = SavedAttachments(reader, model, names)
+        gradients = [KeyedStore.of_array(flat, flat.master, keys) for flat, keys in self._gradients.items()]
+        for keyed in (*self._weights, *gradients):
+            reader.verify_extents(keyed.extents)
+        if self._optimizer_state:
+            self._optimizer_state.verify()
+        self.attachments = SavedAttachments(reader, state, names)
         if options.attachments:
             self.attachments.verify()
         for item in found.stored:
@@ -98,7 +110,7 @@ class Load:
                 reader.verify(key)
 
     def _own_key(self, item: Item) -> str | None:
-        """For a tensor that every rank has whole. Rank 0 reads it for all, but a rank may have saved its own."""
+        """For a tensor that every rank has in full. Rank 0 reads it for all, but a rank may have saved its own."""
         key = self._match.stored[item]
         key = f"rank{self._rank}/{key}" if self._rank else key
         stored = self.manifest.tensors.get(key)
@@ -110,7 +122,7 @@ class Load:
             return
         mine = self._inventory.checksums({item: dtype_named(entry.dtype) for item, entry in saved.items()})
         theirs = {item.key: entry.checksum for item, entry in saved.items()}
-        replies = self._together.gather(lambda: [key for key in mine if mine[key]["checksum"] != theirs[key]])
+        replies = self._state.control.all_gather(_CALL, [key for key in mine if mine[key]["checksum"] != theirs[key]])
         if not (differing := [item for item in saved if any(item.key in keys for keys in replies.values())]):
             return
         dtypes = saved[differing[0]].dtype, dtype_name(differing[0].spec.dtype)
@@ -120,28 +132,30 @@ class Load:
             + (f", in {dtypes[0]} and not in {dtypes[1]}" if dtypes[0] != dtypes[1] else "")
         )
         if self._options.strict:
-            raise CheckpointError(f"{self._together.failure} {problem}, or pass load_module_strict=False.")
+            raise CheckpointError(f"{self._not_loaded} {problem}, or pass load_module_strict=False.")
         if not self._rank:
             _log.warning("zerofit: %s: %s.", self._reader.folder, problem)
 
     @torch.no_grad()
     def apply(self, gradient_factor: float) -> None:
         """`gradient_factor` brings the gradients of an unfinished accumulation to this run's scale."""
-        model = self._model
+        state = self._state
         self._load_through_user_code()
-        self._together.failure = (
+        half_loaded = (
             f"{self._reader.folder} passed its checks, but failed while it was being read, so the engine now holds a "
             "part of it. Load a checkpoint again."
         )
-        model.gradients.clear()
-        stores = self._together.run(lambda: self._read_shards(gradient_factor))
-        model.share_loaded(stores)
+        # Each rank reads only its own shard, so what ranks replicate is completed afterwards.
+        with state.replacing_gradients(), state.writing_weights(), self._on_all_ranks(half_loaded):
+            arrays = self._read_shards(gradient_factor)
+        for array in arrays:
+            array.complete_replicas("sharing the optimizer's state that was loaded")
         with torch_internals.unguarded():
             for item in (item for item in self._match.stored if not item.sharded):
                 self._replicate(item)
-        model.gradients.settle_for_reading()
-        self._together.run(self._read_own_buffers)
-        if self._state and not self._rank:
+        with self._on_all_ranks(half_loaded):
+            self._read_own_buffers()
+        if self._optimizer_state and not self._rank:
             self._hyperparameters.warn_of_overridden_options(self.record)
 
     def _load_through_user_code(self) -> None:
@@ -153,43 +167,41 @@ class Load:
 
         def load(extra: dict[str, Any], record: dict[str, Any] | None) -> None:
             if extra:
-                self._model.module.load_state_dict(extra, strict=False)
+                self._state.table.module.load_state_dict(extra, strict=False)
             if record:
                 hyperparameters.load(record, optimizer=options.optimizer, scheduler=options.scheduler)
 
         try:
-            self._together.run(lambda: load({name: saved[portable(name)] for name in extra}, settings and self.record))
+            with self._on_all_ranks(self._not_loaded):
+                load({name: saved[portable(name)] for name in extra}, self.record if changes_any else None)
         except CheckpointError:
             load(before, settings)
             raise
 
-    def _fill(self, array: Array, factor: float = 1) -> None:
-        for part, values in self._windows.edit(array):
+    def _fill(self, keyed: KeyedStore, factor: float = 1) -> None:
+        for part, values in self._windows.edit(keyed):
             self._reader.read_into(part.key, part.start, values)
             if factor != 1:
                 values.mul_(factor)
 
-    def _read_shards(self, gradient_factor: float) -> list[tuple[Flat, Store]]:
-        for array in self._weights:
-            self._fill(array)
+    def _read_shards(self, gradient_factor: float) -> list[ShardedArray]:
+        """Gives the arrays of optimizer state that it filled."""
+        for keyed in self._weights:
+            self._fill(keyed)
         for flat, keys in self._gradients.items():
-            accumulator = self._model.gradients.accumulators[flat]
-            accumulator.start_from_zero(keys)
-            self._fill(Array.of_flat(flat, accumulator.total, keys), gradient_factor)
+            self._fill(KeyedStore.of_array(flat, self._state.gradient_to_write(flat, keys), keys), gradient_factor)
         if not self._rank:
             self._read_own_buffers()
-        if self._state and self._model.updater and self._model.updater.streamed:
-            self._model.updater.streamed.steps = self.record["roundings"]
-        return self._state.load(self._fill) if self._state else []
+        return self._optimizer_state.load(self._fill, self.record["roundings"]) if self._optimizer_state else []
 
     def _read_own_buffers(self) -> None:
         for item in self._match.stored:
             if key := self._own_key(item):
-                array = Array.of_tensor(key, item.tensor, self._model.tiers)
-                self._fill(array)
-                write_back(item.tensor, array.store.load().view(item.tensor.shape))
+                keyed = KeyedStore.of_tensor(key, item.tensor, self._state.tiers)
+                self._fill(keyed)
+                write_back(item.tensor, keyed.store.load().view(item.tensor.shape))
 
     def _replicate(self, item: Item) -> None:
-        array = Array.of_tensor(item.key, item.tensor, self._model.tiers)
-        self._model.world.transport.broadcast(array.store.load(), 0, f"receiving {item.names[0]}")
-        write_back(item.tensor, array.store.load().view(item.tensor.shape))
+        values = dense(item.tensor.detach())
+        self._state.mesh.everyone.broadcast(values, 0, f"receiving {item.names[0]}")
+        write_back(item.tensor, values)

@@ -89,7 +89,7 @@ def _verify(options: argparse.Namespace) -> int:
 def _export(options: argparse.Namespace) -> int:
     import torch
 
-    from zerofit.checkpoint.export.writer import export_checkpoint
+    from zerofit.checkpoint.export.from_checkpoint import export_checkpoint
 
     reader, dtype = _open(options.folder), options.dtype and getattr(torch, _DTYPES[options.dtype])
     try:

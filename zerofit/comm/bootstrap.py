@@ -125,7 +125,8 @@ def reachable_gloo() -> Iterator[None]:
 
 def _allow_connections(ranks: int) -> None:
     """Each gloo group has a socket for each other rank, and the usual limit is 1,024 open files."""
-    (soft, hard), needed = resource.getrlimit(resource.RLIMIT_NOFILE), 1000 + 4 * ranks
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = 1000 + 4 * ranks
     if soft != resource.RLIM_INFINITY and soft < needed:
         resource.setrlimit(
             resource.RLIMIT_NOFILE, (needed if hard == resource.RLIM_INFINITY else min(needed, hard), hard)
@@ -137,8 +138,10 @@ def ensure_process_group(device: torch.device, timeout: timedelta) -> None:
         # A gather and a reduction are in flight at once. Ranks could deadlock if their GPUs began them in other orders.
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if dist.is_initialized():
-        return _allow_connections(dist.get_world_size())
-    _allow_connections((info := find_rank_info()).size)
+        _allow_connections(dist.get_world_size())
+        return
+    info = find_rank_info()
+    _allow_connections(info.size)
     if info.size > 1:
         _set_rendezvous_address(info)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"

@@ -19,6 +19,7 @@ from zerofit.phases import Phases
 Transfers = Sequence[tuple[int, Tensor]]
 """Tensors, each with the peer that it goes to or comes from."""
 Pending = list[tuple[int | None, Any]]
+"""Transfers under way, each with its peer."""
 
 _ROLL_CALL_SECONDS = 2.0
 _PROBE_SECONDS, _POLL_SECONDS = 1.0, 2e-5
@@ -53,7 +54,10 @@ def _following(rank: int, size: int) -> list[int]:
 
 
 class Link:
-    """Every wait has a deadline. After one fails the link is dead, and each later use raises the same error."""
+    """Owns this process's gloo groups. The transports and the control messages all go through it.
+
+    Every wait has a deadline. After one fails the link is dead, and each later use raises the same error.
+    """
 
     def __init__(self, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -79,10 +83,12 @@ class Link:
     def post(self, sends: Transfers, receives: Transfers, tag: int, activity: str) -> Pending:
         """Start the transfers. Between two ranks, those with one tag arrive in the order of posting."""
         pending: Pending = []
-        for transfers, start in ((receives, self.group.recv), (sends, self.group.send)):
-            for peer, tensor in transfers:
-                with self.blaming(peer, activity):
-                    pending.append((peer, start([tensor], peer, tag)))
+        for peer, tensor in receives:
+            with self.blaming(peer, activity):
+                pending.append((peer, self.group.recv([tensor], peer, tag)))
+        for peer, tensor in sends:
+            with self.blaming(peer, activity):
+                pending.append((peer, self.group.send([tensor], peer, tag)))
         return pending
 
     def wait(self, pending: Pending, activity: str) -> None:
@@ -93,20 +99,20 @@ class Link:
 
     def wait_for_device(self, is_done: Callable[[], bool], activity: str) -> None:
         """NCCL's kernels wait for a dead rank without a word, so this watches the connection to the next rank. If
-        that breaks, this rank hangs up, and so the news goes round the ring."""
+        that breaks, this rank aborts, and so the news goes round the ring."""
         neighbour, next_probe = (self.rank + 1) % self.size, time.monotonic() + _PROBE_SECONDS
-        loss: RuntimeError | None = None
+        broken: RuntimeError | None = None
         while not is_done():
             time.sleep(_POLL_SECONDS)
             if time.monotonic() < next_probe:
                 continue
-            if loss:  # only now, since the neighbour may have finished a moment before this rank, and left
-                self._fail(neighbour, activity, loss)
+            if broken:  # only now, since the neighbour may have finished a moment before this rank, and left
+                self._fail(neighbour, activity, broken)
             next_probe = time.monotonic() + _PROBE_SECONDS
             try:
                 self.group.recv([torch.empty(1, device="cpu")], neighbour, _NEVER_SENT)
             except RuntimeError as error:
-                loss = error
+                broken = error
 
     @contextlib.contextmanager
     def blaming(self, peer: int | None, activity: str) -> Iterator[None]:
@@ -121,24 +127,24 @@ class Link:
         except RuntimeError as error:
             self._fail(peer, activity, error)
 
-    def leave_word(self, error: BaseException) -> None:
+    def record_error(self, error: BaseException) -> None:
         """Note this rank's error where the others will look if they lose touch with it."""
         if self.size > 1 and not isinstance(error, RankError):
             with contextlib.suppress(RuntimeError):
                 self._append({"rank": self.rank, "error": summarize(error)})
 
-    def take_back_word(self) -> None:
+    def clear_error(self) -> None:
         """This rank has got over its error."""
         if self.size > 1:
             self._append({"rank": self.rank, "error": None})
 
-    def abandon(self, error: BaseException, what_happened: str) -> None:
+    def abort_after(self, error: BaseException, what_happened: str) -> None:
         """This rank can no longer keep in step with the others."""
-        self.leave_word(error)
-        self.hang_up()
+        self.record_error(error)
+        self.abort()
         self.failure = RankError(f"Rank {self.rank} {what_happened}. {summarize(error)}")
 
-    def hang_up(self) -> None:
+    def abort(self) -> None:
         """Close all connections, so that no peer goes on waiting for this rank."""
         # gloo's abort() does nothing, but a receive that times out closes every socket of its group.
         for group in self._groups:
@@ -155,10 +161,10 @@ class Link:
         timed_out = "timed out" in str(error).lower()
         try:
             self._append({"rank": self.rank, "lost": None if timed_out else peer, "timed_out": timed_out})
-            self.hang_up()  # each rank that waits for this one now joins the roll call
+            self.abort()  # each rank that waits for this one now joins the roll call
             verdict = self._roll_call() or f"The connection failed: {error}"
         except RuntimeError:
-            self.hang_up()
+            self.abort()
             verdict = "The job's store no longer answers: rank 0, or the launcher on its host, is gone."
         self.failure = RankError(f"Rank {self.rank} could not finish {activity}. {verdict}")
         raise self.failure from error
@@ -196,7 +202,7 @@ class Link:
 class GroupLink:
     """A link among some of another's ranks, which are numbered from 0."""
 
-    def __init__(self, link: Link, members: list[int], group: Any) -> None:
+    def __init__(self, link: Link, members: Sequence[int], group: Any = None) -> None:
         self._link, self._members, self.group = link, members, group
         self.rank, self.size = members.index(link.rank), len(members)
         self.wait, self.blaming = link.wait, link.blaming
@@ -205,5 +211,6 @@ class GroupLink:
         return _following(self.rank, self.size)
 
     def post(self, sends: Transfers, receives: Transfers, tag: int, activity: str) -> Pending:
-        sends, receives = ([(self._members[peer], tensor) for peer, tensor in each] for each in (sends, receives))
+        sends = [(self._members[peer], tensor) for peer, tensor in sends]
+        receives = [(self._members[peer], tensor) for peer, tensor in receives]
         return self._link.post(sends, receives, tag, activity)

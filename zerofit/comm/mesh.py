@@ -1,64 +1,58 @@
-"""The ranks as a mesh of (replicate, shard, tensor), with a transport along each dimension.
+"""This rank's groups in a mesh, each with its transport."""
 
-The order of collectives is still the whole world's: the sequencer serves all groups at once.
-"""
+from collections.abc import Collection
 
-from collections.abc import Callable
-from typing import Any
-
-import torch
 from torch import Tensor
-from torch.distributed.device_mesh import DeviceMesh
 
-from zerofit.comm.link import GroupLink, Link
-from zerofit.comm.transports.base import PairwiseTransport, Transport
-from zerofit.config.parallel import MeshShape
-
-NewGroup = Callable[[list[int]], Any]
+from zerofit.comm.transports.base import Transport
+from zerofit.comm.world import World
+from zerofit.config.mesh import TENSOR_AXES, Axes, MeshShape
 
 
 class Mesh:
-    def __init__(self, shape: MeshShape, everyone: Transport, device: torch.device, new_group: NewGroup) -> None:
-        """Call it on every rank."""
-        self.shape, self.everyone = shape, everyone
-        self.place = shape.place_of(everyone.link.rank)
-        self._ranks = torch.arange(everyone.link.size, device="cpu").view(shape)
-        self._groups: dict[str, Any] = {}
-        self.is_flat = shape.shard == everyone.link.size
-        self.replicas, self.shards, self.tensor = (self._open(dimension, device, new_group) for dimension in range(3))
-        self.device_mesh = None if self.is_flat else self._device_mesh(device)
-        """Of the dimensions that have more than one rank."""
+    """Opens every group that one engine needs. Make it on all ranks; after that it only looks groups up."""
 
-    def _open(self, dimension: int, device: torch.device, new_group: NewGroup) -> Transport:
-        link: Link = self.everyone.link  # type: ignore[assignment]
-        name, size = MeshShape._fields[dimension], self.shape[dimension]
-        if name == "shard" and self.is_flat:
-            return self.everyone
-        if size == 1:
-            return PairwiseTransport(GroupLink(link, [link.rank], None))
-        members = self._ranks.movedim(dimension, -1).reshape(-1, size).tolist()
-        mine = next(index for index, ranks in enumerate(members) if link.rank in ranks)
-        # As in the world's own transport, gathers must not queue behind reductions on a GPU.
-        count = 2 if name == "shard" and device.type == "cuda" else 1
-        groups = [[new_group(ranks) for ranks in members][mine] for _ in range(count)]
-        self._groups[name] = groups[0]
-        return type(self.everyone)(GroupLink(link, members[mine], groups[0]), groups[0], groups[-1])
+    def __init__(self, world: World, shape: MeshShape, shard_groups: Collection[Axes]) -> None:
+        """`shard_groups` has the axes over which each of the engine's units is sharded."""
+        self.shape, self.rank, self.everyone = shape, world.rank, world.transport
+        self._groups: dict[Axes, Transport] = {}
+        replica_groups = [shape.data_axes - axes for axes in shard_groups]
+        single_axes = [frozenset({axis}) for axis in shape.sizes]
+        # A list and not a set, since all ranks must open the groups in one order.
+        for axes in [*shard_groups, *replica_groups, *single_axes]:
+            if axes not in self._groups:
+                self._groups[axes] = world.group(shape.groups(axes), shards=axes in shard_groups)
+        self.tensor = self._groups[TENSOR_AXES]
 
-    def _device_mesh(self, device: torch.device) -> DeviceMesh:
-        groups, ranks = list(self._groups.values()), self._ranks.squeeze().int()
-        return DeviceMesh.from_group(
-            groups if len(groups) > 1 else groups[0], device.type, ranks, mesh_dim_names=tuple(self._groups)
-        )
+        # Ranks that no unit's group connects never wait for each other inside a pass.
+        connecting = TENSOR_AXES.union(*shard_groups)
+        self.ordering_group = tuple(next(ranks for ranks in shape.groups(connecting) if self.rank in ranks))
+        """The ranks that must agree on the order of this engine's gathers and reductions."""
 
-    def is_original(self, *, split: bool) -> bool:
+    def group(self, axes: Axes) -> Transport:
+        return self._groups[axes]
+
+    def index(self, axes: Axes) -> int:
+        return self.shape.index(self.rank, axes)
+
+    def replicas(self, shard_axes: Axes) -> Transport:
+        """The ranks that hold the same shard as this one, and get other batches."""
+        return self._groups[self.shape.data_axes - shard_axes]
+
+    def is_original(self, shard_axes: Axes, *, split: bool) -> bool:
         """Whether no lower rank has the same shard of a tensor."""
-        return not self.place.replicate and (split or not self.place.tensor)
+        differs_along = shard_axes | TENSOR_AXES if split else shard_axes
+        return self.index(self.shape.axes - differs_along) == 0
 
     def broadcast(self, tensor: Tensor, source: int, activity: str, *, split: bool) -> None:
         """A `split` tensor comes from the rank in the source's tensor-parallel group that has the same part."""
         if not split:
-            return self.everyone.broadcast(tensor, source, activity)
-        place = self.shape.place_of(source)
-        if self.place.shard == place.shard:
-            self.replicas.broadcast(tensor, place.replicate, activity)
-        self.shards.broadcast(tensor, place.shard, activity)
+            self.everyone.broadcast(tensor, source, activity)
+            return
+        # One axis at a time. Only ranks that are level with the source along the remaining axes have the values yet.
+        remaining = self.shape.data_axes
+        for axis in sorted(remaining):
+            along = frozenset({axis})
+            remaining -= along
+            if self.index(remaining) == self.shape.index(source, remaining):
+                self._groups[along].broadcast(tensor, self.shape.index(source, along), activity)

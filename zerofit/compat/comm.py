@@ -7,6 +7,7 @@ from typing import Any
 import torch.distributed as dist
 
 from zerofit.comm.bootstrap import ensure_process_group, find_rank_info, select_device
+from zerofit.comm.ordering.sequencer import Needs
 from zerofit.comm.world import World
 from zerofit.config.zero import CommunicationConfig
 from zerofit.errors import ZerofitError
@@ -51,5 +52,5 @@ def held_world(timeout_seconds: Any = None) -> World:
     if not _held or _held[0].link.failure or not dist.is_initialized():
         init_distributed()
         section = CommunicationConfig(timeout_seconds=timeout_seconds)
-        _held[:] = World.join(section.timeout_seconds, exchange_intents=False)[:1]
+        _held[:] = World.join(section.timeout_seconds, Needs(exchanges_intents=False))[:1]
     return _held[0]

@@ -12,17 +12,16 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import IterableDataset
 
 from zerofit.autotuning.findings import TrialSpec
-from zerofit.checkpoint.io.failures import Together
+from zerofit.checkpoint.io.failures import checkpoint_error
 from zerofit.compat import zero_to_fp32
 from zerofit.compat.comm import get_local_rank
 from zerofit.compat.data import loader_for
 from zerofit.config.compiling import CompileConfig
 from zerofit.engine import Engine
-from zerofit.engine.blocks.compiling import check_backend, compile_blocks
+from zerofit.engine.blocks.compiling import check_backend
 from zerofit.engine.engine import insides_of
 from zerofit.errors import ZerofitError
-from zerofit.zero.init.zero_init import LooseShards
-from zerofit.zero.state import access
+from zerofit.zero.registry import Registry
 
 PathLike = str | os.PathLike[str]
 
@@ -46,8 +45,8 @@ class DeepSpeedEngine(nn.Module):
         self.is_compiled = bool(engine.config.compile and engine.config.compile.is_on)
         self._gathers_on_save, self._step_applied, self._is_destroyed = gathers_on_save, False, False
         self._show_on_optimizer(overflow=False)
-        if weights := insides_of(engine).model.weights:
-            weights.gives_stand_ins = True  # PEFT lists a state_dict's names on one rank
+        if triggers := insides_of(engine).model.triggers:
+            triggers.give_stand_ins()  # PEFT lists a state_dict's names on one rank
 
     def __getattr__(self, name: str) -> Any:
         with contextlib.suppress(AttributeError):
@@ -119,7 +118,7 @@ class DeepSpeedEngine(nn.Module):
         return self._engine.config.steps_per_print
 
     def empty_partition_cache(self) -> None:
-        insides_of(self._engine).model.release_all()
+        insides_of(self._engine).model.weights.reshard_all()
 
     def deepspeed_io(
         self,
@@ -150,7 +149,7 @@ class DeepSpeedEngine(nn.Module):
             _log.warning("zerofit: each block is compiled by itself, without the options %s.", ", ".join(others))
         if not self.is_compiled:
             check_backend(section := CompileConfig(backend=backend, **options), "engine.compile()")
-            compile_blocks(insides_of(self._engine).model, section)
+            insides_of(self._engine).changes.compile(section)
         self.is_compiled = True
 
     def save_checkpoint(
@@ -170,8 +169,8 @@ class DeepSpeedEngine(nn.Module):
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         """Call it on every rank. Rank 0 gets the compute weights, at any stage."""
-        model = insides_of(self._engine).model
-        state = access.full_state_dict(model, rank0_only=True, rounded=True, exclude_frozen=exclude_frozen_parameters)
+        sharded = insides_of(self._engine).model.state
+        state = sharded.full_state_dict(rank0_only=True, rounded=True, exclude_frozen=exclude_frozen_parameters)
         return None if self.global_rank else state
 
     _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict
@@ -184,10 +183,11 @@ class DeepSpeedEngine(nn.Module):
         if not self._gathers_on_save:
             _log.warning("zerofit: no model was saved, since stage3_gather_16bit_weights_on_model_save is false.")
             return False
-        model, path = insides_of(self._engine).model, Path(save_dir, save_filename)
+        control, path = insides_of(self._engine).model.control, Path(save_dir, save_filename)
         state = self._zero3_consolidated_16bit_state_dict(exclude_frozen_parameters)
-        together = Together(lambda message: model.meet("engine.save_16bit_model()", message), f"{path} was not saved.")
-        together.run(lambda: None if state is None else zero_to_fp32.save_whole(state, path))
+        with control.raising_on_all_ranks("engine.save_16bit_model()", checkpoint_error(f"{path} was not saved.")):
+            if state is not None:
+                zero_to_fp32.save_atomically(state, path)
         return True
 
     save_fp16_model = save_16bit_model
@@ -197,6 +197,8 @@ class DeepSpeedEngine(nn.Module):
         if self._is_destroyed:
             return
         self._is_destroyed, model = True, insides_of(self._engine).model
-        keeps = model.weights and model.mesh.shape.tensor == 1
-        with LooseShards.of(model.world).inheriting(model) if keeps else contextlib.nullcontext():
+        with contextlib.ExitStack() as exits:
+            if model.triggers and model.mesh.shape.tensor == 1:
+                model.weights.reshard_all()
+                exits.enter_context(Registry.of(model.world).init_shards.inheriting(model.table.flats))
             self._engine.destroy()

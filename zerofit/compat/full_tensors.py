@@ -2,23 +2,23 @@
 
 from torch import Tensor
 
-from zerofit.compat.zero import owner_of
+from zerofit.compat.zero import state_with
 from zerofit.errors import ZerofitError
-from zerofit.zero.state.full_tensor import WholeTensor
+from zerofit.zero.state.full_tensor import FullTensor
 
 
 def _read(parameter: Tensor, kind: str) -> Tensor | None:
     """None for what DeepSpeed has none of: a frozen parameter's state, or any of one that is in no engine."""
-    model = owner_of(parameter)
-    if not model or (kind != "weight" and not model.places[parameter][1].plan.trainable):
+    state = state_with(parameter)
+    if not state or (kind != "weight" and not state.table.refs[parameter].flat.plan.trainable):
         return None
-    return WholeTensor(model, parameter, kind, "deepspeed.utils.safe_get_full").read()
+    return FullTensor(state, parameter, kind, "deepspeed.utils.safe_get_full").read()
 
 
 def _write(parameter: Tensor, kind: str, value: Tensor) -> None:
-    if not (model := owner_of(parameter)):
+    if not (state := state_with(parameter)):
         raise ZerofitError(f"This parameter is in no engine, so its {kind} cannot be set. Call initialize first.")
-    WholeTensor(model, parameter, kind, "deepspeed.utils.safe_set_full").write(value)
+    FullTensor(state, parameter, kind, "deepspeed.utils.safe_set_full").write(value)
 
 
 def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
@@ -26,7 +26,7 @@ def safe_get_full_fp32_param(param: Tensor) -> Tensor | None:
 
 
 def safe_get_full_grad(param: Tensor) -> Tensor | None:
-    return _read(param, "gradient") if owner_of(param) else param.grad
+    return _read(param, "gradient") if state_with(param) else param.grad
 
 
 def safe_get_full_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:

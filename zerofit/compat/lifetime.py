@@ -1,14 +1,11 @@
 """A model keeps its engine alive, since at stage 3 that has its weights."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from zerofit.compat.comm import held_world
-from zerofit.zero.init.zero_init import LooseShards
-
-if TYPE_CHECKING:
-    from zerofit.compat.engine import DeepSpeedEngine
+from zerofit.zero.registry import Registry
 
 _ATTRIBUTE = "_zerofit_engine"
 
@@ -16,14 +13,14 @@ _ATTRIBUTE = "_zerofit_engine"
 class _Keeper:
     """Lies among a model's attributes. A copy or a pickle of the model gets none."""
 
-    def __init__(self, engine: "DeepSpeedEngine") -> None:
+    def __init__(self, engine: Any) -> None:
         self.engine = engine
 
     def __reduce__(self) -> tuple[Any, ...]:
         return tuple, ()
 
 
-def keep(engine: "DeepSpeedEngine") -> None:
+def keep(engine: Any) -> None:
     vars(engine.module)[_ATTRIBUTE] = _Keeper(engine)
 
 
@@ -37,9 +34,10 @@ def take_to_host(model: nn.Module) -> nn.Module:
     """Makes it an ordinary model again. If it is in an engine or in shards, call this on every rank."""
     end_engines_of(model)
     if sharded := [parameter for parameter in model.parameters() if hasattr(parameter, "ds_id")]:
-        (loose := LooseShards.of(held_world())).settle("taking a model out of its shards")
+        init_shards = Registry.of(held_world()).init_shards
+        init_shards.rendezvous("taking a model out of its shards")
         for parameter in sharded:  # one at a time, since the device may not hold them all
-            loose.hand_over([parameter])
+            init_shards.hand_over([parameter])
             parameter.data = parameter.data.cpu()
             del vars(parameter)["ds_id"]
     return model.cpu()

@@ -12,11 +12,9 @@ from torch import Tensor, nn
 
 from zerofit.compat.comm import held_world
 from zerofit.config.loading import load_config, settings_of
-from zerofit.device import CPU
 from zerofit.errors import ZerofitError
-from zerofit.zero.init.zero_init import LooseShards
-from zerofit.zero.model import ShardedModel
-from zerofit.zero.state import access
+from zerofit.zero.registry import Registry
+from zerofit.zero.state.sharded_state import ShardedState
 
 _ids = itertools.count()
 
@@ -78,37 +76,37 @@ class Init:
 
     def __enter__(self) -> "Init":
         if self._enabled:
-            world = held_world(self._timeout)
-            self._loose = LooseShards.of(world)
-            self._loose.home = CPU if self._on_host else world.device
+            self._shards = Registry.of(held_world(self._timeout)).init_shards
+            self._shards.offloads = self._on_host
             self._exits.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._register))
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, _traceback: Any) -> None:
         self._exits.close()
         if self._enabled and error:
-            held_world().link.leave_word(error)
+            held_world().link.record_error(error)
         elif self._enabled:
-            self._loose.settle("leaving zero.Init")
+            self._shards.rendezvous("leaving zero.Init")
 
     def _register(self, module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
-        self._loose.give_own_values([] if parameter is None else [parameter])
-        if parameter is None or not self._loose.can_take(parameter):
+        self._shards.give_own_values([] if parameter is None else [parameter])
+        if parameter is None or not self._shards.can_take(parameter):
             return
         if self._dtype:
             parameter.data = parameter.data.to(self._dtype)
         # A module usually makes all its parameters, and only then gives them values.
-        self._loose.add(parameter, keep_whole=module.parameters(recurse=False))
+        self._shards.add(parameter, keep_unsharded=module.parameters(recurse=False))
         mark_as_sharded(parameter)
 
 
-def owner_of(parameter: Tensor) -> ShardedModel | None:
-    models = held_world().models.values() if dist.is_initialized() else ()
-    return next((model for model in models if parameter in model.places), None)
+def state_with(parameter: Tensor) -> ShardedState | None:
+    """That of the engine which the parameter is in."""
+    model = Registry.of(held_world()).model_with(parameter) if dist.is_initialized() else None
+    return model.state if model else None
 
 
 class GatheredParameters:
-    """Whole values inside, on all ranks. What `modifier_rank` writes there is kept; without one, what rank 0 does."""
+    """Full values inside, on all ranks. What `modifier_rank` writes there is kept; without one, what rank 0 does."""
 
     def __init__(
         self,
@@ -135,13 +133,13 @@ def _gathered(parameters: Sequence[Any], writer: int | None) -> Iterator[None]:
     world = held_world()
     if writer is not None and not 0 <= writer < world.size:
         raise ZerofitError(f"modifier_rank is {writer}, but the ranks are numbered 0 to {world.size - 1}.")
-    loose = LooseShards.of(world)
+    registry = Registry.of(world)
     with ExitStack() as exits:
-        if in_no_engine := [parameter for parameter in parameters if parameter in loose]:
-            exits.enter_context(loose.gathered(in_no_engine, writer))
-        for _, model in sorted(world.models.items()):
-            if its := [parameter for parameter in parameters if parameter in model.places]:
-                exits.enter_context(access.gathered(model, its, writer))
+        if in_no_engine := [parameter for parameter in parameters if parameter in registry.init_shards]:
+            exits.enter_context(registry.init_shards.gathered(in_no_engine, writer))
+        for _, model in sorted(registry.models.items()):
+            if its := [parameter for parameter in parameters if parameter in model.table.refs]:
+                exits.enter_context(model.state.gathered(its, writer))
         for parameter in parameters:
             exits.callback(setattr, parameter, "ds_status", parameter.ds_status)
             parameter.ds_status = ZeroParamStatus.AVAILABLE

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerofit.checkpoint.export.writer import export_checkpoint
+from zerofit.checkpoint.export.from_checkpoint import export_checkpoint
 from zerofit.checkpoint.format import folders, manifest
 from zerofit.checkpoint.io.reader import Reader
 from zerofit.compat.lifetime import take_to_host
@@ -71,10 +71,10 @@ def convert_zero_checkpoint_to_fp32_state_dict(
     if safe_serialization:
         return export_checkpoint(_open(checkpoint_dir, tag), Path(output_dir), torch.float32, exclude_frozen_parameters)
     state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag, exclude_frozen_parameters)
-    save_whole(state, Path(output_dir, "pytorch_model.bin"))
+    save_atomically(state, Path(output_dir, "pytorch_model.bin"))
 
 
-def save_whole(state: dict[str, Any], path: Path) -> None:
+def save_atomically(state: dict[str, Any], path: Path) -> None:
     """The file gets its name only once it is whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     part = path.with_name(f".zerofit-{path.name}.part")

@@ -1,11 +1,10 @@
-"""The `tensor_parallel` section, and the shape of the mesh of ranks."""
+"""The `tensor_parallel` section."""
 
-from typing import Annotated, Any, Literal, NamedTuple, get_args
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from zerofit.config.section import BadKey, Section, Whole, any_case, hint, refused
-from zerofit.errors import ConfigError
 
 Style = Literal[
     "colwise",
@@ -19,48 +18,6 @@ Style = Literal[
 ]
 STYLES: tuple[str, ...] = get_args(Style)
 _USE_A_PLAN = "Write the modules and their styles in `plan`."
-
-
-class MeshShape(NamedTuple):
-    """Neighbouring ranks form a tensor-parallel group, and neighbouring such groups a group that shares the shards."""
-
-    replicate: int
-    shard: int
-    tensor: int
-
-    @property
-    def data_parallel(self) -> int:
-        return self.replicate * self.shard
-
-    def place_of(self, rank: int) -> "MeshShape":
-        """Its index along each dimension."""
-        return MeshShape(rank // (self.shard * self.tensor), rank // self.tensor % self.shard, rank % self.tensor)
-
-
-def data_parallel_size(ranks: int, tensor: int) -> int:
-    if ranks % tensor:
-        raise ConfigError(
-            f"tensor_parallel.size ({tensor}) does not divide the {ranks} ranks. Use a size that does, or a multiple "
-            f"of {tensor} ranks."
-        )
-    return ranks // tensor
-
-
-def shape_of_mesh(ranks: int, tensor: int, shard_size: int | str | None, ranks_per_host: int | None) -> MeshShape:
-    data_parallel = data_parallel_size(ranks, tensor)
-    if isinstance(shard_size, str) and (not ranks_per_host or ranks_per_host % tensor):
-        raise ConfigError(
-            'A shard_size of "node" needs the same number of ranks on each host'
-            f"{f', and a multiple of tensor_parallel.size ({tensor})' * (tensor > 1)}. Write a number in its place."
-        )
-    shard = (ranks_per_host or 1) // tensor if isinstance(shard_size, str) else shard_size or data_parallel
-    if data_parallel % shard:
-        sizes = [str(size) for size in range(1, data_parallel + 1) if not data_parallel % size]
-        raise ConfigError(
-            f"zero_optimization.shard_size ({shard}) does not divide the {data_parallel} data-parallel ranks. "
-            f"Use one of {', '.join(sizes)}."
-        )
-    return MeshShape(data_parallel // shard, shard, tensor)
 
 
 class TensorParallelConfig(Section):

@@ -8,10 +8,11 @@ from pydantic import AliasChoices, Field, PrivateAttr, field_validator, model_va
 from zerofit.config.batch import BatchSizes, resolve_batch
 from zerofit.config.checkpoint import CheckpointConfig
 from zerofit.config.compiling import CompileConfig
+from zerofit.config.mesh import MeshShape, data_parallel_size, shape_of_mesh
 from zerofit.config.monitors import FileSinkConfig, FlopsConfig, MonitorConfig, WandbConfig
 from zerofit.config.offload import AioConfig, RecomputationConfig
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
-from zerofit.config.parallel import MeshShape, TensorParallelConfig, data_parallel_size, shape_of_mesh
+from zerofit.config.parallel import TensorParallelConfig
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp16Config
 from zerofit.config.section import BadKey, Count, Real, Section, fixed, hint, refused
 from zerofit.config.tuning import AutotuningConfig

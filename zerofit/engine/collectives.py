@@ -1,33 +1,44 @@
-"""Collectives for the user's own values. Each begins with a meeting, so a rank that comes early serves the others."""
+"""Collectives for the user's own values. Each begins with a rendezvous, so an early rank serves the others."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from zerofit.comm.ordering.control import Control
+from zerofit.comm.world import World
 from zerofit.device import dense
 from zerofit.errors import RankError
-from zerofit.zero.model import ShardedModel
 
 
-def gather(model: ShardedModel, value: Any, to: int | None) -> list[Any]:
-    world, call = model.world, "engine.gather_from_ranks()"
+class _FromRank(NamedTuple):
+    rank: int  # so that equal values do not merge
+    value: Any
+
+
+def _from_each_rank(world: World, control: Control, name: str, value: Any) -> list[Any]:
+    return [message.value for message in control.all_gather(name, _FromRank(world.rank, value)).values()]
+
+
+def gather(world: World, control: Control, value: Any, to: int | None) -> list[Any]:
+    call = "engine.gather_from_ranks()"
     receivers = range(world.size) if to is None else [to]
+    receives = world.rank in receivers
     if not isinstance(value, Tensor):
-        values = [theirs for _, theirs in model.meet(call, [world.rank, value]).values()]
-        return values if world.rank in receivers else []
-    shapes = [shape for _, shape in model.meet(f"{call} of {value.dtype}", [world.rank, list(value.shape)]).values()]
+        values = _from_each_rank(world, control, call, value)
+        return values if receives else []
+    shapes = _from_each_rank(world, control, f"{call} of {value.dtype}", list(value.shape))
     mine = dense(value.detach().to(world.device)).view(-1)
     outgoing = [mine if rank in receivers else mine[:0] for rank in range(world.size)]
-    sizes = [torch.Size(shape).numel() * (world.rank in receivers) for shape in shapes]
+    sizes = [torch.Size(shape).numel() if receives else 0 for shape in shapes]
     parts = world.transport.all_to_all(outgoing, sizes, call)
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)] if world.rank in receivers else []
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)] if receives else []
 
 
-def add_up(model: ShardedModel, tensor: Tensor) -> Tensor:
+def add_up(world: World, control: Control, tensor: Tensor) -> Tensor:
     call = "engine.sum_over_ranks()"
-    if len(kinds := model.meet(call, f"{tensor.dtype} {tuple(tensor.shape)}")) > 1:
+    if len(kinds := control.all_gather(call, f"{tensor.dtype} {tuple(tensor.shape)}")) > 1:
         raise RankError(f"The ranks passed different tensors to {call}: {kinds}. Pass the same type and shape.")
-    total = dense(tensor.detach().to(model.world.device, copy=True))
-    model.world.transport.all_reduce(total, call)
+    total = dense(tensor.detach().to(world.device, copy=True))
+    world.transport.all_reduce(total, call)
     return total

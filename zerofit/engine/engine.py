@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zerofit.checkpoint.export.writer import export_model
+from zerofit.checkpoint.export.from_engine import export_model
 from zerofit.checkpoint.loading import LoadOptions
 from zerofit.checkpoint.state.attachments import Stateful
 from zerofit.config import BatchSizes, Config
 from zerofit.engine import collectives
+from zerofit.engine.blocks.changes import ModuleChanges
 from zerofit.engine.checkpointing.autosave import Autosave, outlive_sigterm
 from zerofit.engine.checkpointing.checkpoints import Checkpoints, PathLike
 from zerofit.engine.data import batches
@@ -22,52 +23,69 @@ from zerofit.engine.data.loader import BatchPartition, ShardedLoader
 from zerofit.engine.progress import Progress
 from zerofit.engine.step import precision
 from zerofit.engine.step.micro_batching import MicroBatching
-from zerofit.engine.step.optimizer_step import OptimizerStep, StepResult, Weighting
+from zerofit.engine.step.optimizer_step import OptimizerStep
 from zerofit.engine.step.weighted import WeightedPasses
 from zerofit.errors import ConfigError, ZerofitError
+from zerofit.integrations.hugging_face.export import describe
 from zerofit.phases import PHASES, Phase, Phases, Watcher
-from zerofit.zero.model import ShardedModel
-from zerofit.zero.state import access
-from zerofit.zero.state import local_shards as companions
-from zerofit.zero.state.full_tensor import WholeTensor
-from zerofit.zero.state.memory_report import MemoryReport, memory_report
+from zerofit.zero.freezing import freeze
+from zerofit.zero.memory_report import MemoryReport, memory_report
+from zerofit.zero.model import ShardedModel, StepResult, Weighting
+from zerofit.zero.registry import Registry
+from zerofit.zero.state.full_tensor import FullTensor
+from zerofit.zero.state.shards import for_each_shard
 
 LossFunction = Callable[["Engine", Any], Tensor | tuple[Tensor, Tensor | float]]
 
 
 class Engine(nn.Module):
-    """Made by `zerofit.initialize`. An attribute that it lacks is looked up on `module`."""
+    """Made by `zerofit.initialize`. An attribute that it lacks is looked up on `module`.
 
-    def __init__(self, model: ShardedModel, config: Config, batch_sizes: BatchSizes, lr_scheduler: Any) -> None:
+    It owns the sharded model, the counters, the loss scale and the checkpoints, until `destroy`. It decides when a
+    micro-batch ends a step, and leaves all that is sharded to the model.
+    """
+
+    def __init__(
+        self,
+        model: ShardedModel,
+        changes: ModuleChanges,
+        config: Config,
+        batch_sizes: BatchSizes,
+        scaler: precision.LossScaler,
+        lr_scheduler: Any,
+    ) -> None:
         super().__init__()
-        self.module = model.module
-        self.training = model.module.training
+        self.module = model.table.module
+        self.training = self.module.training
         self.config = config
         self.monitor: Any = None
         self.device = model.world.device
         self.rank, self.world_size = model.world.rank, model.world.size
-        self.data_parallel_rank = self.rank // model.mesh.shape.tensor
+        self.data_parallel_rank = model.mesh.index(model.mesh.shape.data_axes)
         self.data_parallel_size = model.mesh.shape.data_parallel
-        self.optimizer = model.updater.optimizer if model.updater else None
+        self.optimizer = model.updater.state.optimizer if model.updater else None
         self.lr_scheduler = lr_scheduler
         kernels = model.updater and model.updater.kernels
         self.kernels = kernels.name if kernels else "pytorch"
 
         self._live_model: ShardedModel | None = model
+        self._changes = changes
         self._batch_sizes = batch_sizes
         self._splitter = MicroBatching(batch_sizes.micro) if config.splits_batches and batch_sizes.micro else None
         self._phases = Phases()
-        self._scaler = precision.LossScaler(config)
-        self._step = model.updater and OptimizerStep(model, model.updater, self._scaler, config.gradient_clipping)
+        self._scaler = scaler
+        self._step = OptimizerStep(model, scaler, config.gradient_clipping) if model.updater else None
         self._progress = Progress(self._scaler, batch_sizes.accumulation)
         self._boundary: bool | None = None
         self._syncs = True
         self._losses: list[Tensor] = []
         self._observers: dict[bool, list[Callable[[Engine], None]]] = {False: [], True: []}
-        self._checkpoints = Checkpoints(model, config.checkpoint, self._progress, lr_scheduler, self._phases)
+        self._checkpoints = Checkpoints(
+            model.state, model.world.link, config.checkpoint, self._progress, lr_scheduler, self._phases
+        )
         # An engine that only evaluates, such as a reference model with the same config, has no run to save.
         saves = config.checkpoint.dir and model.updater
-        self._autosave = Autosave(model, config.checkpoint, self._checkpoints) if saves else None
+        self._autosave = Autosave(model.control, self.rank, config.checkpoint, self._checkpoints) if saves else None
 
     @property
     def global_steps(self) -> int:
@@ -85,7 +103,7 @@ class Engine(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = precision.cast_inputs(self.config, (args, kwargs))
         autocast = precision.autocast(self.config, self.device)
-        with self._phases.during("forward"), self._model().reporting_errors(), autocast:
+        with self._phases.during("forward"), self._model().running(), autocast:
             return self.module(*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -126,8 +144,9 @@ class Engine(nn.Module):
                 return loss_fn(self, micro_batch)
 
         scaled_passes = self.gradient_accumulation_steps if self._scaler.enabled else None
-        passes = functools.partial(WeightedPasses(model, loss_of, self._backward, scaled_passes).run, batch, samples)
-        with model.reporting_errors():
+        weighted = WeightedPasses(model.control, self.device, loss_of, self._backward, scaled_passes)
+        passes = functools.partial(weighted.run, batch, samples)
+        with model.running():
             if self._splitter:
                 weighting = self._splitter.run(model, passes)
             else:
@@ -136,7 +155,7 @@ class Engine(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients so far. `step` does this itself."""
-        self._model().gradients.clear()
+        self._model().reducer.clear()
         self._losses.clear()
 
     @contextmanager
@@ -253,49 +272,51 @@ class Engine(nn.Module):
         self, directory: PathLike, *, dtype: torch.dtype | None = None, exclude_frozen_parameters: bool = False
     ) -> None:
         """Call it on every rank. Rank 0 writes safetensors that `from_pretrained` or `load_state_dict` reads."""
-        export_model(self._model(), Path(directory).expanduser(), dtype, exclude_frozen_parameters)
+        export_model(self._model().state, describe, Path(directory).expanduser(), dtype, exclude_frozen_parameters)
 
     def gathered(self, *modules_or_parameters: nn.Module | Tensor | Iterable[Any]) -> AbstractContextManager[None]:
-        """Whole weights, all by default, for all ranks at once. Writes reach the shards and the master copy."""
-        return access.gathered(self._model(), modules_or_parameters)
+        """Full weights, all by default, for all ranks at once. Writes reach the shards and the master copy."""
+        return self._model().state.gathered(modules_or_parameters or [self.module])
 
     def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, Any]:
-        """Call it on every rank. Whole CPU tensors under the model's own names, from the master weights."""
-        return access.full_state_dict(self._model(), rank0_only=rank0_only)
+        """Call it on every rank. Full CPU tensors under the model's own names, from the master weights."""
+        return self._model().state.full_state_dict(rank0_only=rank0_only)
 
     def full_tensor(self, parameter: Tensor | str, kind: str = "weight") -> Tensor | None:
         """Call it on every rank. A copy of the master "weight", the "gradient", or state such as "exp_avg".
 
         The gradient is the mean over the ranks so far in this step, unscaled and not clipped; None if there is none.
         """
-        return WholeTensor(self._model(), parameter, kind, "engine.full_tensor()").read()
+        return FullTensor(self._model().state, parameter, kind, "engine.full_tensor()").read()
 
     def set_full_tensor(self, parameter: Tensor | str, kind: str, value: Tensor) -> None:
         """Call it on every rank. Replaces what `full_tensor` gives with rank 0's `value`."""
-        WholeTensor(self._model(), parameter, kind, "engine.set_full_tensor()").write(value)
+        FullTensor(self._model().state, parameter, kind, "engine.set_full_tensor()").write(value)
 
     def memory_report(self) -> MemoryReport:
         return memory_report(self._model())
 
     def freeze_and_free(self, *modules_or_parameters: nn.Module | Tensor | Iterable[Any]) -> None:
         """Call it on every rank, between steps. Freezes them, and frees their optimizer state and gradients."""
-        access.freeze(self._model(), modules_or_parameters)
+        freeze(self._model(), modules_or_parameters)
 
     def for_each_shard(self, function: Callable[..., Any], *kinds: str, writes: Iterable[str] = ()) -> None:
         """Call it on every rank. Calls `function(shard, *values)` for this rank's part of each trainable parameter.
 
         `values` has a flat tensor for each kind: "weight", "gradient" or a companion. Name those that it changes.
         """
-        companions.for_each_shard(self._model(), function, kinds, [writes] if isinstance(writes, str) else [*writes])
+        model = self._model()
+        with model.running():
+            for_each_shard(model.state, function, kinds, [writes] if isinstance(writes, str) else [*writes])
 
     def add_companion(self, kind: str, *, dtype: torch.dtype | None = None, fill: float | None = None) -> None:
         """Call it on every rank. A value for each trainable weight, sharded and checkpointed; by default its copy."""
         self._model()
-        self._checkpoints.attachments.add_companion(kind, dtype, fill)
+        self._checkpoints.attachments.add_per_parameter(kind, dtype, fill)
 
     @property
     def companions(self) -> tuple[str, ...]:
-        return tuple(self._model().companions)
+        return tuple(self._model().state.per_parameter)
 
     def add_state(self, name: str, stateful: Stateful) -> None:
         """Call it on every rank. Checkpoints hold its `state_dict()`, and it gets its part of one that was loaded."""
@@ -303,16 +324,17 @@ class Engine(nn.Module):
 
     def gather_from_ranks(self, value: Any, to: int | None = None) -> list[Any]:
         """Call it on every rank. Each rank's tensor or JSON value, by rank; with `to`, the other ranks get []."""
-        return collectives.gather(self._model(), value, to)
+        return collectives.gather(self._model().world, self._model().control, value, to)
 
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
         """Call it on every rank."""
-        return collectives.add_up(self._model(), tensor)
+        return collectives.add_up(self._model().world, self._model().control, tensor)
 
     def add_step_observer(self, observer: Callable[["Engine"], None], *, before: bool = False) -> Callable[[], None]:
         """`observer(engine)` runs after each optimizer step, skipped ones included, or before it. Gives its remover."""
         self._observers[before].append(observer)
-        (removal := ExitStack()).callback(self._observers[before].remove, observer)
+        removal = ExitStack()
+        removal.callback(self._observers[before].remove, observer)
         return removal.close
 
     def watch_phases(self, watcher: Watcher, *phases: Phase) -> Callable[[], None]:
@@ -327,11 +349,12 @@ class Engine(nn.Module):
         model, self._live_model, self._step = self._live_model, None, None
         if not model:
             return
-        with ExitStack() as exits:
+        with ExitStack() as exits:  # from the last line up, and all of them even if one raises
             if self._autosave:
                 exits.callback(self._autosave.close)
             exits.callback(model.world.leave, model.number)
-            exits.callback(model.close)
+            exits.callback(Registry.of(model.world).close_model, model)
+            exits.callback(self._changes.close)
             if self.monitor:
                 exits.callback(self.monitor.close)
             self._checkpoints.background.close()
@@ -365,7 +388,7 @@ class Engine(nn.Module):
 
     def _update(self, weighting: Weighting) -> StepResult:
         self._losses.clear()
-        with self._phases.during("update"), self._model().reporting_errors():
+        with self._phases.during("update"), self._model().running():
             for observer in list(self._observers[True]):
                 observer(self)
             result = self._optimizer_step().run(weighting)
@@ -378,7 +401,7 @@ class Engine(nn.Module):
         on_plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         if self.lr_scheduler is not None and not result.skipped and not on_plateau:
             self.lr_scheduler.step()
-        with self._model().reporting_errors():
+        with self._model().running():
             for observer in list(self._observers[False]):
                 observer(self)
         if self._autosave:
@@ -388,9 +411,10 @@ class Engine(nn.Module):
 
 class Insides(NamedTuple):
     model: ShardedModel
+    changes: ModuleChanges
     splitter: MicroBatching | None
 
 
 def insides_of(engine: Engine) -> Insides:
-    """For the code in this package that measures an engine."""
-    return Insides(engine._model(), engine._splitter)
+    """For the code in this package that measures or adapts an engine."""
+    return Insides(engine._model(), engine._changes, engine._splitter)

@@ -110,7 +110,7 @@ class Connection:
     def _lose(self, problem: str) -> None:
         self.problem, self.descriptors = self.problem or problem, []
 
-    def hang_up(self) -> None:
+    def abort(self) -> None:
         self._outbox.put(None)
 
     def close(self, deadline: float) -> None:
@@ -159,7 +159,7 @@ def connected(hosts: list[Host], route: Route, variables: dict[str, str]) -> Ite
         yield connections
     finally:
         for connection in connections:
-            connection.hang_up()
+            connection.abort()
         deadline = time.monotonic() + 3
         for connection in connections:
             connection.close(deadline)

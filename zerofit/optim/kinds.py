@@ -19,8 +19,12 @@ from zerofit.optim.shampoo import Shampoo
 
 class Reach(Enum):
     ELEMENT = "any slice of a tensor"
-    TENSOR = "a whole tensor"
+    TENSOR = "a full tensor"
     MODEL = "all its tensors"
+
+
+Reaches = dict[Optimizer, Reach]
+"""The optimizer, or its parts, with what each must see at once."""
 
 
 # Exact classes only: a subclass may have changed the update.
@@ -77,7 +81,7 @@ def _first_toy_after_steps(optimizer: Optimizer, toys: int) -> Tensor:
 
 
 def cost_of_update(optimizer: Optimizer, shape: torch.Size) -> float:
-    """In proportion to the arithmetic, for sharing whole tensors evenly among their owners."""
+    """In proportion to the arithmetic, for sharing full tensors evenly among their owners."""
     if isinstance(optimizer, torch.optim.Muon):
         return shape.numel() * min(shape)
     if isinstance(optimizer, Shampoo):

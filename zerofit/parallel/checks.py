@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
+from zerofit.config.mesh import TENSOR_AXES
 from zerofit.device import dense
 from zerofit.errors import ZerofitError
 from zerofit.parallel import randomness
-from zerofit.zero.model import ShardedModel
+from zerofit.zero.state.sharded_state import ShardedState
 
-# Ranks of a group compute the same gradient for a whole parameter, but a GPU's atomics may round it differently.
+# Ranks of a group compute the same gradient for a replicated parameter, but a GPU's atomics may round it differently.
 _TOLERANCE = 0.02
 _ACTIVITY = "comparing the batches of its tensor-parallel group"
 
@@ -51,7 +52,7 @@ class SameInputs:
         mesh.tensor.all_gather(every.view(-1), mine, _ACTIVITY)()
         checksums, *states = every.cpu().split([8, *map(len, states)], dim=1)
         if (checksums != checksums[0]).any():
-            first = mesh.everyone.link.rank - mesh.place.tensor
+            first = mesh.rank - mesh.index(TENSOR_AXES)
             raise ZerofitError(
                 f"Ranks {first} to {first + mesh.shape.tensor - 1} are one tensor-parallel group, but got different "
                 "batches. Use engine.dataloader(), or divide the data by engine.data_parallel_rank and seed its "
@@ -63,20 +64,21 @@ class SameInputs:
         randomness.leave_own(0, device)  # in case a pass raised inside
 
 
-def check_whole_gradients(model: ShardedModel) -> None:
-    """A whole parameter that is used on split activations gets only a part of its gradient on each rank."""
-    model.settle_gradients("engine.step()")
+def check_replicated_gradients(state: ShardedState) -> None:
+    """A replicated parameter that is used on split activations gets only a part of its gradient on each rank."""
+    state.flush_gradients("engine.step()", lambda: None)
     norms: dict[str, Tensor] = {}
-    for flat, accumulator in model.gradients.accumulators.items():
-        if accumulator.has_total and not flat.plan.splits:
-            mine = accumulator.total.load()
-            model.mesh.tensor.broadcast(first := mine.clone(), 0, "comparing its tensor-parallel group's gradients")
+    for flat in state.table.trainable_flats:
+        if state.has_gradient(flat) and not flat.plan.splits:
+            mine = state.array(flat, "gradient").load()
+            first = mine.clone()
+            state.mesh.tensor.broadcast(first, 0, "comparing its tensor-parallel group's gradients")
             for position, _, span in flat.layout.fragments(flat.shard):
                 norms[flat.names[position]] = torch.stack([first[span].norm(), first[span].sub_(mine[span]).norm()])
     sizes, gaps = torch.stack([pair.float() for pair in norms.values()]).T if norms else torch.zeros(2, 0)
     are_off = (gaps > _TOLERANCE * sizes + 1e-4 * sizes.norm()).tolist()
     differing = next((name for name, is_off in zip(norms, are_off, strict=True) if is_off), None)
-    if name := next(filter(None, model.meet("engine.step()", differing).values()), None):
+    if name := next(filter(None, state.control.all_gather("engine.step()", differing).values()), None):
         raise ZerofitError(
             f"The ranks of a tensor-parallel group have different gradients for {name}, which all of them hold whole. "
             "If it is applied to split activations, give the module that owns it the style "

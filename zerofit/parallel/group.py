@@ -70,9 +70,9 @@ class TensorGroup:
     _of_mesh: ClassVar["weakref.WeakValueDictionary[DeviceMesh, TensorGroup]"] = weakref.WeakValueDictionary()
 
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
-        assert mesh.device_mesh
-        self.size, self.index, self._device = mesh.shape.tensor, mesh.place.tensor, device
-        self._link, self._mesh = mesh.tensor.link, mesh.device_mesh["tensor"]
+        self._link, self._device = mesh.tensor.link, device
+        self.size, self.index = self._link.size, self._link.rank
+        self._mesh = DeviceMesh.from_group(mesh.tensor.process_group, device.type, mesh_dim_names=("tensor",))
         self._of_mesh[self._mesh] = self
 
     @classmethod

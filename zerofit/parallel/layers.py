@@ -16,8 +16,7 @@ from zerofit import torch_internals
 from zerofit.errors import ZerofitError
 from zerofit.parallel import group as moves
 from zerofit.parallel.group import Axis, Placement, TensorGroup
-from zerofit.parallel.loss import causal_loss
-from zerofit.parallel.plan import COLUMNS, TensorPlan, is_inside
+from zerofit.parallel.plan import COLUMNS, LanguageModel, TensorPlan, is_inside
 from zerofit.zero.hooks import WrappedMethod
 
 Forward = Callable[..., Any]
@@ -35,7 +34,6 @@ def _with_hidden(args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable
 class SplitLayers:
     def __init__(self, model: nn.Module, plan: TensorPlan, group: TensorGroup) -> None:
         self._plan, self._group, self._exits = plan, group, ExitStack()
-        self.remove = self._exits.close
         self._sequence: Axis | None = None
         """That of the block that is running."""
         self._entered: dict[Tensor, Tensor] | None = None
@@ -64,8 +62,11 @@ class SplitLayers:
                 partial += module.parameters(recurse=False)
         self._add_up_gradients([parameter for parameter in dict.fromkeys(partial) if parameter not in plan.splits])
         for language_model in plan.language_models:
-            self._wrap(language_model, self._language_model)
-            self._replace(language_model, "loss_function", causal_loss(group, language_model.loss_function))  # type: ignore[arg-type]
+            self._wrap(language_model.module, self._language_model, language_model)
+            self._exits.callback(language_model.use_split_loss(group))
+
+    def remove(self) -> None:
+        self._exits.close()
 
     def _wrap(self, module: nn.Module, wrapper: Forward, *more: Any) -> None:
         wrapped = WrappedMethod(module, "forward", lambda forward: functools.partial(wrapper, module, forward, *more))
@@ -188,9 +189,10 @@ class SplitLayers:
         hidden = group.move(chunk, moves.JOIN, axes[0]) if is_last else group.wrap(chunk, axes[0])
         return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
 
-    def _language_model(self, module: Any, forward: Forward, *args: Any, **kwargs: Any) -> Any:
-        trains_on_labels = module.training and torch.is_grad_enabled() and kwargs.get("labels") is not None
-        self._head_that_keeps = module.get_output_embeddings() if trains_on_labels else None
+    def _language_model(
+        self, _module: Any, forward: Forward, model: LanguageModel, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        self._head_that_keeps = model.head_for_loss(kwargs)
         try:
             return forward(*args, **kwargs)
         finally:

@@ -1,6 +1,5 @@
 """Cross-entropy on logits that are split by vocabulary. Three numbers for each token travel, and no logit."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
 import torch
@@ -64,24 +63,3 @@ def cross_entropy(
         if reduction == "none"
         else losses.sum() / ((targets != ignore_index).sum() if reduction == "mean" else 1)
     )
-
-
-def causal_loss(group: Any, usual: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Stands in for a Hugging Face language model's `loss_function`."""
-
-    def loss(logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Tensor:
-        if not (split := group.unwrap(logits, -1)):
-            return usual(logits, labels, *args, **options)
-        ignored, targets, count = (
-            options.get("ignore_index", -100),
-            options.get("shift_labels"),
-            options.get("num_items_in_batch"),
-        )
-        if targets is None:
-            targets = F.pad(labels[..., 1:], (0, 1), value=ignored)
-        (chunk, axis), targets = split, targets.to(logits.device)
-        count = count.to(logits.device) if isinstance(count, Tensor) else count
-        losses = split_cross_entropy(group, chunk, axis, targets.reshape(chunk.shape[:-1]), ignored)
-        return losses.sum() / ((targets != ignored).sum() if count is None else count)
-
-    return loss

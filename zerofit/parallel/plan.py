@@ -1,15 +1,15 @@
-"""Which modules are split and how: from the user's plan, or a Hugging Face model's own. It changes nothing."""
+"""Which modules are split and how: from the user's plan, or the model's own. It changes nothing."""
 
-import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
-from zerofit.config.parallel import STYLES, TensorParallelConfig
+from zerofit.config.parallel import TensorParallelConfig
 from zerofit.errors import ConfigError
+from zerofit.parallel.group import TensorGroup
 from zerofit.zero.plan.split import Split
 from zerofit.zero.plan.units import is_managed
 
@@ -18,7 +18,28 @@ COLUMNS = ("colwise", "packed_colwise")
 _BY_OUTPUT = (*COLUMNS, "colwise_gather_output", "vocabulary")
 _MAY_BE_UNEVEN = ("colwise_gather_output", "vocabulary", "embedding_rowwise", "rowwise_split_input")
 _HEADS = ("num_attention_heads", "num_key_value_heads", "num_heads", "n_heads", "n_head", "heads")
-_WRITE_A_PLAN = 'Write tensor_parallel.plan, as in {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}.'
+WRITE_A_PLAN = 'Write tensor_parallel.plan, as in {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}.'
+
+
+class LanguageModel(Protocol):
+    """A part of the model that computes its own loss, and can do so on logits that are split by vocabulary."""
+
+    module: nn.Module
+
+    def head_for_loss(self, kwargs: dict[str, Any]) -> nn.Module | None:
+        """For a call with these arguments: its head, if the logits go only into the loss."""
+
+    def use_split_loss(self, group: TensorGroup) -> Callable[[], None]:
+        """Gives what undoes it."""
+
+
+class PlanSource(Protocol):
+    """A library whose models bring their own plans."""
+
+    def own_styles(self, model: nn.Module, section: TensorParallelConfig) -> dict[str, str]:
+        """By the module's name. It raises if the model has none."""
+
+    def language_models(self, model: nn.Module, split_heads: set[nn.Module]) -> Sequence[LanguageModel]: ...
 
 
 @dataclass
@@ -26,56 +47,24 @@ class TensorPlan:
     styles: dict[str, str] = field(default_factory=dict)
     """By the module's name."""
     splits: dict[Tensor, Split] = field(default_factory=dict)
-    language_models: list[nn.Module] = field(default_factory=list)
-    """Those of Hugging Face's whose loss can take split logits."""
+    language_models: Sequence[LanguageModel] = ()
     sequence_blocks: list[str] = field(default_factory=list)
 
 
-def _pretrained_parts(model: nn.Module, prefix: str = "") -> list[tuple[str, Any]]:
-    """The outermost Hugging Face models, with the prefix of their modules' names."""
-    if hasattr(type(model), "tp_plan"):
-        return [(prefix, model)]
-    return [part for name, child in model.named_children() for part in _pretrained_parts(child, f"{prefix}{name}.")]
-
-
-def _matching(modules: dict[str, nn.Module], pattern: str) -> list[str]:
+def modules_matching(modules: dict[str, nn.Module], pattern: str) -> list[str]:
     return [name for name in modules if fnmatchcase(name, pattern)]
 
 
 def _styles_of_user(modules: dict[str, nn.Module], plan: dict[str, Any]) -> dict[str, str]:
     styles: dict[str, str] = {}
     for pattern, style in plan.items():
-        if not (names := _matching(modules, pattern)):
+        if not (names := modules_matching(modules, pattern)):
             example = next((name for name, module in modules.items() if isinstance(module, nn.Linear)), "")
             raise ConfigError(
                 f'tensor_parallel.plan: "{pattern}" names no module. A pattern must match a whole name, such as '
                 f'"{example}"; * stands for any text.'
             )
         styles |= dict.fromkeys(names, style)
-    return styles
-
-
-def _styles_of_hugging_face(model: nn.Module, section: TensorParallelConfig) -> dict[str, str]:
-    modules, styles = dict(model.named_modules()), dict[str, str]()
-    for prefix, part in _pretrained_parts(model):
-        for pattern, style in (part.tp_plan or {}).items():
-            if style not in STYLES:
-                raise ConfigError(
-                    f'The plan of {type(part).__name__} has the style "{style}", for {pattern}, which zerofit does '
-                    f"not offer. {_WRITE_A_PLAN} Modules that it leaves out stay whole."
-                )
-            # Their * is a layer's number, and their plans also list modules that only some configs have.
-            depth = (prefix + pattern).count(".")
-            styles |= {name: style for name in _matching(modules, prefix + pattern) if name.count(".") == depth}
-        tables = (
-            [module for module in (part.get_input_embeddings(),) if isinstance(module, nn.Embedding)] if styles else []
-        )
-        split_weights = {getattr(modules[name], "weight", None) for name in styles}
-        for name, module in modules.items():
-            if module in tables and (section.vocab_parallel_embedding or module.weight in split_weights):
-                styles[name] = "embedding_rowwise"
-    if not any(style in COLUMNS for style in styles.values()) and "rowwise_split_input" not in styles.values():
-        raise ConfigError(f"{type(model).__name__} has no plan of its own for tensor parallelism. {_WRITE_A_PLAN}")
     return styles
 
 
@@ -105,7 +94,8 @@ def _splits_of(name: str, module: Any, style: str, size: int, index: int) -> dic
             f'{name} is a {type(module).__module__}.{type(module).__name__}, and "{style}" needs {wanted}. Adapters '
             "and quantised layers cannot be split: leave them out of tensor_parallel.plan, or use stage 3 alone."
         )
-    dim, packs = int(not is_table and style not in _BY_OUTPUT), 1 + (style == "packed_colwise")
+    dim = 0 if is_table or style in _BY_OUTPUT else 1
+    packs = 2 if style == "packed_colwise" else 1
     with_bias = [module.bias] if style in _BY_OUTPUT and module.bias is not None else []
     splits = {p: Split(tuple(p.shape), dim, size, index, packs) for p in (module.weight, *with_bias)}
     length = module.weight.shape[dim]
@@ -146,11 +136,6 @@ def _check_pairs(styles: dict[str, str]) -> None:
             )
 
 
-def _takes_split_logits(part: Any, heads: set[nn.Module]) -> bool:
-    calls_it = "loss_function" in inspect.unwrap(type(part).forward).__code__.co_names
-    return calls_it and part.get_output_embeddings() in heads and part.loss_function.__name__ == "ForCausalLMLoss"
-
-
 def is_inside(name: str, parents: Iterable[str]) -> bool:
     return any(name != parent and name.startswith(f"{parent}." if parent else "") for parent in parents)
 
@@ -175,15 +160,13 @@ def _sequence_blocks(modules: dict[str, nn.Module], styles: dict[str, str]) -> l
     return blocks
 
 
-def make_tensor_plan(model: nn.Module, section: TensorParallelConfig, index: int) -> TensorPlan:
+def make_tensor_plan(model: nn.Module, section: TensorParallelConfig, index: int, library: PlanSource) -> TensorPlan:
     if section.size == 1:
         return TensorPlan()
     modules = dict(model.named_modules())
     if section.plan is not None and not section.plan:
-        raise ConfigError(f"tensor_parallel.plan names no module. {_WRITE_A_PLAN}")
-    plan = TensorPlan(
-        _styles_of_user(modules, section.plan) if section.plan else _styles_of_hugging_face(model, section)
-    )
+        raise ConfigError(f"tensor_parallel.plan names no module. {WRITE_A_PLAN}")
+    plan = TensorPlan(_styles_of_user(modules, section.plan) if section.plan else library.own_styles(model, section))
     for parent in dict.fromkeys(name.rpartition(".")[0] for name, style in plan.styles.items() if style in COLUMNS):
         _check_heads(parent, modules[parent], section.size)
     by_module = {
@@ -195,7 +178,7 @@ def make_tensor_plan(model: nn.Module, section: TensorParallelConfig, index: int
         _check_pairs(plan.styles)
     heads = {modules[name] for name, style in plan.styles.items() if style in ("colwise_gather_output", "vocabulary")}
     if section.vocab_parallel_lm_head:
-        plan.language_models = [part for _, part in _pretrained_parts(model) if _takes_split_logits(part, heads)]
+        plan.language_models = library.language_models(model, heads)
     if section.sequence_parallel:
         plan.sequence_blocks = _sequence_blocks(modules, plan.styles)
     return plan

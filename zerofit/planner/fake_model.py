@@ -16,6 +16,7 @@ from zerofit.autotuning.findings import Activations
 from zerofit.config import Config
 from zerofit.engine.step import precision
 from zerofit.errors import ZerofitError, summarize
+from zerofit.integrations.hugging_face.planning import model_from_config, takes_labels
 from zerofit.zero.hooks import tensors_in
 from zerofit.zero.plan.memory_plan import Plan
 
@@ -31,19 +32,8 @@ def _from_factory(name: str) -> nn.Module:
     return model
 
 
-def _from_hugging_face(name: str) -> nn.Module:
-    import transformers
-
-    transformers.logging.set_verbosity_error()
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    config.use_cache = False
-    named = (getattr(transformers, each, None) for each in config.architectures or ())
-    model: nn.Module = next(filter(None, named), transformers.AutoModelForCausalLM.from_config)(config)
-    return model
-
-
 def build_model(name: str) -> nn.Module:
-    build = _from_factory if name.rpartition(":")[2].isidentifier() and ":" in name else _from_hugging_face
+    build = _from_factory if name.rpartition(":")[2].isidentifier() and ":" in name else model_from_config
     try:
         with torch.device("meta"):
             return build(name).train()
@@ -96,11 +86,9 @@ def trace_activations(plan: Plan, config: Config, shape: tuple[int, ...], *, tok
         trace.begin()
         try:
             sample = torch.zeros(1, *shape, dtype=torch.int64 if tokens else precision.compute_dtype(config))
-            predicts_tokens = tokens and hasattr(model, "get_output_embeddings") and model.get_output_embeddings()  # type: ignore[operator]
+            keywords = {"labels": sample} if tokens and takes_labels(model) else {}
             with _AttentionAsOnGpus(), precision.autocast(config, cpu):
-                output = torch.func.functional_call(
-                    model, tensors, sample, {"labels": sample} if predicts_tokens else {}
-                )
+                output = torch.func.functional_call(model, tensors, sample, keywords)
             outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
             next((tensor for tensor in outputs if not tensor.dim()), outputs[0]).mean().backward()
         finally:

@@ -14,16 +14,16 @@ from zerofit.config.loading import settings_of, validate
 from zerofit.engine.build.sizing import Sizing
 from zerofit.engine.build.tensor_parallel import check_optimizers
 from zerofit.errors import ZerofitError, summarize
+from zerofit.integrations.hugging_face import tensor_parallel as hugging_face_plans
 from zerofit.optim.combined import parts_of
 from zerofit.optim.factory import build_optimizer
-from zerofit.optim.kinds import reach_of, state_bytes
+from zerofit.optim.kinds import Reaches, reach_of, state_bytes
 from zerofit.parallel.layers import SplitLayers
 from zerofit.parallel.plan import make_tensor_plan
 from zerofit.planner.fake_group import PlannedGroup
 from zerofit.planner.fake_model import build_model, trace_activations
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.plan.traffic import Move, leaving_the_host, traffic_of
-from zerofit.zero.step.updater import Reaches
 
 USUAL_SETTINGS = {"bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}}
 # CUDA's context, the libraries' workspaces and NCCL's buffers.
@@ -176,14 +176,16 @@ def _preference(row: Row) -> tuple[object, ...]:
 def _rows_for(scenario: Scenario, model: nn.Module, reaches: Reaches, notes: list[str]) -> tuple[list[Row], bool]:
     """For the config's tensor-parallel size. Gives whether the activations are counted."""
     config, group = scenario.config, PlannedGroup(scenario.config.tensor_parallel.size)
-    tensor_plan = make_tensor_plan(model, config.tensor_parallel, 0)
+    tensor_plan = make_tensor_plan(model, config.tensor_parallel, 0, hugging_face_plans)
     check_optimizers(tensor_plan, reaches, config)
-    layout = {
-        "needs_inbox": scenario.over_gloo,
-        "ranks_per_host": scenario.ranks_per_host,
-        "splits": tensor_plan.splits,
-    }
-    sizing = Sizing(model, reaches, scenario.ranks, **layout)  # type: ignore[arg-type]
+    sizing = Sizing(
+        model,
+        reaches,
+        scenario.ranks,
+        needs_inbox=scenario.over_gloo,
+        ranks_per_host=scenario.ranks_per_host,
+        splits=tensor_plan.splits,
+    )
     plan, activations, layers = sizing.plan(config), None, SplitLayers(model, tensor_plan, group)
     try:
         activations = trace_activations(plan, config, scenario.sample_shape, tokens=scenario.takes_tokens)

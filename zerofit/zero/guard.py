@@ -1,18 +1,16 @@
-"""The guard that a parameter wears while its weights are not there.
-
-Its class is swapped for a subclass that answers questions about shape and type, and hands every other use to a
-`reader`, which gathers the weights or raises.
-"""
+"""The guard that a parameter wears while its values may not be on this rank."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from zerofit import torch_internals
 
 Reader = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+"""Gets a function that needs the values, with its arguments. It gathers them and calls it, or raises."""
 
 _PROPERTIES_WITH_VALUES = {"data", "T", "mT", "H", "mH", "real", "imag", "__cuda_array_interface__"}
 _NO_VALUES = set(
@@ -43,34 +41,50 @@ def _needs_no_values(name: str, args: tuple[Any, ...]) -> bool:
     return name in _NO_VALUES
 
 
-def placeholder_for(tensor: Tensor) -> Tensor:
+def nan_like(tensor: Tensor) -> Tensor:
+    """It takes no memory. Code that gets past the guard reads this, and not freed memory."""
     return tensor.new_full((), torch.nan).expand(tensor.shape)
 
 
-class Released:
+class ShardedByEngine:
     """The mark of a parameter that wears the guard of some engine."""
 
     __slots__ = ()
 
 
-class Loose:
-    """The mark of a parameter that is sharded outside any engine (loose.py)."""
+class ShardedByInit:
+    """The mark of a parameter that is sharded outside any engine (init/zero_init.py)."""
 
     __slots__ = ()
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         # torch's own would give the copy this class.
         values = self.data.clone()
-        return memo.setdefault(
-            id(self), nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
-        )
+        copy = nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
+        return memo.setdefault(id(self), copy)
+
+
+def _no_reader(*_: Any) -> NoReturn:
+    raise AssertionError("a guard gets its reader before the model runs")
 
 
 class Guard:
-    def __init__(self, reader: Reader, mark: type = Released) -> None:
-        self._reader, self._mark = reader, mark
+    """Swaps a parameter's class for a subclass that answers questions about shape and type, and hands every other
+    use to a reader. The parameter keeps its identity, so modules and optimizers do not notice.
+
+    A **stand-in** is what `detach()` gives where gathering is not wanted yet: a guarded tensor that remembers its
+    parameter. So a `state_dict()` that is taken only for its names and shapes costs nothing.
+    """
+
+    def __init__(self, mark: type) -> None:
+        self._mark = mark
+        self._reader: Reader = _no_reader
         self._guarded: dict[type, type] = {}
         self._plain: dict[type, type] = {}
+        self._stand_ins: Any = WeakIdKeyDictionary()
+
+    def set_reader(self, reader: Reader) -> None:
+        self._reader = reader
 
     def put_on(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
@@ -81,22 +95,38 @@ class Guard:
         for parameter in parameters:
             parameter.__class__ = self._plain.get(type(parameter), type(parameter))
 
-    def stand_in_for(self, tensor: Tensor) -> Tensor:
-        stand_in = nn.Parameter(placeholder_for(tensor), requires_grad=False)
-        self.put_on([stand_in])
-        return stand_in
+    def take_over(self, parameter: Tensor) -> None:
+        """Put it on in place of an engine's."""
+        if isinstance(parameter, ShardedByEngine):
+            _, parameter.__class__ = type(parameter).__bases__
+        self.put_on([parameter])
 
     def is_on(self, value: Any) -> bool:
         return type(value) in self._plain
 
-    def redirect(self, reader: Reader) -> None:
-        self._reader = reader
+    def stand_in_for(self, tensor: Tensor) -> Tensor:
+        stand_in = nn.Parameter(nan_like(tensor), requires_grad=False)
+        self.put_on([stand_in])
+        self._stand_ins[stand_in] = self.parameter_behind(tensor)
+        return stand_in
+
+    def release_stand_in(self, stand_in: Tensor) -> None:
+        del self._stand_ins[stand_in]
+        self.take_off([stand_in])
+
+    def is_stand_in(self, value: Any) -> bool:
+        return self.is_on(value) and value in self._stand_ins
+
+    def parameter_behind(self, tensor: Tensor) -> Tensor:
+        """The tensor itself, unless it is a stand-in."""
+        parameter: Tensor = self._stand_ins[tensor] if self.is_stand_in(tensor) else tensor
+        return parameter
 
     def _subclass(self, cls: type) -> type:
         def intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return self._intercept(function, tuple(args), kwargs or {})
 
-        guarded = type(f"Released{cls.__name__}", (self._mark, cls), {"__torch_function__": classmethod(intercept)})
+        guarded = type(f"Sharded{cls.__name__}", (self._mark, cls), {"__torch_function__": classmethod(intercept)})
         self._guarded[cls], self._plain[guarded] = guarded, cls
         return guarded
 
@@ -108,6 +138,7 @@ class Guard:
             if name in _ABOUT_STRIDES:
                 return function(torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs)
             if name in _CONVERSIONS and args and isinstance(args[0], Tensor):
+                # Tried on the NaN first: one that changes nothing, or only takes this tensor's type, needs no values.
                 converted = function(*args, **kwargs)
                 if converted is args[0] or not isinstance(args[0], self._mark):
                     return converted

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,10 @@ from zerofit import torch_internals
 
 def do_nothing(*_: Any) -> None:
     """Models that users have pickled refer to this by its module and name, so it cannot move."""
+
+
+class Handle(Protocol):
+    def remove(self) -> None: ...
 
 
 def takes_hooks(module: nn.Module) -> bool:
@@ -26,7 +30,8 @@ class ModuleHook:
         self._when_compiling = torch.compiler.disable(action) if boundary else do_nothing
 
     def __call__(self, module: nn.Module, *rest: Any) -> None:
-        (self._when_compiling if torch.compiler.is_compiling() else self._action)(module, *rest)
+        action = self._when_compiling if torch.compiler.is_compiling() else self._action
+        action(module, *rest)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (do_nothing,)

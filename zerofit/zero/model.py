@@ -1,331 +1,220 @@
-"""A model with its state sharded by a policy. It ties the parts of this package together for the engine."""
+"""A sharded model's forward pass, backward pass and step."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
+from zerofit.comm.ordering.control import Control
 from zerofit.comm.ordering.sequencer import CallKey
-from zerofit.comm.transports.shared import SharedTransport
+from zerofit.comm.transports.base import Wait
 from zerofit.comm.world import World
-from zerofit.device import release_free_heap
 from zerofit.errors import ZerofitError
-from zerofit.ops.kernels import Kernels
-from zerofit.zero.grads.reducer import Gradients
+from zerofit.zero.grads.reducer import Reducer
 from zerofit.zero.hooks import ModuleHook, takes_hooks
-from zerofit.zero.init.initial_values import Construction
-from zerofit.zero.init.replicated import replicate
-from zerofit.zero.init.zero_init import LooseShards
-from zerofit.zero.params.saved import Place
-from zerofit.zero.params.triggers import ShardedWeights
-from zerofit.zero.params.writes import Writes
-from zerofit.zero.plan.memory_plan import Plan, UnitPlan
-from zerofit.zero.plan.units import ROOT
-from zerofit.zero.state.local_shards import Companion
-from zerofit.zero.step.updater import Reaches, Selection, Updater
-from zerofit.zero.storage.accumulator import Accumulator, ShardedAccumulator, WholeAccumulator
-from zerofit.zero.storage.flat import Flat, MappedFlat, Unit
+from zerofit.zero.params.sync import WeightSync
+from zerofit.zero.params.triggers import Triggers
+from zerofit.zero.plan.memory_plan import Plan
+from zerofit.zero.state.sharded_state import ShardedState
+from zerofit.zero.step.updater import Updater
+from zerofit.zero.storage.flat import Selection
 from zerofit.zero.storage.pool import Pools
-from zerofit.zero.storage.quantised import Quantised, open_reductions
-from zerofit.zero.storage.stores import Store, Tiers
+from zerofit.zero.storage.stores import Tiers
+from zerofit.zero.table import ParameterTable, check_in_model
+from zerofit.zero.unit import Unit
+
+_STEP = "engine.step()"
 
 
+class Weighting(NamedTuple):
+    """This rank's sum of its micro-batches' weights, and of their weighted losses."""
+
+    weight: Tensor
+    loss: Tensor
+
+
+class StepResult(NamedTuple):
+    norm: float
+    """Of the mean gradient, before clipping. The step was skipped if it is not finite."""
+    mean_loss: float
+    non_finite: str | None = None
+    """Whose gradient was to blame, if that was asked for."""
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.norm)
+
+
+@dataclass(eq=False)
 class ShardedModel:
-    def __init__(
-        self, plan: Plan, world: World, mesh: Mesh, number: int, tiers: Tiers, construction: Construction
-    ) -> None:
-        shared = SharedTransport.open(world, *plan.shared_bytes()) if plan.policy.shared_memory else None
-        plan = replace(plan, policy=replace(plan.policy, shared_memory=shared is not None))
-        self.plan, self.policy, self.world, self.number = plan, plan.policy, world, number
-        self.mesh = mesh
-        self.transport = transport = shared or mesh.shards
-        """Among the ranks that share the shards."""
-        self._int8_gathers = Quantised(transport, world.device) if self.policy.quantises_weights else None
-        self._int8_reductions = (
-            open_reductions(world, mesh.shape, plan.adding_up_first) if self.policy.quantises_gradients else None
-        )
-        self.module = plan.units[ROOT].module
-        self.tiers = tiers
-        construction.leave_the_meta_device()
-        self.units = [self._build_unit(index, unit, construction) for index, unit in enumerate(plan.units)]
-        self.flats = [flat for unit in self.units for flat in unit.flats]
-        self.places: dict[Tensor, Place] = {
-            parameter: (unit, flat, position)
-            for unit in self.units
-            for flat in unit.flats
-            for position, parameter in enumerate(flat.parameters)
-        }
-        self.unmanaged: dict[Any, str] = {p: name for name, p in self.module.named_parameters() if p not in self.places}
-        with world.failing_together():
-            construction.fill_the_rest(self.unmanaged, makes_them=world.rank == 0)
-        replicate(self.module, self.unmanaged, world.transport, world.device)
+    """One engine's sharded model. It owns the parts that build.py has made, and closes them. Only the engine calls it;
+    checkpoints and methods get `state`.
 
-        self.pools = Pools(plan, transport, world.device)
-        accumulators = {flat: self._accumulator(flat) for flat in self.flats if flat.plan.trainable}
-        self.gradients = Gradients(self.units, accumulators, world.sequencer, sharded=self.policy.shard_gradients)
-        self.updater: Updater | None = None
-        self.companions: dict[str, Companion] = {}
-        self.weights: ShardedWeights | None = None
-        if self.policy.releases_weights:
-            self.weights = ShardedWeights(
-                f"engine {number}",
-                self.units,
-                self.places,
-                self.pools,
-                world.sequencer,
-                self.policy.prefetch,
-                lambda unit: self.gradients.turn_to(unit.index),
-            )
-        self.handles: list[Any] = [
+    In a step:
+
+    1. The user's model runs. At stage 3 `triggers` has each unit unsharded for its turn, and resharded after it.
+    2. Inside `backward`, the same happens in reverse, and `reducer` has each unit's gradient reduced.
+    3. `step` has `updater` update this rank's shards.
+    """
+
+    number: int
+    """Which of the process's engines it is, alike on all ranks."""
+    plan: Plan
+    world: World
+    mesh: Mesh
+    control: Control
+    table: ParameterTable
+    tiers: Tiers
+    pools: Pools
+    triggers: Triggers | None
+    """None where weights are never resharded."""
+    weights: WeightSync
+    reducer: Reducer
+    updater: Updater | None
+    """None without an optimizer."""
+    state: ShardedState
+    _all_models: Mapping[int, "ShardedModel"]
+    """Those of this process, this one included. A loss may flow through any of them."""
+
+    def __post_init__(self) -> None:
+        self._handles = [
             unit.module.register_forward_pre_hook(ModuleHook(functools.partial(self._note_path, unit), boundary=False))
-            for unit in self.units
-            if world.size > 1 and takes_hooks(unit.module)
+            for unit in self.table.units
+            if self.world.size > 1 and takes_hooks(unit.module)
         ]
-        self.recomputing: list[Any] = []
-        """The handles of the blocks that are recomputed."""
-        self.writes = Writes(
-            self.module,
-            {parameter: self.name_of(parameter) for parameter in self.places},
-            mesh,
-            self.split_parameters(),
-        )
-        self.handles += self.writes.handles
-        for unit in dict.fromkeys(self.places[parameter][0] for parameter in self.writes.merged):
-            if self.weights:  # for good: its rows differ by rank until the step merges them
-                self.weights.residency.fetch_together([unit])
-                self.weights.residency.hold(unit, may_write=True)
-        self._stale_units: list[Unit] = []
-        self.fence()
-        world.models[number] = self
-
-    def _build_unit(self, index: int, plan: UnitPlan, construction: Construction) -> Unit:
-        parameters = [parameter for flat in plan.flats for parameter in flat.parameters.values()]
-        LooseShards.of(self.world).hand_over(parameters)
-        with self.world.failing_together() if construction.has_work else nullcontext():
-            values = construction.values_for(parameters, makes_them=self.world.rank == 0)
-        kind = MappedFlat if self.policy.maps_weights else Flat
-        flats = [kind(flat, self.policy, self.mesh, self.transport, self.tiers, values) for flat in plan.flats]
-        for flat in flats:
-            flat.quantised = self._int8_gathers if self.plan.quantises(flat.plan, "weights") else None
-        release_free_heap()  # or the model would be in memory twice
-        return Unit(index, plan.name, plan.module, flats)
-
-    def _accumulator(self, flat: Flat) -> Accumulator:
-        transport = (self.plan.quantises(flat.plan, "gradients") and self._int8_reductions) or self.transport
-        if self.policy.shard_gradients:
-            return ShardedAccumulator(flat, self.pools, transport, self.tiers, self.policy.gradient_tier)
-        return WholeAccumulator(flat, self.pools, transport, self.tiers)
-
-    def split_parameters(self) -> set[Tensor]:
-        return {parameter for flat in self.flats for parameter in flat.plan.splits}
 
     def _note_path(self, unit: Unit, module: nn.Module, _args: Any) -> None:
         if module.training or torch.is_grad_enabled():
             self.world.sequencer.note_path(f"{self.number} {unit.index}")
 
-    def name_of(self, parameter: Tensor) -> str:
-        _, flat, position = self.places[parameter]
-        return flat.names[position]
-
-    def attach_optimizer(self, optimizer: torch.optim.Optimizer, reaches: Reaches, kernels: Kernels | None) -> None:
-        self.updater = Updater(
-            optimizer, reaches, self.gradients.accumulators, self.plan, self.transport, self.tiers, kernels
-        )
-
-    def _all_models(self) -> list["ShardedModel"]:
-        """A loss may flow through the other engines of this process too."""
-        models = [model for _, model in sorted(self.world.models.items())]
-        for model in models:
-            if model.weights:
-                model.weights.end_stray_backward()
-        return models
-
-    def meet(self, name: str, payload: Any = None) -> dict[int, Any]:
-        self._all_models()
-        return self.world.sequencer.meet(name if self.number == 1 else f"{name} of engine {self.number}", payload)
-
     @contextmanager
-    def reporting_errors(self) -> Iterator[None]:
-        """If this rank raises and then exits, the others can say why."""
+    def running(self) -> Iterator[None]:
+        """Around the user's code, such as a forward pass. If it raises and this rank exits, the others can say why."""
         try:
-            with self.weights.unwinding() if self.weights else nullcontext():
+            with self.triggers.unwinding() if self.triggers else nullcontext():
                 yield
         except Exception as error:
-            if not self.world.sequencer.in_call:
-                self.world.link.leave_word(error)
+            if not self.world.sequencer.in_call:  # a call reports its own
+                self.world.link.record_error(error)
             raise
 
     @contextmanager
     def backward(self, *, before_step: bool) -> Iterator[None]:
-        """Around a backward pass. Whole gradients are reduced, overlapped with it, only in the last before a step."""
-        models, sequencer = self._all_models(), self.world.sequencer
-        send_early = before_step and self.world.size > 1
+        """Around a backward pass. When it ends, no gather or reduction is under way."""
+        sequencer = self.world.sequencer
+        sequencer.end_failed_autograd_call()
+        models = [model for _, model in sorted(self._all_models.items())]
+        # Stages 0 and 1 reduce once in a step. In its last backward pass, that overlaps with the computing.
+        before_step = before_step and self.world.size > 1
         with ExitStack() as exits:
-            exits.enter_context(self.reporting_errors())
-            exits.callback(setattr, sequencer, "path", 0)
-            if send_early or any(model.policy.shard_gradients for model in models):
-                resident = [model.weights.residency.resident() for model in models if model.weights]
-                key = CallKey(f"engine {self.number} backward", f"{sequencer.path} {resident} {send_early}")
+            exits.enter_context(self.running())
+            exits.callback(sequencer.forget_path)
+            if before_step or any(model.plan.policy.shard_gradients for model in models):
+                unsharded = [model.triggers.unsharder.unsharded() for model in models if model.triggers]
+                key = CallKey(f"engine {self.number} backward", f"{sequencer.path} {unsharded} {before_step}")
                 exits.enter_context(sequencer.call(key))
             for model in models:
-                receiving = model.gradients.receiving(
-                    self.gradients.loss_scale, send_early=send_early and model is self
-                )
-                exits.enter_context(receiving)
+                is_due = before_step and model is self
+                exits.enter_context(model.reducer.receiving(self.reducer.loss_scale(), before_step=is_due))
             yield
 
-    def release_all(self) -> list[int]:
-        """Gives the units that must stay resident, because something still looks at their weights."""
-        return self.weights.residency.release_all() if self.weights else []
-
-    def meet_and_keep_writes(
-        self, name: str, payload: Any = None, suspects: Sequence[Tensor] = (), writer: int | None = None
-    ) -> dict[int, Any]:
-        """A meeting after which the shards hold what was written to the parameters. Follow it with a collective."""
-        staying = self.release_all()
-        replies = self.meet(name, [payload, self.writes.seen(), staying])
-        self._stale_units = [
-            self.units[index] for index in sorted({i for *_, theirs in replies.values() for i in theirs})
-        ]
-        if self.writes.reconcile({rank: seen for rank, (_, seen, _) in replies.items()}, suspects, writer):
-            self.fence()
-        for flat in () if self.weights else self.flats:
-            flat.keep_writes()
-        self.release_all()
-        return {rank: theirs for rank, (theirs, *_) in replies.items()}
-
-    def settle_gradients(self, name: str, describe: Callable[[], Any] = lambda: None) -> dict[int, Any]:
-        """As `meet_and_keep_writes`, and afterwards the totals are the whole gradient so far. `describe` makes the
-        payload, once this rank's own gradients are in."""
-        self.gradients.settle_for_reading()
-        replies = self.meet_and_keep_writes(name, describe())
-        self._average_replicas(name)
-        return replies
-
-    def _average_replicas(self, name: str) -> None:
-        if self.mesh.shape.replicate == 1:
-            return
-        accumulators = list(self.gradients.accumulators.values())
-        mine = [at for at, each in enumerate(accumulators) if each.has_total and not each.is_averaged]
-        for at in sorted({at for theirs in self.meet(name, mine).values() for at in theirs}):
-            accumulators[at].average(self.mesh.replicas, self.policy.wire_dtype_for(accumulators[at].flat.plan.dtype))
-
-    def set_weight(self, flat: Flat, position: int, values: Tensor) -> None:
-        if fragment := flat.layout.fragment(position, flat.owned):
-            master = flat.load_master()
-            master[fragment.in_span] = values.view(-1)[fragment.in_parameter]
-            flat.save_master(master)
-        if flat.whole is not None and not self.policy.maps_weights:
-            flat.view(flat.whole, position).copy_(values)
-        with torch_internals.unguarded():
-            torch.autograd.graph.increment_version(flat.parameters[position])
-        self.writes.forget()
-        self.fence()
-
-    def fence(self) -> None:
-        """After writing to shared weights, and before any rank reads them again."""
-        if isinstance(self.transport, SharedTransport):
-            self.transport.fence("publishing the weights")
-
-    def finish_gradients(self, updater: Updater) -> Selection:
-        """Complete the reduction, and agree on which parameters this step updates."""
-        accumulators = self.gradients.accumulators
+    def step(self, weighting: Weighting, clip: float, *, finds_non_finite: bool) -> StepResult:
+        """Call it on every rank. It updates the weights, unless the gradient is not finite, and drops the gradient."""
+        updater = self.updater
+        assert updater
+        selection = self._finish_gradients(updater)
         try:
-            self._all_models()
-            optimized = self._check_optimized(updater.parameters())
-            self.gradients.take_edits()
-            self.gradients.flush()
+            sums = torch.stack([updater.local_sum_squares(selection), *weighting])
+            # The only time in a step that the host waits for the device.
+            squares, weight, loss = self.world.add_up(sums, "adding up the gradient norm")
+            weight = weight or 1
+            # A total is the sum over one group of ranks, while `weight` was added up over all groups.
+            groups = self.world.size // self.mesh.shape.shard
+            unscale = 1 / (self.reducer.loss_scale() * (weight / groups))
+            result = StepResult(math.sqrt(squares) * unscale, loss / weight)
+            if not result.skipped:
+                clipping = min(1.0, clip / (result.norm + 1e-6)) if clip else 1.0
+                self._update(updater, selection, unscale * clipping)
+            elif finds_non_finite:
+                names = self.control.all_gather(_STEP, updater.first_non_finite(selection)).values()
+                result = result._replace(non_finite=next(filter(None, names), "the whole model"))
+            return result
+        finally:
+            self.reducer.clear(set(updater.state.parameters()))
+
+    def _finish_gradients(self, updater: Updater) -> Selection:
+        """Reduce what is left, and reshard all that is not pinned. Gives the parameters that this step updates: those
+        in the optimizer that any rank has used."""
+        try:
+            self.world.sequencer.end_failed_autograd_call()
+            optimized = self._check_optimized(updater.state.parameters())
+            self.reducer.flush()
         except Exception as error:
-            self.world.sequencer.announce(error)
+            self.control.report_failure(error)
             raise
-        used = [sum(1 << position for position in accumulator.used) for accumulator in accumulators.values()]
-        replies = self.meet_and_keep_writes("engine.step()", [hex(mask) for mask in used]).values()
-        self._average_replicas("engine.step()")
+        accumulators = self.reducer.accumulators
+        masks = [_as_mask(accumulator.used) for accumulator in accumulators.values()]
+        masks_by_rank = self.weights.flush(_STEP, masks).values()
+        self.reducer.average_replicas(_STEP)
+
         selection: Selection = {}
-        for at, flat in enumerate(accumulators):
-            mask = functools.reduce(int.__or__, (int(masks[at], 16) for masks in replies))
-            positions = [i for i, parameter in enumerate(flat.parameters) if mask >> i & 1 and parameter in optimized]
-            if positions:
+        for flat, *masks_of_flat in zip(accumulators, *masks_by_rank, strict=True):
+            used = _positions_in(masks_of_flat)
+            if positions := [position for position in used if flat.parameters[position] in optimized]:
                 selection[flat] = positions
-                if self.mesh.shape.tensor > 1 and not flat.plan.splits:
-                    accumulators[flat].agree(self.mesh.tensor)
+        self.reducer.agree_in_tensor_group(selection)
         return selection
 
-    def _check_optimized(self, parameters: Sequence[Tensor]) -> set[Tensor]:
+    def _update(self, updater: Updater, selection: Selection, scale: float) -> None:
+        units = self.table.units
+        updated = [flat.parameters[position] for flat, positions in selection.items() for position in positions]
+        with self.weights.writing(updated), self.weights.unguarded():
+            _wait_for([wait for unit in units for wait in unit.prepare_update(selection)])
+            updater.update(selection, scale)
+            _wait_for([wait for unit in units for wait in unit.finish_update(selection)])
+        self.weights.refresh_pinned()
+
+    def _check_optimized(self, parameters: list[Tensor]) -> set[Tensor]:
         with torch_internals.unguarded():
-            for flat in (flat for flat in self.flats if not flat.plan.trainable):
+            for flat in (flat for flat in self.table.flats if not flat.plan.trainable):
                 for name, parameter in zip(flat.names, flat.parameters, strict=True):
                     if parameter.requires_grad:
                         raise ZerofitError(
                             f"{name} was frozen at zerofit.initialize and is trainable now. Leave it trainable for "
                             "that call and freeze it afterwards; requires_grad_() then works both ways."
                         )
-        check_in_model(parameters, self.places.keys() | self.unmanaged.keys())
+        check_in_model(parameters, self.table)
         return set(parameters)
 
-    def first_non_finite(self, updater: Updater, selection: Selection) -> str:
-        gradients = (entry for each in selection.items() for entry in updater.shard_gradients(*each).items())
-        name = next((name for name, gradient in gradients if not gradient.isfinite().all()), None)
-        return next((found for found in self.meet("engine.step()", name).values() if found), "the whole model")
-
-    def update(self, updater: Updater, selection: Selection, scale: float) -> None:
-        guards: AbstractContextManager[None] = self.weights.residency.unguarded() if self.weights else nullcontext()
-        with guards:
-            updater.update(selection, scale)
-        self._publish_weights()
-
-    def share_loaded(self, states: list[tuple[Flat, Store]]) -> None:
-        """After each rank has written its shard of the weights, and of these stores: complete what is kept whole."""
-        masters = [(flat, flat.master) for flat in self.flats if flat.has_copy]
-        wholes = [(flat, store.load()) for flat, store in (*masters, *states) if flat.owned != flat.shard]
-        if not (self.policy.shard_weights or self.policy.maps_weights):
-            wholes += [(flat, flat.whole) for flat in self.flats if flat.whole is not None]
-        for flat, whole in wholes:
-            self.transport.all_gather(whole, whole[flat.shard], f"sharing what was loaded for {flat.names[0]}")()
-        with torch_internals.unguarded():
-            torch.autograd.graph.increment_version(list(self.places))
-        self._publish_weights()
-
-    def _publish_weights(self) -> None:
-        self.writes.forget()
-        self.fence()
-        if self.weights and self._stale_units:  # whoever still looks at these must see the new weights
-            self.weights.residency.fetch_together(self._stale_units)
-            self.weights.residency.release_all()
-
     def close(self) -> None:
-        for handle in reversed(self.handles + self.recomputing):
-            handle.remove()
-        self.gradients.close()
-        self.companions.clear()
-        if self.updater:
-            self.updater.close()
-        if self.weights:
-            self.weights.close()
-        if self.tiers.swap:
-            self.tiers.swap.close()
-        # These refer to each other, and their buffers must not wait for the garbage collector.
-        residency = self.weights and self.weights.residency
-        for part in (
-            *self.flats,
-            *self.gradients.accumulators.values(),
-            self.updater,
-            self.pools,
-            self.tiers,
-            residency,
-        ):
-            getattr(part, "__dict__", {}).clear()
+        """Each part takes its hooks off and drops its buffers, which must not wait for the garbage collector."""
+        while self._handles:
+            self._handles.pop().remove()
+        parts = self.state, self.weights, self.reducer, self.updater, self.triggers, *self.table.units
+        for part in (self.tiers, *parts, self.pools):  # the tiers first, since the disk may still be using a buffer
+            if part:
+                part.close()
 
 
-def check_in_model(optimized: Sequence[Tensor], parameters: Any) -> None:
-    if stranger := [tensor for tensor in optimized if tensor not in parameters]:
-        raise ZerofitError(
-            f"The optimizer holds a tensor of shape {tuple(stranger[0].shape)} that is not a parameter of the model. "
-            "Register it in the model, and build the optimizer from the same model that zerofit.initialize gets."
-        )
+def _wait_for(waits: list[Wait]) -> None:
+    for wait in waits:
+        wait()
+
+
+def _as_mask(positions: set[int]) -> str:
+    """A bit for each position, so that the step's message stays small."""
+    return hex(sum(1 << position for position in positions))
+
+
+def _positions_in(masks: list[str]) -> list[int]:
+    union = 0
+    for mask in masks:
+        union |= int(mask, 16)
+    return [position for position in range(union.bit_length()) if union >> position & 1]

@@ -23,8 +23,10 @@ from zerofit.config.loading import settings_of, validate
 from zerofit.engine.build.capacity import Capacity
 from zerofit.engine.build.sizing import Sizing
 from zerofit.engine.engine import Engine, insides_of
+from zerofit.integrations.hugging_face.trainer import turn_off_trainers_saves
 from zerofit.phases import Phase
 from zerofit.zero.hooks import ModuleHook, WrappedMethod, takes_hooks, tensors_in
+from zerofit.zero.registry import Registry
 
 _WRITE_FILES = ("checkpoint", "monitor", "flops_profiler", "csv_monitor", "jsonl_monitor", "tensorboard", "wandb")
 
@@ -34,6 +36,14 @@ class _Step(NamedTuple):
     update_seconds: float
     passes: int
     pace_after: float
+
+
+class _Measured(NamedTuple):
+    """On one rank."""
+
+    steps: list[_Step]
+    startup_peak: int
+    steady_peak: int
 
 
 def _without_checkpoints(engine: Engine) -> None:
@@ -51,13 +61,6 @@ def _without_tensorboard() -> None:
     for name in ("torch.utils.tensorboard.writer", "tensorboardX.writer"):
         if module := sys.modules.get(name):
             module.FileWriter.add_event = lambda *args, **kwargs: None
-
-
-def _without_trainers_saves() -> None:
-    """Beside the engine's checkpoint, it writes files of its own, and removes older folders."""
-    if module := sys.modules.get("transformers.trainer"):
-        for owner, name in ((module.Trainer, "_save_checkpoint"), (module, "deepspeed_load_checkpoint")):
-            setattr(owner, name, lambda *args, **kwargs: None)
 
 
 class Probe:
@@ -80,7 +83,7 @@ class Probe:
         self._input_hooks = ExitStack()
 
     def inspect(self, config: Config, sizing: Sizing, capacity: Capacity, world: World) -> None:
-        others = list(world.models.values())
+        others = list(Registry.of(world).models.values())
         self._gauge = gauge_for(world.device)
         if self._spec.memory_limit:
             self._gauge.enforce(self._spec.memory_limit)
@@ -93,12 +96,13 @@ class Probe:
 
     def attach(self, engine: Engine) -> None:
         _without_checkpoints(engine)
-        _without_trainers_saves()
+        turn_off_trainers_saves()
         _without_tensorboard()
         self._engine = engine
         if not self._survey:
             return self._report(has_other_engines=True)
-        self._model, splitter = insides_of(engine)
+        model, _, splitter = insides_of(engine)
+        self._control = model.control
         if splitter:  # or it would measure another size than the candidate's
             splitter.smallest = splitter.size
         engine.watch_phases(self._watch, "backward", "update")
@@ -154,21 +158,22 @@ class Probe:
         self._passes, self._step_began = 0, self._gauge.now()
 
     def _timing(self) -> Timing:
-        mine = [self._steps[self._warm_up - 1 :], self._startup_peak, self._gauge.peak()]
-        steps, startup_peaks, steady_peaks = zip(*self._model.meet("the trial", mine).values(), strict=True)
-        by_step = [[_Step(*fields) for fields in ranks] for ranks in zip(*steps, strict=True)]
+        mine = _Measured(self._steps[self._warm_up - 1 :], self._startup_peak, self._gauge.peak())
+        measured = self._control.all_gather("the trial", mine).values()
+        by_rank = [[_Step(*fields) for fields in each.steps] for each in measured]
+        by_step = list(zip(*by_rank, strict=True))
         paces, timed = [max(step.pace_after for step in ranks) for ranks in by_step], by_step[1:]
         return Timing(
             steps=[statistics.mean(step.seconds for step in ranks) for ranks in timed],
             updates=[min(step.update_seconds for step in ranks) for ranks in timed],  # the others also waited
             passes=statistics.median_high(ranks[0].passes for ranks in timed),
             paces=list(map(statistics.mean, itertools.pairwise(paces))),
-            startup_peak=max(startup_peaks),
-            steady_peak=max(steady_peaks),
+            startup_peak=max(each.startup_peak for each in measured),
+            steady_peak=max(each.steady_peak for each in measured),
         )
 
     def _end(self) -> NoReturn:
         """Not by an exception, or the script's `finally` and its exit handlers might save a half-trained model."""
-        self._model.meet("the end of the trial")
+        self._control.barrier("the end of the trial")
         sys.stdout.flush()
         os._exit(0)

@@ -18,7 +18,7 @@ from zerofit.config.offload import count_recomputed
 from zerofit.engine.engine import Engine, insides_of
 from zerofit.zero.hooks import ModuleHook
 
-_MEETING = "the profile"
+_RENDEZVOUS = "the profile"
 # The second shows what the script keeps from one pass into the next, such as the last logits.
 _TRACED_PASSES = 2
 
@@ -38,8 +38,8 @@ class Profile:
         self._limit, self._model = limit or survey.default_limit, insides_of(engine).model
         self._inputs: Inputs | None = None
         self._passes = self._carried = 0
-        unit_of = {parameter: unit.index for parameter, (unit, *_) in self._model.places.items()}
-        self._trace = MemoryTracer([unit.module for unit in self._model.units[1:]], unit_of, engine.device)
+        unit_of = {parameter: ref.unit.index for parameter, ref in self._model.table.refs.items()}
+        self._trace = MemoryTracer([unit.module for unit in self._model.table.units[1:]], unit_of, engine.device)
         self._hook = engine.module.register_forward_pre_hook(ModuleHook(self._keep, boundary=False), with_kwargs=True)
         gauge.release()
         self._at_rest = gauge.used()
@@ -48,7 +48,7 @@ class Profile:
     @property
     def is_traced(self) -> bool:
         """On all ranks, at the end of a step."""
-        return all(self._model.meet(_MEETING, self._passes >= _TRACED_PASSES).values())
+        return all(self._model.control.all_gather(_RENDEZVOUS, self._passes >= _TRACED_PASSES).values())
 
     def _keep(self, _module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled():
@@ -70,7 +70,7 @@ class Profile:
         """Call it on every rank. It gives findings as they come, since a later experiment may fail."""
         survey, gauge, activations = self._survey, self._gauge, self._activations
         footprint = dict(survey.footprints)[survey.candidate.sharding]
-        at_rest = max(self._model.meet(_MEETING, self._at_rest).values())
+        at_rest = max(self._model.control.all_gather(_RENDEZVOUS, self._at_rest).values())
         gauge.release()
         folder = Path(survey.swap_folder).expanduser()
         rates = measure_rates(self._model, self._engine.config, gauge, self._limit - at_rest, folder)
@@ -79,9 +79,11 @@ class Profile:
         def fits(size: int, recomputes: bool) -> bool:
             recomputed, sharded = survey.blocks * recomputes, footprint.shards_gradients
             need = activation_bytes(activations, size, recomputed, sharded=sharded, device=survey.device).value
-            return all(self._model.meet(_MEETING, bool(at_rest + 1.2 * need < self._limit)).values())
+            return all(self._model.control.all_gather(_RENDEZVOUS, bool(at_rest + 1.2 * need < self._limit)).values())
 
-        if all(self._model.meet(_MEETING, bool(self._inputs and survey.candidate.micro_batch)).values()):
+        if all(
+            self._model.control.all_gather(_RENDEZVOUS, bool(self._inputs and survey.candidate.micro_batch)).values()
+        ):
             assert self._inputs
             passes: list[Pass] = []
             sizes = {

@@ -9,16 +9,17 @@ import torch
 
 from zerofit.autotuning.findings import Rates
 from zerofit.autotuning.worker.gauge import Gauge
+from zerofit.comm.mesh import Mesh
 from zerofit.comm.transports.base import Transport
 from zerofit.comm.transports.shared import SharedTransport
 from zerofit.config import Config
-from zerofit.config.parallel import MeshShape
+from zerofit.config.mesh import SHARD_AXES, MeshShape
 from zerofit.device import Device, allocate
 from zerofit.engine.build.placement import file_queue
 from zerofit.errors import ZerofitError
 from zerofit.zero.model import ShardedModel
-from zerofit.zero.plan.layout import round_up
-from zerofit.zero.storage.swap import SECTOR, SwapFile
+from zerofit.zero.plan.layout import SECTOR, round_up
+from zerofit.zero.storage.swap import SwapFile
 
 _ACTIVITY = "measuring the network"
 _LARGEST_BYTES = 1 << 26
@@ -33,7 +34,7 @@ class _Bench:
 
     def _time(self, action: Callable[[], object], repeats: int = 3) -> float:
         action()
-        self._model.meet(_ACTIVITY)
+        self._model.control.barrier(_ACTIVITY)
         seconds = []
         for _ in range(repeats):
             start = self._gauge.now()
@@ -62,7 +63,7 @@ class _Bench:
                 exits.callback(opened.close)
                 opened.reserve(memory.nbytes)
                 swap = opened
-            if not all(self._model.meet(_ACTIVITY, swap is not None).values()) or not swap:
+            if not all(self._model.control.all_gather(_ACTIVITY, swap is not None).values()) or not swap:
                 return 0.0
             seconds = self._time(lambda: swap.start(0, memory, writes=True).wait())
             seconds += self._time(lambda: swap.start(0, memory, writes=False).wait())
@@ -110,7 +111,7 @@ def measure_rates(model: ShardedModel, config: Config, gauge: Gauge, spare_bytes
     """Call it on every rank, with the same `spare_bytes`."""
     world, device = model.world, model.tiers.device
     # Memory is slower for a buffer that outgrows the caches, so this is about as large as the model.
-    wanted = min(sum(flat.layout.size for flat in model.flats) * 4, _LARGEST_BYTES, spare_bytes // 4)
+    wanted = min(sum(flat.layout.size for flat in model.table.flats) * 4, _LARGEST_BYTES, spare_bytes // 4)
     size = round_up(max(wanted, 1 << 20) // 4, SECTOR * world.size)
     bench = _Bench(model, gauge, size)
     copy = bench.copy(world.device)
@@ -126,7 +127,8 @@ def measure_rates(model: ShardedModel, config: Config, gauge: Gauge, spare_bytes
     near, seconds["between"] = {}, seconds.get("reduce", 0.0)
     per_host, hosts_are_alike = world.count_neighbours()
     if hosts_are_alike and per_host < world.size and not per_host % (tensor := model.mesh.shape.tensor):
-        by_host = world.mesh(MeshShape(world.size // per_host, per_host // tensor, tensor))
-        near = bench.network(by_host.shards) if per_host > tensor else {}
-        seconds["between"] = bench.between(by_host.replicas)
+        by_host = MeshShape(replicate=world.size // per_host, shard=per_host // tensor, tensor=tensor)
+        mesh = Mesh(world, by_host, [SHARD_AXES])
+        near = bench.network(mesh.group(SHARD_AXES)) if per_host > tensor else {}
+        seconds["between"] = bench.between(mesh.replicas(SHARD_AXES))
     return Rates(seconds, in_shared_memory, on_host, overlap, near)

@@ -3,7 +3,7 @@
 import contextlib
 import statistics
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,12 +11,16 @@ from torch import Tensor
 from zerofit import torch_internals
 from zerofit.autotuning.findings import Pass, at_pace
 from zerofit.autotuning.worker.gauge import Gauge
-from zerofit.engine.blocks.recomputation import recompute_blocks
 from zerofit.engine.engine import Engine, insides_of
 from zerofit.zero.hooks import tensors_in
 
 Inputs = tuple[tuple[Any, ...], dict[str, Any]]
-_MEETING, _REPEATS = "the profile", 3
+_RENDEZVOUS, _REPEATS = "the profile", 3
+
+
+class _Timed(NamedTuple):
+    seconds: float
+    pace: float
 
 
 def _resized(inputs: Inputs, given: int, wanted: int) -> Inputs | None:
@@ -47,15 +51,15 @@ def _warms_up(engine: Engine, inputs: Inputs) -> bool:
     with contextlib.suppress(Exception):
         _one_pass(engine, inputs)
         has_run = True
-    return all(model.meet(_MEETING, has_run).values())
+    return all(model.control.all_gather(_RENDEZVOUS, has_run).values())
 
 
 def _time_a_pass(engine: Engine, inputs: Inputs, gauge: Gauge, wanted_pace: float) -> float:
-    def slowest(seconds: float) -> list[float]:
-        ranks = insides_of(engine).model.meet(_MEETING, [seconds, gauge.pace(seconds)]).values()
-        return list(map(max, zip(*ranks, strict=True)))
+    def slowest(seconds: float) -> _Timed:
+        ranks = insides_of(engine).model.control.all_gather(_RENDEZVOUS, _Timed(seconds, gauge.pace(seconds))).values()
+        return _Timed(max(each.seconds for each in ranks), max(each.pace for each in ranks))
 
-    scaled, (_, before) = [], slowest(0.1)
+    scaled, before = [], slowest(0.1).pace
     for _ in range(_REPEATS):
         start = gauge.now()
         _one_pass(engine, inputs)
@@ -72,12 +76,12 @@ def replay(
     model, given = insides_of(engine).model, engine.train_micro_batch_size_per_gpu()
     for size in sizes:
         resized = _resized(inputs, given, size)
-        if not all(model.meet(_MEETING, resized is not None).values()) or not resized:
+        if not all(model.control.all_gather(_RENDEZVOUS, resized is not None).values()) or not resized:
             return
-        for recomputes in (False, True)[: 1 + (len(model.units) > 1)]:
+        for recomputes in (False, True) if len(model.table.units) > 1 else (False,):
             if not fits(size, recomputes):
                 continue
-            recompute_blocks(model, float(recomputes))
+            insides_of(engine).changes.recompute(float(recomputes))
             gauge.release()
             if _warms_up(engine, resized):
                 yield Pass(size, recomputes, _time_a_pass(engine, resized, gauge, pace))

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -10,7 +11,7 @@ from zerofit.autotuning.candidates import all_shardings, candidate_in, with_shar
 from zerofit.autotuning.findings import Footprint, Survey, TrialSpec
 from zerofit.autotuning.worker.gauge import Gauge
 from zerofit.comm.transports.shared_memory import map_together
-from zerofit.comm.world import World
+from zerofit.comm.world import START_UP, World
 from zerofit.config import Config
 from zerofit.config.loading import settings_of, validate
 from zerofit.engine.build.capacity import Capacity, free_disk_bytes
@@ -19,9 +20,18 @@ from zerofit.optim.kinds import state_bytes, steps_in_parts
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.plan.traffic import traffic_of
 
-_MEETING = "zerofit.initialize()"
 # Of what is free, the share that the default limit takes.
 _USABLE = {"cpu": 0.9, "cuda": 0.98}
+
+
+class _Memory(NamedTuple):
+    """One rank's figures for the fields of a `Survey` with these names."""
+
+    default_limit: int
+    host_room: int
+    disk_room: int
+    startup_peak: int
+    without_model: int
 
 
 def _seen_of_others(plan: Plan) -> int:
@@ -54,7 +64,7 @@ def footprint_of(parts: list[tuple[Sizing, Plan]], config: Config) -> Footprint:
         update=update,
         shards_gradients=policy.shard_gradients,
         shares_memory=policy.shared_memory,
-        prefetches=policy.releases_weights and policy.prefetch > 0,
+        prefetches=policy.reshards_weights and policy.prefetch > 0,
         updates_on_host=policy.update_tier == "host",
         inside_a_host=plan.ranks * config.tensor_parallel.size <= (sizing.ranks_per_host or 0) < sizing.ranks,
     )
@@ -107,16 +117,15 @@ def survey(
     )
     # Weights that are mapped from a file may not be resident yet.
     without_model, disk = max(gauge.used() - own, 0), free_disk_bytes(Path(folder).expanduser())
-    mine = {
-        "default_limit": -int(without_model + _USABLE[kind] * (capacity.device or capacity.host)),
-        "host_room": -capacity.host,
-        "disk_room": -((disk or 0) // capacity.neighbours),
+    mine = _Memory(
+        default_limit=int(without_model + _USABLE[kind] * (capacity.device or capacity.host)),
+        host_room=capacity.host,
+        disk_room=(disk or 0) // capacity.neighbours,
         # A unit is copied, and its shard copied again, before the original goes.
-        "startup_peak": max(gauge.peak(), gauge.used() + largest + largest // plan.ranks),
-        "without_model": without_model,
-    }
-    ranks = world.sequencer.meet(_MEETING, mine).values()
-    worst = {key: abs(max(theirs[key] for theirs in ranks)) for key in mine}
+        startup_peak=max(gauge.peak(), gauge.used() + largest + largest // plan.ranks),
+        without_model=without_model,
+    )
+    ranks = world.control.all_gather(START_UP, mine).values()
     return Survey(
         settings=settings_of(base),
         source=base.source,
@@ -126,5 +135,9 @@ def survey(
         blocks=len(plan.units) - 1,
         swap_folder=folder,
         footprints=footprints,
-        **worst,
+        default_limit=min(each.default_limit for each in ranks),
+        host_room=min(each.host_room for each in ranks),
+        disk_room=min(each.disk_room for each in ranks),
+        startup_peak=max(each.startup_peak for each in ranks),
+        without_model=max(each.without_model for each in ranks),
     )

@@ -1,9 +1,8 @@
-"""Weights as safetensors under the model's own names, for programs that know nothing of zerofit."""
+"""The files of an export: which tensors go into which, under which names."""
 
 import json
 import logging
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,15 +11,10 @@ import torch
 from torch import Tensor
 
 from zerofit.checkpoint.format.manifest import HuggingFace, ModelEntry
-from zerofit.checkpoint.format.tensor_file import CODES, Spec, TensorFile, bytes_of, dtype_name, dtype_named
-from zerofit.checkpoint.io.failures import Together
-from zerofit.checkpoint.io.reader import Reader
+from zerofit.checkpoint.format.tensor_file import CODES, Spec, TensorFile, bytes_of, dtype_name
 from zerofit.checkpoint.io.staging import sync_folder, write_synced
-from zerofit.checkpoint.state.inventory import Inventory, portable
 from zerofit.device import dense
 from zerofit.errors import CheckpointError, some_of
-from zerofit.integrations.hugging_face import export as hugging_face
-from zerofit.zero.model import ShardedModel
 from zerofit.zero.state.windows import WINDOW
 
 LARGEST_FILE_BYTES = 5 * 10**9
@@ -57,7 +51,7 @@ def _split(names: list[str], sizes: list[int]) -> dict[str, list[str]]:
 
 
 class Export:
-    """Files get their names only when all are whole. A tied tensor is written under each of its names, since
+    """Files get their names only when all are complete. A tied tensor is written under each of its names, since
     `load_state_dict` wants them all."""
 
     def __init__(self, directory: Path, source: Source, dtype: torch.dtype | None, exclude_frozen: bool) -> None:
@@ -75,14 +69,16 @@ class Export:
         } | {name: Spec(value.dtype, value.shape) for name, value in self._extra.items()}
         self._dtype = next((self._specs[key].dtype for key in keys.values() if key in weights), None)
 
-        whole = {name: key for name, key in keys.items() if not exclude_frozen or source.entries[name].kind != "frozen"}
-        whole |= {name: name for name in self._extra}
+        exported = {
+            name: key for name, key in keys.items() if not exclude_frozen or source.entries[name].kind != "frozen"
+        }
+        exported |= {name: name for name in self._extra}
         adapter = {key: keys[name] for key, name in source.hugging_face.adapter.items() if name in keys}
-        files = _split(list(whole), [self._specs[key].nbytes for key in whole.values()])
-        self._contents = {file: {name: whole[name] for name in names} for file, names in files.items()}
-        self._is_whole = not exclude_frozen or all(entry.kind != "frozen" for entry in source.entries.values())
-        if not self._is_whole:
-            self._contents = {} if adapter else {_PARTIAL: whole}
+        files = _split(list(exported), [self._specs[key].nbytes for key in exported.values()])
+        self._contents = {file: {name: exported[name] for name in names} for file, names in files.items()}
+        self._is_complete = not exclude_frozen or all(entry.kind != "frozen" for entry in source.entries.values())
+        if not self._is_complete:
+            self._contents = {} if adapter else {_PARTIAL: exported}
         if adapter:
             self._contents[_ADAPTER] = adapter
         self._files: dict[str, TensorFile] = {}
@@ -129,7 +125,7 @@ class Export:
         for name in (*self._files, *texts):
             self._staged(name).replace(self._directory / name)
         for path in self._directory.iterdir():  # an earlier export's would be read in place of these, or on top
-            if self._is_whole and _OF_A_MODEL.fullmatch(path.name) and path.name not in (*self._files, *texts):
+            if self._is_complete and _OF_A_MODEL.fullmatch(path.name) and path.name not in (*self._files, *texts):
                 path.unlink()
         sync_folder(self._directory)
 
@@ -146,52 +142,3 @@ def _is_castable(dtype: torch.dtype) -> bool:
 
 def _is_storable(value: Any) -> bool:
     return isinstance(value, Tensor) and value.layout is torch.strided and value.dtype in CODES
-
-
-def export_checkpoint(reader: Reader, directory: Path, dtype: torch.dtype | None, exclude_frozen: bool) -> None:
-    manifest = reader.manifest
-    keys = {entry.tensor for entry in manifest.model.values()}
-    specs = {key: Spec(dtype_named(t.dtype), t.shape) for key, t in manifest.tensors.items() if key in keys}
-    has_extra = any(entry.kind == "extra" for entry in manifest.model.values())
-    source = Source(manifest.model, specs, reader.record(0)["extra_state"] if has_extra else {}, manifest.hugging_face)
-    export = Export(directory, source, dtype, exclude_frozen or bool(manifest.left_out))
-    try:
-        for key in (key for key in export.targets if key in specs):
-            for start in range(0, size := manifest.tensors[key].size, WINDOW):
-                values = torch.empty(min(WINDOW, size - start), dtype=specs[key].dtype, device="cpu")
-                reader.verify(key, start, start + len(values))
-                reader.read_into(key, start, values)
-                export.write(key, start, values)
-        export.finish()
-    finally:
-        export.close()
-
-
-def export_model(model: ShardedModel, directory: Path, dtype: torch.dtype | None, exclude_frozen: bool) -> None:
-    """A collective. Rank 0 writes."""
-    together = Together(lambda message: model.meet("engine.export()", message), "Nothing was exported.")
-    model.meet_and_keep_writes("engine.export()")
-    model.fence()
-    inventory, exports = together.run(lambda: Inventory(model)), []
-
-    def plan() -> list[str]:
-        specs = {item.key: item.spec for item in inventory.items.values()}
-        extra = {portable(name): value for name, value in inventory.extra.items()}
-        source = Source(inventory.entries(), specs, extra, hugging_face.describe(model.module, inventory))
-        exports.append(Export(directory, source, dtype, exclude_frozen))
-        return list(exports[0].targets)
-
-    def write(wholes: Iterator[Any]) -> None:
-        try:
-            for export in exports:
-                for item, values in wholes:
-                    export.write(item.key, 0, values)
-                export.finish()
-        finally:
-            for _ in wholes:  # the other ranks go on gathering, whatever happened here
-                pass
-            for export in exports:
-                export.close()
-
-    wanted = set(together.gather(lambda: None if model.world.rank else plan())[0])
-    together.run(lambda: write(inventory.whole([item for item in inventory.items.values() if item.key in wanted])))

@@ -109,7 +109,7 @@ class Manifest(BaseModel):
         covered = 0
         for name in sorted(tensor.parts, key=lambda name: ((part := Part.named(name)) and part.columns.start) or 0):
             part, stored = Part.named(name), self.tensors.get(name)
-            is_next = part and (part.whole, part.shape, part.columns.start * part.rows) == (key, tensor.shape, covered)
+            is_next = part and (part.full, part.shape, part.columns.start * part.rows) == (key, tensor.shape, covered)
             if not (is_next and part and stored and not stored.parts and stored.size == len(part.columns) * part.rows):
                 raise ValueError(f"{name} is not a part of {key}")
             covered += stored.size

@@ -42,7 +42,7 @@ def blocks_of(start: int, stop: int, width: int) -> Iterator[Block]:
 
 
 class Part(NamedTuple):
-    whole: str
+    full: str
     shape: list[int]
     rows: int
     columns: range
@@ -58,7 +58,7 @@ class Part(NamedTuple):
         """Of the whole."""
         return math.prod(self.shape) // self.rows
 
-    def in_whole(self, block: Block) -> Block:
+    def in_full(self, block: Block) -> Block:
         return Block(block.rows, self.columns[block.columns.start : block.columns.stop], self.width)
 
     def overlap(self, block: Block) -> tuple[Block, slice] | None:

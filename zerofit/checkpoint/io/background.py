@@ -5,25 +5,26 @@ import threading
 
 from zerofit.checkpoint.saving import Save
 from zerofit.comm.link import Link
-from zerofit.comm.ordering import exchange
-from zerofit.comm.world import World
+from zerofit.comm.ordering.control import Control
+from zerofit.comm.ordering.sequencer import Sequencer
 
 _log = logging.getLogger("zerofit")
 
 
 class Background:
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, main_link: Link) -> None:
+        self._main_link = main_link
         self._link: Link | None = None
         self._thread: threading.Thread | None = None
         self._error: Exception | None = None
 
     def finish(self, save: Save) -> None:
-        link = self._link = self._link or Link(self._world.link.timeout)
+        link = self._link = self._link or Link(self._main_link.timeout)
+        control = Control(Sequencer(link))
 
         def run() -> None:
             try:
-                save.finish(lambda message: exchange.all_gather(link, message, "a save in the background"))
+                save.finish(control, "a save in the background")
             except Exception as error:
                 self._error = error
                 _log.error("zerofit: %s", error)

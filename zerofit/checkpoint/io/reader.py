@@ -3,7 +3,7 @@
 import contextlib
 import json
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from zerofit.checkpoint.format.encoding import decode
 from zerofit.checkpoint.format.manifest import MANIFEST, Damaged, Manifest, Piece, StoredTensor
 from zerofit.checkpoint.format.parts import Block, Part, blocks_of
 from zerofit.checkpoint.format.tensor_file import bytes_of, dtype_named
+from zerofit.zero.state.windows import Extent
 
 # Small enough to stay in the cache between being read and being hashed.
 _BLOCK_BYTES = 1 << 19
@@ -45,9 +46,10 @@ class Reader:
             return None
         sources, done = [], 0
         for block in blocks_of(start, stop, len(wanted.columns) if wanted else next(iter(saved.values())).width):
-            rows, done = slice(done, done + block.size), done + block.size
+            rows = slice(done, done + block.size)
+            done = rows.stop
             if wanted:
-                sources.append((wanted.whole, wanted.in_whole(block), rows, slice(None)))
+                sources.append((wanted.full, wanted.in_full(block), rows, slice(None)))
             overlaps = ((name, part.overlap(block)) for name, part in saved.items())
             sources += [(name, found[0], rows, found[1]) for name, found in overlaps if found]
         return sources
@@ -67,6 +69,10 @@ class Reader:
             if self._checksum(piece.shard, piece.offset, (piece.stop - piece.start) * width) != piece.checksum:
                 raise Damaged(f"{self.path_of(piece.shard)} is damaged: the checksum of {key} does not match.")
             self._sound_pieces.add(piece)
+
+    def verify_extents(self, extents: Iterable[Extent]) -> None:
+        for extent in extents:
+            self.verify(extent.key, extent.start, extent.stop)
 
     def _verify_shard(self, index: int) -> None:
         if index in self._sound_shards:
@@ -95,7 +101,8 @@ class Reader:
         stop = start + target.numel()
         if (sources := self._sources(key, start, stop)) is not None:
             for source, block, rows, columns in sources:
-                self.read_into(source, block.start, covering := target.new_empty(block.stop - block.start))
+                covering = target.new_empty(block.stop - block.start)
+                self.read_into(source, block.start, covering)
                 values = covering.as_strided((len(block.rows), len(block.columns)), (block.width, 1))
                 target[rows].view(len(block.rows), -1)[:, columns] = values
             return

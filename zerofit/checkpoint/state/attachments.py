@@ -1,4 +1,4 @@
-"""What methods keep in a checkpoint beside the engine's own state: companions of the weights, and named states."""
+"""What methods keep in a checkpoint beside the engine's own state: per-parameter state, and named states."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
@@ -9,12 +9,15 @@ from zerofit.checkpoint.format.encoding import decode
 from zerofit.checkpoint.io.contents import Contents
 from zerofit.checkpoint.io.reader import Reader
 from zerofit.errors import CheckpointError
-from zerofit.zero.model import ShardedModel
-from zerofit.zero.state.windows import Array, Windows
+from zerofit.zero.state.sharded_state import ShardedState
+from zerofit.zero.state.windows import KeyedStore, Windows
+from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.flat import Flat
 
 
 class Stateful(Protocol):
+    """What `engine.add_state` takes."""
+
     def state_dict(self) -> Mapping[str, Any]: ...
 
     def load_state_dict(self, state: Mapping[str, Any], /) -> object: ...
@@ -25,13 +28,13 @@ def _keys(kind: str, flat: Flat, name_of: Callable[[Tensor], str]) -> dict[int, 
 
 
 def add_attachments(
-    contents: Contents, model: ShardedModel, states: Mapping[str, Stateful], name_of: Callable[[Tensor], str]
+    contents: Contents, sharded: ShardedState, states: Mapping[str, Stateful], name_of: Callable[[Tensor], str]
 ) -> dict[str, Any]:
     """Gives the manifest's description of this rank's states."""
-    for kind, companion in model.companions.items():
-        for flat, store in companion.stores.items():
+    for kind, per_parameter in sharded.per_parameter.items():
+        for flat, array in per_parameter.arrays.items():
             if flat.is_original:
-                contents.add(Array.of_flat(flat, store, _keys(kind, flat, name_of)))
+                contents.add(KeyedStore.of_array(flat, array, _keys(kind, flat, name_of)))
     described = {}
     for name, stateful in states.items():
         state = stateful.state_dict()
@@ -67,34 +70,36 @@ class _SavedState(Mapping[str, Any]):
 class SavedAttachments:
     """It outlives its load: a method may be attached only after `initialize` has resumed."""
 
-    def __init__(self, reader: Reader, model: ShardedModel, names: dict[Tensor, str]) -> None:
-        self._reader, self._model, self._names = reader, model, names
+    def __init__(self, reader: Reader, state: ShardedState, names: dict[Tensor, str]) -> None:
+        self._reader, self._state, self._names = reader, state, names
         self.kinds = {key.split("/")[1] for key in reader.manifest.tensors if key.startswith("companion/")}
         self.states = set(reader.manifest.states)
 
-    def _array(self, kind: str, flat: Flat, like: Any) -> Array:
+    def _keyed(self, kind: str, flat: Flat, array: ShardedArray) -> KeyedStore:
         keys = _keys(kind, flat, self._names.__getitem__)
-        return Array.of_flat(flat, like, {at: key for at, key in keys.items() if key in self._reader.manifest.tensors})
+        saved = {position: key for position, key in keys.items() if key in self._reader.manifest.tensors}
+        return KeyedStore.of_array(flat, array, saved)
 
     def verify(self) -> None:
-        reader, world = self._reader, self._model.world
+        reader, world = self._reader, self._state.mesh.everyone.link
         for kind in self.kinds:
-            for run in (run for flat in self._model.flats for run in self._array(kind, flat, flat.master).runs):
-                reader.verify(run.key, run.start, run.stop)
+            for flat in self._state.table.flats:
+                reader.verify_extents(self._keyed(kind, flat, flat.master).extents)
 
         def verify_share(key: str) -> None:
+            """Any rank may read a named state, and the ranks share the work of checking them."""
             if any(piece.shard % world.size == world.rank for piece in reader.entry(key).pieces[:1]):
                 reader.verify(key)
 
         for state in reader.manifest.states.values():
             decode(list(state.values()), verify_share)
 
-    def load_companion(self, kind: str) -> None:
+    def load_per_parameter(self, kind: str) -> None:
         """What the checkpoint lacks starts afresh."""
-        companion, windows = self._model.companions[kind], Windows(self._model.tiers)
-        companion.reset()
-        for flat, store in companion.stores.items():
-            for part, values in windows.edit(self._array(kind, flat, store)):
+        per_parameter, windows = self._state.per_parameter[kind], Windows(self._state.tiers)
+        per_parameter.reset()
+        for flat, array in per_parameter.arrays.items():
+            for part, values in windows.edit(self._keyed(kind, flat, array)):
                 self._reader.read_into(part.key, part.start, values)
 
     def load_state(self, name: str, stateful: Stateful) -> None:

@@ -1,25 +1,24 @@
 """What a model's state_dict holds, sorted by how each entry is stored."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import xxhash
-from torch import Tensor
+from torch import Tensor, nn
 
 from zerofit import torch_internals
-from zerofit.checkpoint.format.manifest import Kind, ModelEntry
+from zerofit.checkpoint.format.manifest import HuggingFace, Kind, ModelEntry
 from zerofit.checkpoint.format.tensor_file import Spec, bytes_of, dtype_name
 from zerofit.device import dense
-from zerofit.zero.model import ShardedModel
-from zerofit.zero.state.access import whole_parameters
+from zerofit.zero.state.sharded_state import ShardedState
 from zerofit.zero.storage.flat import Flat
 
 
 @dataclass(eq=False)
 class Item:
-    """A parameter or a buffer. One that is not `sharded` is whole on every rank."""
+    """A parameter or a buffer. One that is not `sharded` is replicated on every rank."""
 
     tensor: Tensor
     kind: Kind
@@ -42,33 +41,38 @@ def checksum_of(tensor: Tensor) -> str:
 
 
 class Inventory:
-    def __init__(self, model: ShardedModel) -> None:
-        self._model = model
+    def __init__(self, state: ShardedState) -> None:
+        self._table = table = state.table
+        self._world = state.mesh.everyone.link
         self.items: dict[Tensor, Item] = {}
         self.extra: dict[str, Any] = {}
         """By the model's own names: extra state, and what only `load_state_dict` knows how to put back."""
-        buffers = set(model.module.buffers())
-        for name, value in model.module.state_dict(keep_vars=True).items():
-            is_own = isinstance(value, Tensor) and (
-                value in model.places or value in model.unmanaged or value in buffers
-            )
-            parts = {"": value} if is_own and value in model.places else is_own and torch_internals.plain_parts(value)
-            for suffix, part in parts.items() if parts else ():
+        buffers = set(table.module.buffers())
+        for name, value in table.module.state_dict(keep_vars=True).items():
+            parts: dict[str, Tensor] = {}
+            if isinstance(value, Tensor) and (value in table or value in buffers):
+                parts = {"": value} if value in table.refs else torch_internals.plain_parts(value)
+            for suffix, part in parts.items():
                 self._add(portable(name) + suffix, part, "buffer" if value in buffers else "frozen")
             if not parts:
                 self.extra[name] = value
-        for parameter in model.places:
+        for parameter, ref in table.refs.items():
             if parameter not in self.items:  # a hook hides it from the state_dict
-                self._add(portable(model.name_of(parameter)), parameter, "frozen")
+                self._add(portable(ref.name), parameter, "frozen")
 
     def _add(self, name: str, tensor: Tensor, kind: Kind) -> None:
         if tensor not in self.items:
-            place = self._model.places.get(tensor)
-            trains = place and (place[1].plan.trainable or tensor.requires_grad)
-            split = place and place[1].splits[place[2]]
-            spec = Spec(place[1].master.dtype if place else tensor.dtype, list(split.shape if split else tensor.shape))
-            self.items[tensor] = Item(tensor, "trainable" if trains else kind, spec, place is not None)
+            self.items[tensor] = self._item(tensor, kind)
         self.items[tensor].names.append(name)
+
+    def _item(self, tensor: Tensor, kind: Kind) -> Item:
+        if not (ref := self._table.refs.get(tensor)):
+            return Item(tensor, kind, Spec(tensor.dtype, list(tensor.shape)), sharded=False)
+        split = ref.flat.splits[ref.position]
+        spec = Spec(ref.flat.master.dtype, list(split.shape if split else tensor.shape))
+        return Item(
+            tensor, "trainable" if ref.flat.plan.trainable or tensor.requires_grad else kind, spec, sharded=True
+        )
 
     def entries(self) -> dict[str, ModelEntry]:
         tensors = ((name, item) for item in self.items.values() for name in item.names)
@@ -76,27 +80,30 @@ class Inventory:
         return entries | {portable(name): ModelEntry(kind="extra") for name in self.extra}
 
     def name_of(self, parameter: Tensor) -> str:
-        return self.items[parameter].names[0] if parameter in self.items else self._model.unmanaged[parameter]
+        return self.items[parameter].names[0] if parameter in self.items else self._table.unmanaged[parameter]
 
     def keys_in(self, flat: Flat, keys: dict[Item, str]) -> dict[int, str]:
         """By position, for those of the flat's parameters that have a key."""
         items = enumerate(self.items[parameter] for parameter in flat.parameters)
         return {position: keys[item] for position, item in items if item in keys}
 
-    def whole(self, wanted: list[Item]) -> Iterator[tuple[Item, Tensor]]:
+    def full_tensors(self, wanted: list[Item]) -> Iterator[tuple[Item, Tensor]]:
         """A collective. It gathers one flat at a time."""
         chosen = set(wanted)
-        for flat in self._model.flats:
+        for flat in self._table.flats:
             if members := {at: item for at, p in enumerate(flat.parameters) if (item := self.items[p]) in chosen}:
-                wholes = whole_parameters(self._model, flat, flat.load_master(), members)
-                yield from ((members[position], whole) for position, whole in wholes)
+                yield from ((members[position], full) for position, full in flat.full_tensors(flat.master, members))
         yield from ((item, item.tensor.detach()) for item in wanted if not item.sharded)
 
     def checksums(self, dtypes: dict[Item, torch.dtype]) -> dict[str, dict[str, Any]]:
-        """A collective. This rank's share of the work: for some of the items, what identifies their whole values."""
-        world, found = self._model.world, {}
-        for index, (item, values) in enumerate(self.whole(list(dtypes))):
+        """A collective. This rank's share of the work: for some of the items, what identifies their full values."""
+        world, found = self._world, {}
+        for index, (item, values) in enumerate(self.full_tensors(list(dtypes))):
             if index % world.size == world.rank:
                 checksum = checksum_of(values.to(dtypes[item]))
                 found[item.key] = {"dtype": dtype_name(dtypes[item]), "shape": item.spec.shape, "checksum": checksum}
         return found
+
+
+Describe = Callable[[nn.Module, Inventory], HuggingFace]
+"""Gives what another library needs beside the weights, to open an export of this model."""

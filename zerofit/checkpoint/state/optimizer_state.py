@@ -1,6 +1,6 @@
 """The optimizer's state for each parameter, by name, so that it can move between ranks and tiers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -10,105 +10,97 @@ from zerofit.checkpoint.format.encoding import decode
 from zerofit.checkpoint.io.contents import Contents
 from zerofit.checkpoint.io.reader import Reader
 from zerofit.checkpoint.state.inventory import Inventory
-from zerofit.optim.kinds import Reach
 from zerofit.torch_internals import tree_map
-from zerofit.zero.model import ShardedModel
-from zerofit.zero.state.windows import Array, Run
-from zerofit.zero.step.updater import Updater
+from zerofit.zero.state.windows import Extent, KeyedStore, key_of_part
+from zerofit.zero.step.optimizer_state import OptimizerState
+from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.flat import Flat
-from zerofit.zero.storage.stores import Store, Stored
+from zerofit.zero.storage.stores import Store, Stored, Tiers
 
 
-def _holdings(model: ShardedModel, updater: Updater) -> Iterator[tuple[Optimizer, Tensor, Flat, int, bool]]:
-    """The parameters whose state this rank has, each with whether that is cut into fragments."""
-    for optimizer, reach in updater.reaches.items():
-        for parameter in (p for group in optimizer.param_groups for p in group["params"] if p in model.places):
-            _, flat, position = model.places[parameter]
-            if flat.plan.trainable and updater.holds_state(flat, position, reach):
-                yield optimizer, parameter, flat, position, reach is Reach.ELEMENT
-
-
-def add_state(contents: Contents, model: ShardedModel, updater: Updater, inventory: Inventory) -> dict[str, Any]:
+def add_state(contents: Contents, state: OptimizerState, inventory: Inventory, tiers: Tiers) -> dict[str, Any]:
     """Gives the manifest's description of what this rank has."""
     described: dict[str, Any] = {}
     in_stores: dict[tuple[Flat, Store], dict[int, str]] = {}
-    for optimizer, parameter, flat, position, in_fragments in _holdings(model, updater):
-        name, state = inventory.name_of(parameter), optimizer.state.get(parameter)
-        if not state or not flat.is_original:
+    for optimizer, ref, in_fragments in state.holdings():
+        _, flat, position = ref
+        name, entries = inventory.name_of(ref.parameter), optimizer.state.get(ref.parameter)
+        if not entries or not flat.is_original:
             continue
         if not in_fragments:
-            described[name] = contents.encode(dict(state), f"the optimizer's state of {name}")
+            described[name] = contents.encode(dict(entries), f"the optimizer's state of {name}")
             continue
         if not (mine := flat.layout.fragment(position, flat.shard)):
             continue
-        entry = described[name] = {}
-        for kind, value in state.items():
+        described[name] = {}
+        for kind, value in entries.items():
             key = f"optimizer/{kind}/{name}"
-            entry[kind] = {"$tensor": key}
+            described[name][kind] = {"$tensor": key}
             if isinstance(value, Stored):
                 in_stores.setdefault((flat, value.store), {})[position] = key
             elif isinstance(value, Tensor) and value.dim():
-                span = mine.in_parameter if flat.owned != flat.shard else slice(0, value.numel())
-                run = Run(flat.key_of(position, key), tuple(parameter.shape), mine.in_parameter.start, span)
-                contents.add(Array(model.tiers.on_device(value), [run]))
+                # At stage 0 the entry covers all of the parameter, and each rank still saves only its fragment.
+                span = mine.in_parameter if flat.master.is_replicated else slice(0, value.numel())
+                shape, start = tuple(flat.shapes[position]), mine.in_parameter.start
+                extent = Extent(key_of_part(flat, position, key), shape, start, span)
+                contents.add(KeyedStore(tiers.on_device(value), [extent]))
             else:
-                entry[kind] = contents.encode(value, f"the optimizer's {kind} of {name}")
+                described[name][kind] = contents.encode(value, f"the optimizer's {kind} of {name}")
     for (flat, store), keys in in_stores.items():
-        contents.add(Array.of_flat(flat, store, keys))
+        contents.add(KeyedStore.of_array(flat, flat.array(store), keys))
     return described
 
 
 class SavedState:
-    def __init__(self, reader: Reader, model: ShardedModel, updater: Updater, names: dict[Tensor, str]) -> None:
+    """What a checkpoint has of the state that this rank holds."""
+
+    def __init__(self, reader: Reader, state: OptimizerState, names: dict[Tensor, str]) -> None:
         """`names` are the checkpoint's for the model's parameters."""
         assert reader.manifest.optimizer
-        self._reader, self._model, self._updater = reader, model, updater
+        self._reader, self._state = reader, state
         saved = reader.manifest.optimizer.state
-        self._holdings = [(*each, saved.get(names[each[1]], {})) for each in _holdings(model, updater)]
-        # Ranks that replicate the state fill it together, so all need the same stores in the same order.
-        self._fragments: dict[Flat, dict[str, dict[int, str]]] = {}
-        for _, _, flat, position, in_fragments, entry in self._holdings:
-            for kind, value in entry.items() if in_fragments else ():
-                if isinstance(value, dict) and "$tensor" in value:
-                    self._fragments.setdefault(flat, {}).setdefault(kind, {})[position] = value["$tensor"]
+        self._saved = [(holding, saved.get(names[holding.ref.parameter], {})) for holding in state.holdings()]
+        # Ranks that replicate the state fill it together, so all need the same arrays in the same order.
+        self._keys: dict[tuple[Flat, str], dict[int, str]] = {}
+        for (_, ref, in_fragments), entries in self._saved:
+            for kind, value in entries.items():
+                if in_fragments and isinstance(value, dict) and "$tensor" in value:
+                    self._keys.setdefault((ref.flat, kind), {})[ref.position] = value["$tensor"]
 
     def verify(self) -> None:
-        for *_, in_fragments, entry in self._holdings:
-            decode(entry, self._reader.entry if in_fragments else self._reader.verify)
-        for flat, kinds in self._fragments.items():
-            for run in (run for keys in kinds.values() for run in Array.of_flat(flat, flat.master, keys).runs):
-                self._reader.verify(run.key, run.start, run.stop)
+        for holding, entries in self._saved:
+            decode(entries, self._reader.entry if holding.in_fragments else self._reader.verify)
+        for (flat, _), keys in self._keys.items():
+            self._reader.verify_extents(KeyedStore.of_array(flat, flat.master, keys).extents)
 
-    def load(self, fill: Callable[[Array], None]) -> list[tuple[Flat, Store]]:
-        """Gives the stores that it filled with this rank's shard."""
-        updater = self._updater
+    def load(self, fill: Callable[[KeyedStore], None], roundings: int) -> list[ShardedArray]:
+        """Gives the arrays that it filled with this rank's shard."""
+        state = self._state
+        state.roundings = roundings
         homes = {
-            parameter: {kind: value for kind, value in state.items() if isinstance(value, Stored)}
-            for optimizer in updater.reaches
-            for parameter, state in optimizer.state.items()
+            parameter: {kind: value for kind, value in entries.items() if isinstance(value, Stored)}
+            for optimizer in state.reaches
+            for parameter, entries in optimizer.state.items()
             if isinstance(parameter, Tensor)
         }
-        for optimizer in updater.reaches:
-            for parameter in homes:
-                optimizer.state.pop(parameter, None)
-        stores = {}
-        for flat, kinds in self._fragments.items():
-            for kind, keys in kinds.items():
-                stores[flat, kind] = updater.new_state_store(flat, kind)
-                fill(Array.of_flat(flat, stores[flat, kind], keys))
-        for optimizer, parameter, flat, position, in_fragments, entry in self._holdings:
-            if not entry:
+        state.forget(homes)
+        arrays = {}
+        for (flat, kind), keys in self._keys.items():
+            arrays[flat, kind] = flat.array(state.store_for(flat, kind))
+            fill(KeyedStore.of_array(flat, arrays[flat, kind], keys))
+        for (optimizer, ref, in_fragments), encoded in self._saved:
+            if not encoded:
                 continue
-            state = decode(entry, str if in_fragments else self._reader.tensor)
-            for kind, value in state.items():
-                if position in self._fragments.get(flat, {}).get(kind, ()):
-                    state[kind] = updater.state_in(stores[flat, kind], flat, position)
+            entries = decode(encoded, str if in_fragments else self._reader.tensor)
+            for kind, value in entries.items():
+                if ref.position in self._keys.get((ref.flat, kind), ()):
+                    entries[kind] = state.entry_in(arrays[ref.flat, kind].store, ref.flat, ref.position)
                 elif not _stays_on_host(optimizer, kind):
-                    state[kind] = tree_map(lambda x: x.to(updater.whole.device) if isinstance(x, Tensor) else x, value)
+                    entries[kind] = tree_map(lambda x: x.to(state.device) if isinstance(x, Tensor) else x, value)
             if not in_fragments:
-                updater.whole.put_away(state, homes.get(parameter, {}))
-            optimizer.state[parameter] = state
-        return [(flat, store) for (flat, _), store in stores.items()]
+                state.put_away(entries, homes.get(ref.parameter, {}))
+            optimizer.state[ref.parameter] = entries
+        return list(arrays.values())
 
 
 def _stays_on_host(optimizer: Optimizer, kind: str) -> bool:

@@ -5,14 +5,14 @@ from typing import Any
 
 import torch
 
-from zerofit.comm.link import Link
+from zerofit.comm.link import GroupLink, Link
 
 _TAG = 0
 _FRAME_BYTES = 2048
 _HEADER_BYTES = 8
 
 
-def all_gather(link: Link, message: Any, activity: str) -> dict[int, Any]:
+def all_gather(link: Link | GroupLink, message: Any, activity: str) -> dict[int, Any]:
     """The distinct messages of all ranks, each under the lowest rank that sent it, in rank order.
 
     Equal messages merge on the way, so ranks that agree pay log2(ranks) hops of one small frame.
@@ -26,13 +26,13 @@ def all_gather(link: Link, message: Any, activity: str) -> dict[int, Any]:
     return {senders[text]: json.loads(text) for text in sorted(senders, key=senders.__getitem__)}
 
 
-def _pass_on(link: Link, payload: bytes, distance: int, activity: str) -> bytes:
+def _pass_on(link: Link | GroupLink, payload: bytes, distance: int, activity: str) -> bytes:
     """Send to the rank `distance` ahead, and receive from the one as far behind."""
     ahead, behind = (link.rank + distance) % link.size, (link.rank - distance) % link.size
     outgoing = bytearray(len(payload).to_bytes(_HEADER_BYTES, "little") + payload).ljust(_FRAME_BYTES)
-    parts = [
-        torch.frombuffer(part, dtype=torch.uint8) for part in (outgoing[:_FRAME_BYTES], outgoing[_FRAME_BYTES:]) if part
-    ]
+    # The receiver must know a length before it can receive. So a frame of fixed size goes first, and then any rest.
+    frame, rest = outgoing[:_FRAME_BYTES], outgoing[_FRAME_BYTES:]
+    parts = [torch.frombuffer(part, dtype=torch.uint8) for part in (frame, rest) if part]
     sending = link.post([(ahead, part) for part in parts], [], _TAG, activity)
 
     def receive(size: int) -> bytearray:

@@ -1,55 +1,61 @@
-"""Remembered orders of operations, which all ranks can replay without talking.
+"""Orders of operations that all ranks can replay without talking.
 
-An *entry* is one request of a rank: an operation's number, or its complement (`~number`) for a gather that the
-rank did not need because it still had the weights. Such an entry only marks the moment to prefetch.
+A **trace** lists the requests that a rank made in one call. A **schedule** is made from it, and says which operations
+to issue at each of those requests: the same ones, with the gathers moved ahead as prefetches.
+
+An **entry** of a trace is an operation's number. It is the complement, `~number`, for a gather that the rank did not
+need because it still had the weights. Such an entry only marks the moment to prefetch.
 """
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-_MOST_SCRIPTS = 64
+Trace = list[int]
+
+_MOST_TRACES = 64
 
 
-class Step(NamedTuple):
+class Slot(NamedTuple):
     entry: int
     issues: Sequence[int]
 
 
-Lead = Callable[[int], int | None]
-"""For a gather, how many further gathers to start along with it; for a reduction, None."""
+def number_of(entry: int) -> int:
+    return entry if entry >= 0 else ~entry
 
 
-def write_script(entries: Sequence[int], lead: Lead) -> list[Step]:
-    """Move each gather ahead of its request. Reductions stay where they were asked for."""
-    gathers = [entry for entry in entries if entry >= 0 and lead(entry) is not None]
-    steps, asked, issued = [], 0, 0
-    for entry in entries:
-        ahead = lead(max(entry, ~entry))
-        if ahead is None:
-            steps.append(Step(entry, [entry]))
+def make_schedule(trace: Trace, prefetch_depth: Callable[[int], int | None]) -> list[Slot]:
+    """`prefetch_depth(number)` is None for a reduction, which stays where it was requested."""
+    gathers = [entry for entry in trace if entry >= 0 and prefetch_depth(entry) is not None]
+    schedule, requested, issued = [], 0, 0
+    for entry in trace:
+        depth = prefetch_depth(number_of(entry))
+        if depth is None:
+            schedule.append(Slot(entry, [entry]))
             continue
-        asked += entry >= 0
-        steps.append(Step(entry, gathers[issued : asked + ahead]))
-        issued = max(issued, asked + ahead)
-    return steps
+        if entry >= 0:
+            requested += 1
+        schedule.append(Slot(entry, gathers[issued : requested + depth]))
+        issued = max(issued, requested + depth)
+    return schedule
 
 
-class Scripts:
-    """The entries of past calls, by key. Every rank learns from the same messages, so all hold the same."""
+class Traces:
+    """Those of past calls, by key. All ranks of a group add the same ones, so all hold the same."""
 
     def __init__(self) -> None:
-        self._entries: dict[str, list[int]] = {}
+        self._traces: dict[str, Trace] = {}
 
-    def learn(self, lessons: Sequence[tuple[str, list[int]]]) -> None:
-        # Where ranks differ the longest wins: skipping a step is cheap, leaving the script is not.
-        for key, entries in sorted(lessons, key=lambda lesson: len(lesson[1])):
-            self._entries.pop(key, None)
-            self._entries[key] = entries
-        while len(self._entries) > _MOST_SCRIPTS:
-            del self._entries[next(iter(self._entries))]
+    def add(self, traces: Sequence[tuple[str, Trace]]) -> None:
+        # Where ranks differ the longest wins: skipping a slot is cheap, leaving the schedule is not.
+        for key, trace in sorted(traces, key=lambda keyed: len(keyed[1])):
+            self._traces.pop(key, None)
+            self._traces[key] = trace
+        while len(self._traces) > _MOST_TRACES:
+            del self._traces[next(iter(self._traces))]
 
-    def entries(self, key: str | None) -> list[int]:
-        return self._entries.get(key or "", [])
+    def get(self, key: str | None) -> Trace:
+        return self._traces.get(key or "", [])
 
-    def forget(self) -> None:
-        self._entries.clear()
+    def clear(self) -> None:
+        self._traces.clear()

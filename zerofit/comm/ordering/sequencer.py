@@ -1,47 +1,39 @@
-"""Gives all ranks one order of collectives, whatever path each takes through the model.
-
-A rank never starts a collective because it wants one. It *requests* it, and the collective starts on every rank
-in one of two ways:
-
-- In a **round**, ranks exchange their intents and all serve the union. A rank with nothing to contribute to a
-  reduction adds zeros; one that does not need a gather drops the result.
-- By a **script**: if all ranks begin a call that they have made before, they replay its order without talking.
-  A rank that leaves the script first serves the rest of it, and then goes on in rounds.
-
-A rank serves its peers only while it is in here. So it stays in a **call** until no rank needs anything, and in a
-**meeting**, such as the optimizer step, until all have arrived.
-"""
+"""Gives the ranks of a group one order of collectives, whatever path each takes through the model."""
 
 import itertools
 import weakref
 import zlib
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from zerofit.comm.link import Link
+from zerofit import torch_internals
+from zerofit.comm.link import GroupLink, Link
 from zerofit.comm.ordering import exchange
-from zerofit.comm.ordering.schedule import Scripts, Step, write_script
-from zerofit.errors import RankError, ZerofitError, summarize
+from zerofit.comm.ordering.intents import Failure, Intent
+from zerofit.comm.ordering.schedule import Slot, Trace, Traces, make_schedule, number_of
+from zerofit.errors import RankError, ZerofitError
 
-_ANNOUNCED = "announced_to_ranks"
+_REPORTED = "reported_to_ranks"
 
 
 class Operation(Protocol):
+    """A collective that the sequencer starts: one unit's gather, or its reduction."""
+
     activity: str
     """What an error says that the rank was doing."""
-    lead: int | None
+    prefetch_depth: int | None
     """For a gather, how many further gathers to start along with it; for a reduction, None."""
 
     def issue(self, wanted: bool) -> None:
-        """Start the collective. `wanted` is whether this rank is waiting for it."""
+        """Start the collective. `wanted` is false if this rank only prefetches, or serves another."""
 
     def is_due(self) -> bool:
         """Whether this rank still needs it to be issued."""
 
-    def settle(self) -> None:
-        """Finish whatever was issued."""
+    def finish(self) -> None:
+        """Wait for whatever was issued. It is called at the end of the call or the rendezvous."""
 
 
 class CallKey(NamedTuple):
@@ -51,205 +43,299 @@ class CallKey(NamedTuple):
     detail: str
 
 
-class Intent(NamedTuple):
-    state: str  # "busy", "done", "meeting" or "failed"
-    subject: Any = None  # busy: the entry; meeting: its name; failed: the error
-    key: str | None = None  # at the first request of a call
-    gathers: list[int] | None = None  # busy: what to gather now, ahead of need or not
-    payload: Any = None
+class Needs(NamedTuple):
+    """What one engine needs of the sequencer, for as long as it lives."""
+
+    exchanges_intents: bool
+    """False is the user's promise that all ranks take the same path."""
+    has_own_collectives: bool = False
+    """Whether its passes also run collectives that the sequencer does not order, as tensor parallelism does."""
+    group: tuple[int, ...] | None = None
+    """The ranks that take part in its operations, once that is known."""
 
 
 class Sequencer:
+    """A rank never starts a gather or a reduction because it wants one. It *requests* it here, and the operation is
+    *issued* on every rank of the group, in one of two ways:
+
+    - In a **round**, the ranks exchange their intents, and all serve the union. A rank with nothing to contribute to
+      a reduction adds zeros; one that does not need a gather drops the result.
+    - By a **schedule**: if all begin a call that they have made before, they replay its order without talking. A rank
+      that leaves the schedule first issues the rest of it, and then goes on in rounds.
+
+    What always holds: the ranks of a group issue the same operations in the same order. A rank serves the others only
+    while it is in here. So it stays in a **call**, such as a forward pass, until no rank needs anything, and at a
+    **rendezvous** until all have arrived.
+
+    Each group goes at its own pace. The groups talk to each other only when they have nothing left to issue, so that
+    a rendezvous and a failure reach the whole world.
+
+    A process has one, since one engine's loss can flow through another. The unsharder and the reducer make the
+    requests, and `Control` makes the rendezvous.
+    """
+
     def __init__(self, link: Link) -> None:
         self._link = link
-        self.exchanges_intents = False
-        self.can_announce = True
+        self._needs: dict[int, Needs] = {}
+        self._members: tuple[int, ...] | None = None
+        self._group: Link | GroupLink = link
         self._operations: weakref.WeakValueDictionary[int, Operation] = weakref.WeakValueDictionary()
-        self._registered = 0
-        self._scripts = Scripts()
-        self._script: deque[Step] = deque()
-        self._depth = 0
-        self._key: CallKey | None = None
-        self._entries: list[int] = []
-        self._lessons: dict[str, list[int]] = {}
-        self._successors: dict[str, dict[int, int]] = {}
-        self._wanted: int | None = None
-        self._at_end: dict[Callable[[], None], None] = {}
+        self._numbers = itertools.count(1)
+
+        self._traces = Traces()
+        self._unsent_traces: dict[str, Trace] = {}
+        self._next_gather: dict[str, dict[int, int]] = {}
+        """For each kind of call, which gather followed which the last time."""
         self.path = 0
         """A checksum of the blocks that ran since the last backward, which foretells the order of the next."""
 
-    def register(self, operation: Operation) -> int:
-        """All ranks must register the same operations in the same order."""
-        self._registered += 1
-        self._operations[self._registered] = operation
-        return self._registered
+        self._depth = 0
+        self._key: CallKey | None = None
+        self._trace: Trace = []
+        self._schedule: deque[Slot] = deque()
+        self._wanted: int | None = None
+        self._at_end: dict[Callable[[], None], None] = {}
+        self._autograd_call = ExitStack()
 
-    def forget_scripts(self) -> None:
-        self._scripts.forget()
-        self._lessons.clear()
-        self._successors.clear()
+    # Engines
+
+    def set_needs(self, engine: int, needs: Needs | None) -> None:
+        """Call it on every rank, with None when the engine ends. Engines with different groups share the world's."""
+        if needs:
+            self._needs[engine] = needs
+        else:
+            del self._needs[engine]
+        groups = {each.group for each in self._needs.values() if each.group}
+        members = groups.pop() if len(groups) == 1 else None
+        if members and len(members) == self._link.size:
+            members = None
+        if members != self._members or not needs:
+            self.forget_traces()
+        self._members = members
+        self._group = GroupLink(self._link, members) if members else self._link
+
+    @property
+    def _exchanges_intents(self) -> bool:
+        return any(needs.exchanges_intents for needs in self._needs.values())
+
+    def register(self, operation: Operation) -> int:
+        """All ranks must register the same operations in the same order. The caller keeps them alive."""
+        number = next(self._numbers)
+        self._operations[number] = operation
+        return number
+
+    def forget_traces(self) -> None:
+        self._traces.clear()
+        self._unsent_traces.clear()
+        self._next_gather.clear()
 
     def note_path(self, block: str) -> None:
         self.path = zlib.crc32(block.encode(), self.path)
+
+    def forget_path(self) -> None:
+        self.path = 0
+
+    # Calls
 
     @property
     def in_call(self) -> bool:
         return self._depth > 0
 
-    def at_end(self, callback: Callable[[], None]) -> None:
-        """Run the callback once, when the outermost call or the meeting ends."""
-        self._at_end[callback] = None
-
     @contextmanager
     def call(self, key: CallKey | None) -> Iterator[None]:
-        """Calls nest. One without a key, like `generate`, lets each call inside it have a script of its own."""
-        scripted = key is not None and self._key is None
-        if scripted:
-            self._run_out()
-            self._key, self._entries = key, []
+        """Calls nest. One without a key, like `generate`, lets each call inside it have a schedule of its own."""
+        is_traced = key is not None and self._key is None
+        if is_traced:
+            self._finish_schedule()
+            self._key, self._trace = key, []
         self._depth += 1
         try:
             yield
-            if scripted:
-                self._remember()
+            if is_traced:
+                self._keep_trace()
             if self._depth == 1:
                 while any(intent.state == "busy" for intent in self._round(Intent("done")).values()):
                     pass
         except Exception as error:
             if self._depth == 1:
-                self.announce(error)
+                self.report_failure(error)
             raise
         finally:
             self._depth -= 1
-            if scripted:
+            if is_traced:
                 self._key = None
             if not self._depth:
-                self._settle()
+                self._end()
+
+    def call_until_autograd_ends(self, key: CallKey) -> None:
+        """From inside a backward pass that no engine started, such as that of torch.autograd.grad."""
+        self._autograd_call.enter_context(self.call(key))
+        torch_internals.after_autograd(self._autograd_call.close)
+
+    def end_failed_autograd_call(self) -> None:
+        """Autograd does not report the end of a pass that raised, so that call ends when the next thing begins."""
+        if not torch_internals.inside_autograd():
+            self._autograd_call.close()
+
+    def at_end(self, callback: Callable[[], None]) -> None:
+        """Run the callback once, when the outermost call or the rendezvous ends."""
+        self._at_end[callback] = None
 
     def request(self, number: int, needed: bool = True) -> None:
-        """Return once the operation has been issued. Only for use inside a call, or just before a meeting."""
-        operation, entry = self._operations[number], number if needed else ~number
-        key = str(self._key) if self._key and not self._entries else None
+        """Return once the operation has been issued. Only for use inside a call, or just before a rendezvous.
+
+        A gather that is not `needed` only marks the moment to prefetch the next.
+        """
+        operation = self._operations[number]
+        entry = number if needed else ~number
+        call = str(self._key) if self._key and not self._trace else None
         if self._key:
-            self._entries.append(entry)
+            self._trace.append(entry)
         self._wanted = number if needed else None
         try:
             while True:
-                if not self._follow_script(entry):
-                    self._round(Intent("busy", entry, key, self._gathers_for(entry)), operation.activity)
-                    key = None
-                    if self._script:
+                if not self._follow_schedule(entry):
+                    self._round(Intent("busy", entry, self._gathers_for(entry), call), operation.activity)
+                    call = None
+                    if self._schedule:  # the ranks have just agreed on one
                         continue
+                # A round may have served only another rank's request.
                 if not (needed and operation.is_due()):
                     return
         finally:
             self._wanted = None
 
-    def meet(self, name: str, payload: Any = None) -> dict[int, Any]:
-        """Wait, serving, until every rank is here. Gives the distinct payloads, by their lowest sender."""
+    def rendezvous(self, name: str, payload: Any = None, failure: Failure | None = None) -> dict[int, Intent]:
+        """Wait, serving, until every rank of the world is here. Gives the distinct intents, by their lowest sender."""
+        self.end_failed_autograd_call()
         try:
             while True:
-                intents = self._round(Intent("meeting", name, payload=payload), name)
-                if all(intent.state == "meeting" for intent in intents.values()):
+                intents = self._round(Intent("rendezvous", rendezvous=name, payload=payload, failure=failure), name)
+                if all(intent.state == "rendezvous" for intent in intents.values()):
                     break
         finally:
             if not self._depth:
-                self._settle()
+                self._end()
         for rank, intent in intents.items():
-            if intent.subject != intents[0].subject:
+            if intent.rendezvous != intents[0].rendezvous:
                 raise RankError(
-                    f"Rank 0 is in {intents[0].subject} while rank {rank} is in {intent.subject}. "
+                    f"Rank 0 is in {intents[0].rendezvous} while rank {rank} is in {intent.rendezvous}. "
                     "All ranks must make these calls, in the same order."
                 )
-        return {rank: intent.payload for rank, intent in intents.items()}
+        return intents
 
-    def announce(self, error: Exception) -> None:
-        """Make every other rank raise too. They stay in step, so all can catch the error and go on."""
-        self._link.leave_word(error)
-        if isinstance(error, RankError) or self._link.failure or not self.exchanges_intents:
+    def report_failure(self, error: Exception) -> None:
+        """Make every other rank raise in its next round. They stay in step, so all can catch the error and go on."""
+        self._link.record_error(error)
+        if isinstance(error, RankError) or self._link.failure or not self._exchanges_intents:
             return
-        if not self.can_announce:
-            return self._link.abandon(error, "failed, which under tensor parallelism ends the engine")
-        if vars(error).get(_ANNOUNCED):
+        if any(needs.has_own_collectives for needs in self._needs.values()):
+            # The others may be waiting in one of those, and would never come to a round.
+            self._link.abort_after(error, "failed, which under tensor parallelism ends the engine")
             return
-        vars(error)[_ANNOUNCED] = True
+        if vars(error).get(_REPORTED):  # on its way out, an error passes several handlers
+            return
+        vars(error)[_REPORTED] = True
         try:
-            self._round(Intent("failed", summarize(error)))
+            self._round(Intent("failed", failure=Failure.of(error)))
         except RankError:
             return  # this rank's own error says more
 
-    def _follow_script(self, entry: int) -> bool:
-        if not any(step.entry == entry for step in self._script):
-            return False
-        while True:
-            step = self._script.popleft()
-            self._issue(step.issues)
-            if step.entry == entry:
-                return True
+    def _end(self) -> None:
+        callbacks, self._at_end = self._at_end, {}
+        if not self._link.failure:
+            for callback in callbacks:
+                callback()
 
-    def _run_out(self) -> None:
-        while self._script:
-            self._issue(self._script.popleft().issues)
+    # Rounds
+
+    def _round(self, mine: Intent, activity: str = "the engine call") -> dict[int, Intent]:
+        """Gives the group's intents if it was served, and else those of the world."""
+        # The others issue all of a schedule before they talk again, so this rank must too.
+        self._finish_schedule()
+        talks = self._exchanges_intents or mine.state == "rendezvous"
+        spans_world = self._group is self._link
+        for_group = mine._replace(
+            traces=list(self._unsent_traces.items()), payload=mine.payload if spans_world else None
+        )
+        self._unsent_traces = {}
+        intents = _exchange(self._group, for_group, activity) if talks else {0: for_group}
+        self._traces.add([trace for intent in intents.values() for trace in intent.traces])
+
+        busy = [intent for intent in intents.values() if intent.state == "busy"]
+        if busy and not any(intent.state == "failed" for intent in intents.values()):
+            self._serve(busy)
+            return intents
+        if talks and not spans_world:
+            intents = _exchange(self._link, mine, activity)
+        for rank, intent in intents.items():
+            if intent.state == "failed" and intent.failure:
+                raise RankError(f"Rank {rank} failed with {intent.failure.summary}")
+        return intents
+
+    def _serve(self, busy: list[Intent]) -> None:
+        """Every rank of the group has the same intents, and so decides the same."""
+        trace = self._traces.get(busy[0].call)
+        gathers = [intent.gathers for intent in busy if intent.gathers is not None]
+        if all(intent.call == busy[0].call and intent.entry in trace for intent in busy):
+            self._schedule = deque(make_schedule(trace, lambda number: self._operation(number).prefetch_depth))
+        elif gathers:
+            self._issue(dict.fromkeys(itertools.chain(*gathers)))
+        else:
+            # Reductions wait until every rank is at one, and the last unit goes first. So a rank that skipped a
+            # block waits for the others, and which gradients are summed together never depends on timing.
+            self._issue([max(intent.entry for intent in busy)])
+
+    def _gathers_for(self, entry: int) -> list[int] | None:
+        """None for a reduction. Without a schedule, the last call of this kind is the guess at what comes next."""
+        number = number_of(entry)
+        operation = self._operations[number]
+        if operation.prefetch_depth is None:
+            return None
+        gathers = [number] if entry >= 0 and operation.is_due() else []
+        if self._key and operation.prefetch_depth and (guess := self._next_gather.get(self._key.kind, {}).get(number)):
+            gathers.append(guess)
+        return gathers
+
+    def _issue(self, numbers: Iterable[int]) -> None:
+        for number in numbers:
+            operation = self._operation(number)
+            self.at_end(operation.finish)
+            try:
+                operation.issue(number == self._wanted)
+            except Exception as error:
+                if self._link.size > 1 and not self._link.failure:  # the others have started it, and cannot go back
+                    self._link.abort_after(error, f"could not start {operation.activity}")
+                raise
 
     def _operation(self, number: int) -> Operation:
         if operation := self._operations.get(number):
             return operation
         raise ZerofitError("Another rank uses an engine that this rank has dropped. Destroy it on all ranks.")
 
-    def _issue(self, numbers: Any) -> None:
-        for number in numbers:
-            operation = self._operation(number)
-            self.at_end(operation.settle)
-            try:
-                operation.issue(number == self._wanted)
-            except Exception as error:
-                if self._link.size > 1 and not self._link.failure:  # the others have started it, and cannot go back
-                    self._link.abandon(error, f"could not start {operation.activity}")
-                raise
+    # Schedules
 
-    def _gathers_for(self, entry: int) -> list[int] | None:
-        """None for a reduction. Without a script, the last call of this kind is the guess at what comes next."""
-        number = max(entry, ~entry)
-        operation = self._operations[number]
-        if operation.lead is None:
-            return None
-        guess = self._successors.get(self._key.kind, {}).get(number) if self._key and operation.lead else None
-        return ([number] if entry >= 0 and operation.is_due() else []) + ([guess] if guess else [])
+    def _follow_schedule(self, entry: int) -> bool:
+        """Issue all up to the entry's slot. False if the schedule has no such slot left."""
+        if not any(slot.entry == entry for slot in self._schedule):
+            return False
+        while True:
+            slot = self._schedule.popleft()
+            self._issue(slot.issues)
+            if slot.entry == entry:
+                return True
 
-    def _remember(self) -> None:
-        if self._key and self._entries:
-            self._lessons[str(self._key)] = self._entries
-            numbers = [max(entry, ~entry) for entry in self._entries]
-            gathers = [number for number in numbers if self._operations[number].lead is not None]
-            self._successors[self._key.kind] = dict(itertools.pairwise(gathers))
+    def _finish_schedule(self) -> None:
+        while self._schedule:
+            self._issue(self._schedule.popleft().issues)
 
-    def _round(self, mine: Intent, activity: str = "the engine call") -> dict[int, Intent]:
-        self._run_out()
-        message, self._lessons = [mine, list(self._lessons.items())], {}
-        talks = self.exchanges_intents or mine.state == "meeting"
-        replies: dict[int, Any] = exchange.all_gather(self._link, message, activity) if talks else {0: message}
-        self._scripts.learn([lesson for _, lessons in replies.values() for lesson in lessons])
-        intents = {rank: Intent(*fields) for rank, (fields, _) in replies.items()}
-        for rank, intent in intents.items():
-            if intent.state == "failed":
-                raise RankError(f"Rank {rank} failed with {intent.subject}")
-        if busy := [intent for intent in intents.values() if intent.state == "busy"]:
-            self._serve(busy)
-        return intents
+    def _keep_trace(self) -> None:
+        if self._key and self._trace:
+            self._unsent_traces[str(self._key)] = self._trace
+            numbers = map(number_of, self._trace)
+            gathers = [number for number in numbers if self._operations[number].prefetch_depth is not None]
+            self._next_gather[self._key.kind] = dict(itertools.pairwise(gathers))
 
-    def _serve(self, busy: list[Intent]) -> None:
-        known = self._scripts.entries(busy[0].key)
-        if all(intent.key == busy[0].key and intent.subject in known for intent in busy):
-            self._script = deque(write_script(known, lambda number: self._operation(number).lead))
-        elif gathers := [intent.gathers for intent in busy if intent.gathers is not None]:
-            self._issue(dict.fromkeys(number for numbers in gathers for number in numbers))
-        else:
-            # Reductions wait until every rank is at one, and the last unit goes first. So a rank that skipped a
-            # block waits for the others, and which gradients are summed together never depends on timing.
-            self._issue([max(intent.subject for intent in busy)])
 
-    def _settle(self) -> None:
-        callbacks, self._at_end = self._at_end, {}
-        if not self._link.failure:
-            for callback in callbacks:
-                callback()
+def _exchange(link: Link | GroupLink, mine: Intent, activity: str) -> dict[int, Intent]:
+    return {rank: Intent.from_json(fields) for rank, fields in exchange.all_gather(link, mine, activity).items()}

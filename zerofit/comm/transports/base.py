@@ -1,10 +1,11 @@
-"""Moving flat tensors between ranks. A `whole` tensor is one equal shard for each rank, side by side.
+"""Moving flat tensors between ranks. A `full` tensor is one equal shard for each rank, side by side.
 
 All ranks must start the same operations in the same order. Until the returned function has been called, the
 operation owns the tensors that it was given. On a GPU that call orders streams and does not block the host.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -12,19 +13,21 @@ import torch.distributed as dist
 from torch import Tensor
 
 from zerofit import torch_internals
-from zerofit.comm.link import GroupLink, Link, Pending
+from zerofit.comm.link import GroupLink, Link
 from zerofit.device import allocate
 
 Wait = Callable[[], None]
 Deliver = Callable[[Sequence[Tensor]], None]
 """Takes tensors that add up to this rank's shard of a sum. The first is its own part of the input."""
 
-_TAG = 1
-
 
 def _as_bytes(tensor: Tensor) -> Tensor:
     # Every backend can move bytes; none can move every dtype.
     return tensor.view(torch.uint8)
+
+
+def _as_real(tensor: Tensor) -> Tensor:
+    return torch.view_as_real(tensor).flatten() if tensor.is_complex() else tensor
 
 
 class Transport:
@@ -37,25 +40,34 @@ class Transport:
         """Without groups of its own it uses the link's."""
         self.link, self._gathers, self._reductions = link, gathers, reductions
 
+    @property
+    def process_group(self) -> Any:
+        """For collectives that torch makes itself, as DTensor does."""
+        return self._gathers or self.link.group
+
+    def writing_weights(self) -> AbstractContextManager[None]:
+        """Around code in which each rank writes its shard of the weights. Enter it on every rank.
+
+        Here no rank can see another's memory, so there is nothing to wait for.
+        """
+        return nullcontext()
+
     def allocate(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         """A long-lived buffer that will be sent from."""
         return allocate(size, dtype, device)
 
-    def all_gather(self, whole: Tensor, shard: Tensor, activity: str) -> Wait:
-        """Fill `whole` with each rank's shard. `shard` may be this rank's own part of `whole`."""
+    def all_gather(self, full: Tensor, shard: Tensor, activity: str) -> Wait:
+        """Fill `full` with each rank's shard. `shard` may be this rank's own part of `full`."""
         with self.link.blaming(None, activity):
-            work = torch_internals.all_gather_flat(
-                _as_bytes(whole), _as_bytes(shard), self._gathers or self.link.group, True
-            )
+            work = torch_internals.all_gather_flat(_as_bytes(full), _as_bytes(shard), self.process_group, True)
         return lambda: self._wait(work, activity)
 
-    def reduce_scatter(self, whole: Tensor, inbox: Tensor | None, deliver: Deliver, activity: str) -> Wait:
+    def reduce_scatter(self, full: Tensor, inbox: Tensor | None, deliver: Deliver, activity: str) -> Wait:
         """`deliver` runs by the end of the wait. `inbox` has room for a shard from each peer, if `needs_inbox`."""
-        mine = whole.chunk(self.link.size)[self.link.rank]
-        total, addend = (torch.view_as_real(part).flatten() if part.is_complex() else part for part in (mine, whole))
+        mine = full.chunk(self.link.size)[self.link.rank]
         with self.link.blaming(None, activity):
             work = torch_internals.reduce_scatter_flat(
-                total, addend, group=self._reductions or self.link.group, async_op=True
+                _as_real(mine), _as_real(full), group=self._reductions or self.link.group, async_op=True
             )
 
         def finish() -> None:
@@ -80,7 +92,7 @@ class Transport:
         if self.link.size == 1 or not tensor.numel():
             return
         with self.link.blaming(None, activity):
-            dist.broadcast(_as_bytes(tensor.view(-1)), group=self._gathers or self.link.group, group_src=source)
+            dist.broadcast(_as_bytes(tensor.view(-1)), group=self.process_group, group_src=source)
 
     def all_to_all(self, outgoing: Sequence[Tensor], sizes: Sequence[int], activity: str) -> Sequence[Tensor]:
         """Send one flat tensor to each rank, and receive one of the given length from each."""
@@ -88,47 +100,14 @@ class Transport:
             return outgoing
         sent = torch.cat(list(outgoing))
         received, width = sent.new_empty(sum(sizes)), sent.element_size()
-        splits = [size * width for size in sizes], [part.numel() * width for part in outgoing]
+        received_bytes = [size * width for size in sizes]
+        sent_bytes = [part.numel() * width for part in outgoing]
         with self.link.blaming(None, activity):
             dist.all_to_all_single(
-                _as_bytes(received), _as_bytes(sent), *splits, group=self._gathers or self.link.group
+                _as_bytes(received), _as_bytes(sent), received_bytes, sent_bytes, group=self.process_group
             )
         return received.split(list(sizes))
 
     def _wait(self, work: Any, activity: str) -> None:
         with self.link.blaming(None, activity):
             work.wait()
-
-
-class PairwiseTransport(Transport):
-    """For gloo, whose own reduce-scatter all-reduces a full-size copy: each pair of ranks swaps shards directly."""
-
-    needs_inbox = True
-
-    def all_gather(self, whole: Tensor, shard: Tensor, activity: str) -> Wait:
-        link, parts = self.link, whole.chunk(self.link.size)
-        sends, receives = ([(peer, shard) for peer in link.peers()], [(peer, parts[peer]) for peer in link.peers()])
-        pending = link.post(sends, receives, _TAG, activity)
-        if parts[link.rank].data_ptr() != shard.data_ptr():
-            parts[link.rank].copy_(shard)
-        return lambda: link.wait(pending, activity)
-
-    def reduce_scatter(self, whole: Tensor, inbox: Tensor | None, deliver: Deliver, activity: str) -> Wait:
-        link, parts = self.link, whole.chunk(self.link.size)
-        peers = link.peers()
-        received = inbox.chunk(len(peers)) if peers and inbox is not None else ()
-        sends = [(peer, parts[peer]) for peer in peers]
-        pending: Pending = link.post(sends, list(zip(peers, received, strict=True)), _TAG, activity)
-
-        def finish() -> None:
-            link.wait(pending, activity)
-            deliver([parts[link.rank], *received])
-
-        return finish
-
-    def swap_parts(self, received: Tensor, sent: Tensor, activity: str) -> Wait:
-        link, incoming, outgoing = self.link, received.chunk(self.link.size), sent.chunk(self.link.size)
-        sends, receives = ([(peer, parts[peer]) for peer in link.peers()] for parts in (outgoing, incoming))
-        pending = link.post(sends, receives, _TAG, activity)
-        incoming[link.rank].copy_(outgoing[link.rank])
-        return lambda: link.wait(pending, activity)

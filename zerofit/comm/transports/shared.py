@@ -8,7 +8,8 @@ from torch import Tensor
 
 from zerofit.comm.link import Link
 from zerofit.comm.ordering import exchange
-from zerofit.comm.transports.base import Deliver, PairwiseTransport, Wait
+from zerofit.comm.transports.base import Deliver, Wait
+from zerofit.comm.transports.pairwise import PairwiseTransport
 from zerofit.comm.transports.shared_memory import Mapping, map_together, whole_pages
 from zerofit.comm.world import World
 
@@ -38,8 +39,10 @@ class SharedTransport(PairwiseTransport):
         region_bytes = sum(map(whole_pages, buffers))
         # Two files, because a model's weights outlive its engine.
         for_weights = map_together(world, sum(map(whole_pages, weights)))
-        for_buffers = for_weights and map_together(world, whole_pages(8 * world.size) + world.size * region_bytes)
-        return cls(world.link, for_weights, for_buffers, region_bytes) if for_weights and for_buffers else None
+        if not for_weights:
+            return None
+        for_buffers = map_together(world, whole_pages(8 * world.size) + world.size * region_bytes)
+        return cls(world.link, for_weights, for_buffers, region_bytes) if for_buffers else None
 
     def allocate(self, size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         offset = self._next_buffer
@@ -53,34 +56,47 @@ class SharedTransport(PairwiseTransport):
         self._next_weights += whole_pages(size * dtype.itemsize)
         return self.weights.shared(offset, size, dtype), self.weights.private(offset, size, dtype)
 
-    def fence(self, activity: str) -> None:
+    @contextmanager
+    def writing_weights(self) -> Iterator[None]:
+        """A rank's weights are the other ranks' shards themselves. So none may write until all have stopped reading,
+        and none may read again until all have written."""
+        self._fence("writing the weights")
+        yield
+        self._fence("publishing the weights")
+
+    def _fence(self, activity: str) -> None:
         exchange.all_gather(self.link, None, activity)
 
     @contextmanager
     def _reading(self, mine: Tensor, activity: str) -> Iterator[list[Tensor] | None]:
-        """Every rank's `mine`, by rank, which none changes until all have left."""
+        """Every rank's `mine`, by rank, which none changes until all have left. None if one is not in `buffers`."""
         offset = mine.data_ptr() - self._offsets.data_ptr()
         self._offsets[self.link.rank] = offset if offset in self._region else _ELSEWHERE
-        self.fence(activity)
+        self._fence(activity)
         offsets = self._offsets.tolist()
-        yield None if _ELSEWHERE in offsets else [self._buffers.shared(at, mine.numel(), mine.dtype) for at in offsets]
-        self.fence(activity)
+        if _ELSEWHERE in offsets:
+            yield None
+        else:
+            yield [self._buffers.shared(offset, mine.numel(), mine.dtype) for offset in offsets]
+        self._fence(activity)
 
-    def all_gather(self, whole: Tensor, shard: Tensor, activity: str) -> Wait:
+    def all_gather(self, full: Tensor, shard: Tensor, activity: str) -> Wait:
         with self._reading(shard, activity) as shards:
-            for part, theirs in zip(whole.chunk(self.link.size), shards or (), strict=False):
-                if part.data_ptr() != theirs.data_ptr():
-                    part.copy_(theirs)
-        return _over if shards else super().all_gather(whole, shard, activity)
-
-    def reduce_scatter(self, whole: Tensor, inbox: Tensor | None, deliver: Deliver, activity: str) -> Wait:
-        link = self.link
-        with self._reading(whole, activity) as wholes:
-            if wholes:
-                deliver([wholes[rank].chunk(link.size)[link.rank] for rank in (link.rank, *link.peers())])
+            if shards:
+                for part, theirs in zip(full.chunk(self.link.size), shards, strict=True):
+                    if part.data_ptr() != theirs.data_ptr():
+                        part.copy_(theirs)
                 return _over
-        inbox = whole.new_empty(whole.numel() // link.size * (link.size - 1))
-        return super().reduce_scatter(whole, inbox, deliver, activity)
+        return super().all_gather(full, shard, activity)
+
+    def reduce_scatter(self, full: Tensor, inbox: Tensor | None, deliver: Deliver, activity: str) -> Wait:
+        link = self.link
+        with self._reading(full, activity) as fulls:
+            if fulls:
+                deliver([fulls[rank].chunk(link.size)[link.rank] for rank in (link.rank, *link.peers())])
+                return _over
+        inbox = full.new_empty(full.numel() // link.size * (link.size - 1))
+        return super().reduce_scatter(full, inbox, deliver, activity)
 
 
 def _over() -> None:

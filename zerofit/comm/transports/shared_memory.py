@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zerofit.comm.world import World
+from zerofit.comm.world import START_UP, World
 
 PAGE = mmap.PAGESIZE
 # Bits of a /proc/self/pagemap entry.
@@ -65,10 +65,13 @@ def _kernel_behaves() -> bool:
     with _new_file(PAGE) as descriptor:
         mapping = Mapping(descriptor, PAGE)
     shared, private = mapping.shared(0, 1, torch.uint8), mapping.private(0, 1, torch.uint8)
-    seen = [private.item(), shared.fill_(1).item() and private.item(), mapping.was_written(private)]
-    seen += [mapping.was_written(private.fill_(2)), shared.item()]
+    starts_empty = private.item() == 0
+    shared.fill_(1)
+    sees_shared_writes = private.item() == 1 and not mapping.was_written(private)
+    private.fill_(2)
+    keeps_own_writes = mapping.was_written(private) and shared.item() == 1
     mapping.discard_writes(private)
-    return [*seen, private.item()] == [0, 1, False, True, 1, 1]
+    return starts_empty and sees_shared_writes and keeps_own_writes and private.item() == 1
 
 
 def _host_identity() -> list[object] | None:
@@ -82,12 +85,8 @@ def _host_identity() -> list[object] | None:
 
 def map_together(world: World, size: int) -> Mapping | None:
     """Call it on every rank. All get the same new memory, or all get None."""
-
-    def meet(payload: object) -> list[object]:
-        return list(world.sequencer.meet("zerofit.initialize()", payload).values())
-
     identity = _host_identity()
-    if len(meet(identity)) > 1 or identity is None:
+    if len(world.control.all_gather(START_UP, identity)) > 1 or identity is None:
         return None
     size, mapping = max(size, PAGE), None
     with contextlib.ExitStack() as exits:
@@ -95,7 +94,9 @@ def map_together(world: World, size: int) -> Mapping | None:
         if world.rank == 0:
             with contextlib.suppress(OSError):
                 path = f"/proc/{os.getpid()}/fd/{exits.enter_context(_new_file(size))}"
-        if isinstance(first := meet(path)[0], str):
-            with contextlib.suppress(OSError), Path(first).open("r+b") as file:
+        if path := world.control.all_gather(START_UP, path)[0]:
+            with contextlib.suppress(OSError), Path(path).open("r+b") as file:
                 mapping = Mapping(file.fileno(), size)
-        return mapping if all(meet(mapping is not None)) else None
+        # Rank 0 keeps the file open until all have answered.
+        all_mapped = all(world.control.all_gather(START_UP, mapping is not None).values())
+        return mapping if all_mapped else None

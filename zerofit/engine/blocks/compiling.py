@@ -4,11 +4,11 @@ and blocks of one class share one compilation."""
 import functools
 
 import torch
+from torch import nn
 
 from zerofit.config.compiling import CompileConfig
 from zerofit.errors import ConfigError
-from zerofit.zero.hooks import WrappedMethod
-from zerofit.zero.model import ShardedModel
+from zerofit.zero.hooks import Handle, WrappedMethod
 
 
 def check_backend(section: CompileConfig, source: str) -> None:
@@ -16,7 +16,6 @@ def check_backend(section: CompileConfig, source: str) -> None:
         raise ConfigError(f'{source}: compile.backend is "{section.backend}". Use one of {", ".join(known)}.')
 
 
-def compile_blocks(model: ShardedModel, section: CompileConfig) -> None:
+def compile_block(block: nn.Module, section: CompileConfig) -> Handle:
     compiler = functools.partial(torch.compile, backend=section.backend, mode=section.mode, dynamic=section.dynamic)
-    root, *blocks = model.units
-    model.handles += [WrappedMethod(unit.module, "forward", compiler) for unit in blocks or [root]]
+    return WrappedMethod(block, "forward", compiler)

@@ -13,8 +13,8 @@ from zerofit.device import Device, Tier
 from zerofit.engine.build.sizing import Sizing
 from zerofit.errors import size_text
 from zerofit.launcher.memory import free_host_bytes
-from zerofit.zero.init.zero_init import LooseShards
 from zerofit.zero.plan.memory_plan import Bytes
+from zerofit.zero.registry import Registry
 
 
 def free_disk_bytes(folder: Path | None) -> int | None:
@@ -36,7 +36,7 @@ class Capacity:
         for tier, capacity in {"device": self.device, "host": self.host, "disk": self.disk}.items():
             kinds: Counter[str] = Counter()
             for (kind, its_tier), count in need.items():
-                kinds[kind] += count * (self._where(its_tier) == tier)
+                kinds[kind] += count if self._where(its_tier) == tier else 0
             if capacity is not None and kinds.total() > capacity:
                 listed = ", ".join(f"{kind} {size_text(count)}" for kind, count in kinds.items() if count)
                 return f"needs {size_text(kinds.total())} on the {tier} ({listed}), but has {size_text(capacity)}"
@@ -51,7 +51,8 @@ def capacity_of(sizing: Sizing, config: Config, world: World, device: Device, ne
     # What the model and the optimizer hold already is freed as it is sharded.
     state = (value for optimizer in reaches for entry in optimizer.state.values() for value in entry.values())
     held = [*model.parameters(), *(parameter.grad for parameter in model.parameters()), *state]
-    dense = [LooseShards.of(world).held_of(each) for each in held if isinstance(each, Tensor) and not each.is_sparse]
+    init_shards = Registry.of(world).init_shards
+    dense = [init_shards.held_of(each) for each in held if isinstance(each, Tensor) and not each.is_sparse]
     own = {kind: sum(tensor.nbytes for tensor in dense if tensor.device.type == kind) for kind in ("cpu", "cuda")}
     on_device, on_disk = device.free_bytes(), free_disk_bytes(config.zero_optimization.swap_folder)
     return Capacity(

@@ -9,20 +9,21 @@ from torch import nn
 from torch.optim import Optimizer
 
 from zerofit import torch_internals
-from zerofit.comm.world import World
+from zerofit.comm.world import START_UP, World
 from zerofit.config import Config
 from zerofit.errors import RankError, ZerofitError
-from zerofit.zero.guard import Loose, Released
+from zerofit.zero.guard import ShardedByEngine, ShardedByInit
 from zerofit.zero.hooks import takes_hooks
+from zerofit.zero.registry import Registry
 
 _OF_EACH_HOST = ("nvme_path", "checkpoint.dir", "output_path", "job_name", "trace_path")
 
 
-def check_model(model: nn.Module, world: World) -> None:
+def check_model(model: nn.Module, registry: Registry) -> None:
     if not isinstance(model, nn.Module):
         raise ZerofitError(f"zerofit.initialize needs a torch.nn.Module, but got a {type(model).__name__}.")
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if isinstance(tensor, Released) or any(tensor in other.places for other in world.models.values()):
+        if isinstance(tensor, ShardedByEngine) or registry.model_with(tensor):
             raise ZerofitError(
                 f"{name} belongs to another engine. Destroy that one first (at stage 3, build a new model from its "
                 "full_state_dict()), or put both models in one nn.ModuleDict under one engine."
@@ -43,14 +44,15 @@ def _check_no_shared_memory(model: nn.Module) -> None:
     dense = [
         (name, p)
         for name, p in model.named_parameters()
-        if torch_internals.is_plain(p) and p.numel() and not p.is_meta and not isinstance(p, Loose)
+        if torch_internals.is_plain(p) and p.numel() and not p.is_meta and not isinstance(p, ShardedByInit)
     ]
-    spans = sorted((str(p.device), p.data_ptr(), p.nbytes, p.requires_grad, name) for name, p in dense)
-    for (device, start, size, trains, name), (device2, start2, _, trains2, name2) in itertools.pairwise(spans):
-        overlap = start2 == start or (start2 < start + size and model.get_parameter(name).is_contiguous())
-        if device == device2 and overlap and (trains or trains2):
+    dense.sort(key=lambda named: (str(named[1].device), named[1].data_ptr(), named[1].nbytes, named[0]))
+    for (name, first), (other, second) in itertools.pairwise(dense):
+        gap = second.data_ptr() - first.data_ptr()
+        overlaps = gap == 0 or (gap < first.nbytes and first.is_contiguous())
+        if first.device == second.device and overlaps and (first.requires_grad or second.requires_grad):
             raise ZerofitError(
-                f"{name} and {name2} are two parameters in the same memory, which sharding would part. To tie "
+                f"{name} and {other} are two parameters in the same memory, which sharding would part. To tie "
                 "them, assign the parameter itself (`a.weight = b.weight`); to part them, clone one."
             )
 
@@ -73,9 +75,9 @@ def _describe(model: nn.Module, config: Config, optimizer: Optimizer | None) -> 
 def check_ranks_agree(world: World, model: nn.Module, config: Config, optimizer: Optimizer | None) -> None:
     facts = _describe(model, config, optimizer)
     digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-    if len(world.sequencer.meet("zerofit.initialize()", digest)) == 1:
+    if len(world.control.all_gather(START_UP, digest)) == 1:
         return
-    versions: dict[int, Any] = world.sequencer.meet("zerofit.initialize()", facts)
+    versions: dict[int, Any] = world.control.all_gather(START_UP, facts)
     (_, first), (rank, other), *_ = versions.items()
     subject = next((key for key in first | other if first.get(key) != other.get(key)), "the order of the buffers")
     raise RankError(

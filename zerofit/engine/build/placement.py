@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterator
 
-from zerofit.comm.world import World
+from zerofit.comm.world import START_UP, World
 from zerofit.config import Config
 from zerofit.config.offload import OffloadConfig
 from zerofit.config.zero import ZeroConfig, lowest_stage
@@ -13,10 +13,9 @@ from zerofit.engine.build.sizing import Sizing
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.ops.file_io import CompiledQueue, FileQueue, PythonQueue
 from zerofit.ops.toolchain import OpUnavailable
-from zerofit.optim.kinds import state_bytes, steps_in_parts
+from zerofit.optim.kinds import Reach, Reaches, state_bytes, steps_in_parts
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.plan.policy import Policy
-from zerofit.zero.step.updater import Reaches
 from zerofit.zero.storage.stores import Tiers
 from zerofit.zero.storage.swap import SwapFile
 
@@ -28,6 +27,19 @@ def check_optimizers(policy: Policy, reaches: Reaches, source: str) -> None:
                 f"{source}: state on disk is updated a part at a time, and {type(optimizer).__name__} may need to "
                 'see each step whole. Set offload_optimizer.device to "cpu", or use an optimizer from torch.optim.'
             )
+
+
+def check_groups(plan: Plan, reaches: Reaches, source: str) -> None:
+    """Two features need all units to be sharded over the usual group."""
+    if len(plan.shard_groups) == 1:
+        return
+    problem = "cannot be used while units are sharded over different groups of ranks"
+    if plan.policy.quantises_gradients:
+        raise ConfigError(f"{source}: zero_quantized_gradients {problem}. Turn it off.")
+    for optimizer, reach in reaches.items():
+        if reach is Reach.MODEL:
+            name = type(optimizer).__name__
+            raise ConfigError(f"{source}: {name} may couple its tensors, so it {problem}. Use another optimizer.")
 
 
 def _more_frugal(zero: ZeroConfig) -> Iterator[tuple[str, ZeroConfig]]:
@@ -52,11 +64,11 @@ def with_lowest_stage(config: Config, sizing: Sizing, capacity: Capacity, world:
     staged = [_with(config, zero.model_copy(update={"stage": stage, "unfilled": unfilled})) for stage in range(4)]
     stages = range(lowest_stage(zero.optimizer_offload.device, zero.offload_param.device), 3)
     fitting = (stage for stage in stages if not capacity.shortage(sizing.bytes_of(sizing.replan(plan, staged[stage]))))
-    return staged[max(world.sequencer.meet("zerofit.initialize()", next(fitting, 3)).values())]
+    return staged[max(world.control.all_gather(START_UP, next(fitting, 3)).values())]
 
 
 def check_fit(plan: Plan, config: Config, sizing: Sizing, capacity: Capacity, world: World) -> None:
-    with world.failing_together():
+    with world.refusing_on_all_ranks():
         if problem := capacity.shortage(sizing.bytes_of(plan)):
             fitting = (
                 f"This would fit, under zero_optimization: {text}."

@@ -1,15 +1,19 @@
 """Puts a tensor-parallel plan to work on a model that has been sharded with its splits."""
 
+import torch
+from torch import nn
+
+from zerofit.comm.mesh import Mesh
 from zerofit.config import Config
+from zerofit.engine.blocks.changes import ModuleChanges
 from zerofit.engine.engine import Engine
 from zerofit.errors import ConfigError
-from zerofit.optim.kinds import Reach
+from zerofit.optim.kinds import Reach, Reaches
 from zerofit.parallel import checks
 from zerofit.parallel.group import TensorGroup
 from zerofit.parallel.layers import SplitLayers
 from zerofit.parallel.plan import TensorPlan
-from zerofit.zero.model import ShardedModel
-from zerofit.zero.step.updater import Reaches
+from zerofit.zero.state.sharded_state import ShardedState
 
 
 def check_optimizers(plan: TensorPlan, reaches: Reaches, config: Config) -> None:
@@ -21,20 +25,17 @@ def check_optimizers(plan: TensorPlan, reaches: Reaches, config: Config) -> None
             )
 
 
-def split_layers(model: ShardedModel, plan: TensorPlan) -> None:
-    module, device = model.module, model.world.device
-    # A rank that fails cannot tell its group, which may be waiting in a collective outside the sequencer.
-    model.world.sequencer.can_announce = False
-    model.handles.append(SplitLayers(module, plan, TensorGroup(model.mesh, device)))
-    model.handles.append(module.register_forward_pre_hook(checks.SameInputs(model.mesh, device), with_kwargs=True))
+def split_layers(module: nn.Module, plan: TensorPlan, mesh: Mesh, device: torch.device, changes: ModuleChanges) -> None:
+    changes.add(SplitLayers(module, plan, TensorGroup(mesh, device)))
+    changes.add(module.register_forward_pre_hook(checks.SameInputs(mesh, device), with_kwargs=True))
     for name in plan.styles:  # for good: the parameters stay parts when the engine is gone
         if any(parameter in plan.splits for parameter in module.get_submodule(name).parameters()):
             module.get_submodule(name).register_state_dict_pre_hook(checks.refuse_state_dict)
 
 
-def check_first_update(engine: Engine, model: ShardedModel) -> None:
+def check_first_update(engine: Engine, state: ShardedState) -> None:
     def check(_engine: Engine) -> None:
-        checks.check_whole_gradients(model)
+        checks.check_replicated_gradients(state)
         if engine.global_steps > engine.skipped_steps:  # the gradients of a step that fp16 skips show nothing
             remove()
 

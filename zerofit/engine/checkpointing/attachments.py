@@ -1,58 +1,63 @@
-"""Gives each companion and each named state its part of the last checkpoint, whichever of the two came first."""
+"""Gives each per-parameter state and each named state its part of the last checkpoint, whichever came first."""
 
 import logging
-from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 
-from zerofit.checkpoint.io.failures import Together
+from zerofit.checkpoint.io.failures import checkpoint_error
 from zerofit.checkpoint.state.attachments import SavedAttachments, Stateful
 from zerofit.errors import ZerofitError, some_of
-from zerofit.zero.model import ShardedModel
-from zerofit.zero.state.local_shards import BUILT_IN, Companion
+from zerofit.zero.state.sharded_state import BUILT_IN_KINDS, ShardedState
 
 _log = logging.getLogger("zerofit")
 
 
 class Attachments:
-    def __init__(self, model: ShardedModel) -> None:
-        self._model = model
+    def __init__(self, state: ShardedState) -> None:
+        self._state = state
         self.states: dict[str, Stateful] = {}
         self._saved: SavedAttachments | None = None
 
-    def _together(self, name: str, action: Callable[[], None]) -> None:
-        failure = f"{name} was not restored from the checkpoint."
-        Together(lambda message: self._model.meet(f"attaching {name}", message), failure).run(action)
+    def _restoring(self, name: str) -> AbstractContextManager[None]:
+        wording = checkpoint_error(f"{name} was not restored from the checkpoint.")
+        return self._state.control.raising_on_all_ranks(f"attaching {name}", wording)
 
-    def add_companion(self, kind: str, dtype: torch.dtype | None, fill: float | None) -> None:
-        model, saved = self._model, self._saved
-        if kind in BUILT_IN or not kind.isidentifier():
+    def add_per_parameter(self, kind: str, dtype: torch.dtype | None, fill: float | None) -> None:
+        if kind in BUILT_IN_KINDS or not kind.isidentifier():
             raise ZerofitError(f"A companion cannot be named {kind!r}. Use letters, digits and underscores.")
-        if kind in model.companions:
+        if kind in self._state.per_parameter:
             return
-        model.meet_and_keep_writes(f"attaching {kind}")
-        model.fence()
-        model.companions[kind] = companion = Companion.of(model, dtype, fill)
-        self._together(kind, lambda: saved.load_companion(kind) if saved else companion.reset())
+        self._state.flush_weights(f"attaching {kind}")
+        added = self._state.add_per_parameter(kind, dtype, fill)
+        with self._restoring(kind):
+            if self._saved:
+                self._saved.load_per_parameter(kind)
+            else:
+                added.reset()
 
     def add_state(self, name: str, stateful: Stateful) -> None:
-        saved, is_new = self._saved, name not in self.states
+        is_new = name not in self.states
         self.states[name] = stateful
-        if saved and is_new:
-            self._together(name, lambda: saved.load_state(name, stateful))
+        if self._saved and is_new:
+            with self._restoring(name):
+                self._saved.load_state(name, stateful)
 
     def restore(self, saved: SavedAttachments) -> None:
         self._saved = saved
-        for kind in self._model.companions:
-            self._together(kind, lambda: saved.load_companion(kind))  # noqa: B023
+        for kind in self._state.per_parameter:
+            with self._restoring(kind):
+                saved.load_per_parameter(kind)
         for name, stateful in self.states.items():
-            self._together(name, lambda: saved.load_state(name, stateful))  # noqa: B023
+            with self._restoring(name):
+                saved.load_state(name, stateful)
 
     def after_update(self) -> None:
         """From here on the checkpoint's parts no longer belong to the weights."""
         saved, self._saved = self._saved, None
-        unclaimed = (saved.kinds - set(self._model.companions)) | (saved.states - set(self.states)) if saved else ()
-        if unclaimed and not self._model.world.rank:
+        if not saved or self._state.rank:
+            return
+        if unclaimed := (saved.kinds - set(self._state.per_parameter)) | (saved.states - set(self.states)):
             _log.warning(
                 "zerofit: the checkpoint also holds %s, which this run goes on without. To keep that, attach the same "
                 "methods and callbacks before the first step.",

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from zerofit.checkpoint.format import folders
-from zerofit.checkpoint.io.failures import Together
+from zerofit.checkpoint.io.failures import checkpoint_error
+from zerofit.comm.ordering.control import Control
+from zerofit.comm.world import START_UP
 from zerofit.config.checkpoint import CheckpointConfig
 from zerofit.engine.checkpointing.checkpoints import Checkpoints
 from zerofit.errors import CheckpointError
-from zerofit.zero.model import ShardedModel
 
 _log = logging.getLogger("zerofit")
 
@@ -39,16 +40,17 @@ def outlive_sigterm(initialize: Callable[[int], None] | None, worker: int) -> No
 class Autosave:
     _owner_of_signals: ClassVar["Autosave | None"] = None
 
-    def __init__(self, model: ShardedModel, section: CheckpointConfig, checkpoints: Checkpoints) -> None:
+    def __init__(self, control: Control, rank: int, section: CheckpointConfig, checkpoints: Checkpoints) -> None:
         assert section.dir
-        self._model, self._every, self._checkpoints = model, section.every_steps, checkpoints
+        self._control, self._rank = control, rank
+        self._every, self._checkpoints = section.every_steps, checkpoints
         self._directory = Path(section.dir).expanduser().absolute()
         self._received: set[int] = set()
         self._earlier_handlers: dict[int, Any] = {}
         self._pid: int | None = os.getpid()
         is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        meet = Together(lambda message: model.meet("zerofit.initialize()", message), "checkpoint.dir cannot be used.")
-        meet.run(lambda: self._check(section.auto_resume, is_restart))
+        with control.raising_on_all_ranks(START_UP, checkpoint_error("checkpoint.dir cannot be used.")):
+            self._check(section.auto_resume, is_restart)
         if section.auto_resume or is_restart:
             checkpoints.resume(self._directory)
         Autosave._owner_of_signals = self
@@ -85,13 +87,14 @@ class Autosave:
             self._pass_on(number)
 
     def after_step(self, global_steps: int) -> None:
-        replies = self._model.meet("engine.step()", sorted(self._received))
+        # A signal may have reached only some ranks, and all must save at the same step.
+        replies = self._control.all_gather("engine.step()", sorted(self._received))
         received = sorted({number for numbers in replies.values() for number in numbers})
         if received or (self._every and not global_steps % self._every):
             self._checkpoints.save(self._directory, background=False if received else None)
         self._received -= set(received)
         for number in received:
-            if not self._model.world.rank:
+            if not self._rank:
                 _log.warning("zerofit: saved step %s on %s.", global_steps, signal.Signals(number).name)
             self._pass_on(number)
 

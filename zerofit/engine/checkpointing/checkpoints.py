@@ -13,12 +13,15 @@ from zerofit.checkpoint.loading import Load, LoadOptions, agree_on_folders
 from zerofit.checkpoint.saving import Save, SaveOptions
 from zerofit.checkpoint.state import random_state
 from zerofit.checkpoint.state.hyperparameters import Hyperparameters
+from zerofit.comm.link import Link
 from zerofit.config.checkpoint import CheckpointConfig
+from zerofit.config.mesh import TENSOR_AXES
 from zerofit.engine.checkpointing.attachments import Attachments
 from zerofit.engine.progress import Progress
 from zerofit.errors import CheckpointError
+from zerofit.integrations.hugging_face.export import describe
 from zerofit.phases import Phases
-from zerofit.zero.model import ShardedModel
+from zerofit.zero.state.sharded_state import ShardedState
 
 PathLike = str | os.PathLike[str]
 
@@ -27,12 +30,18 @@ _log = logging.getLogger("zerofit")
 
 class Checkpoints:
     def __init__(
-        self, model: ShardedModel, section: CheckpointConfig, progress: Progress, scheduler: Any, phases: Phases
+        self,
+        state: ShardedState,
+        link: Link,
+        section: CheckpointConfig,
+        progress: Progress,
+        scheduler: Any,
+        phases: Phases,
     ) -> None:
-        self._model, self._section, self._progress, self._phases = model, section, progress, phases
-        self._hyperparameters = Hyperparameters(model.updater.optimizer if model.updater else None, scheduler)
-        self.background = Background(model.world)
-        self.attachments = Attachments(model)
+        self._state, self._section, self._progress, self._phases = state, section, progress, phases
+        self._hyperparameters = Hyperparameters(state.optimizer.optimizer if state.optimizer else None, scheduler)
+        self.background = Background(link)
+        self.attachments = Attachments(state)
         self._resumed: tuple[Path, int] | None = None
 
     def save(
@@ -46,7 +55,7 @@ class Checkpoints:
         keep_last: int | None = None,
         background: bool | None = None,
     ) -> None:
-        section, world = self._section, self._model.world
+        section, state = self._section, self._state
         if keep_last is not None and (not isinstance(keep_last, int) or keep_last < 1):
             raise CheckpointError(f"keep_last is {keep_last!r}. Pass 1 or more, or None for the config's.")
         options = SaveOptions(
@@ -60,35 +69,36 @@ class Checkpoints:
         self.background.wait()
         record: dict[str, Any] = {
             "engine": self._progress.state_dict(),
-            "random": random_state.capture(world.device, world.rank),
-        }
-        save = Save(self._model, options)
-        record |= {
+            "random": random_state.capture(state.device, state.rank),
             "client_state": {} if client_state is None else client_state,
-            "shard_size": self._model.mesh.shape.shard,
+            "shard_size": self._state.mesh.shape.shard,
         }
+        save = Save(state, describe, options)
         with self._phases.during("checkpoint"):
             save.begin(self._hyperparameters, record, self.attachments.states)
-            self.background.finish(save) if options.background else save.finish()
+            if options.background:
+                self.background.finish(save)
+            else:
+                save.finish(state.control)
 
     def load(self, directory: PathLike, tag: object, options: LoadOptions | None, strict: bool) -> tuple[Any, Any]:
         """Without `options`, only the model."""
         self.background.wait()
         path, name = Path(directory).expanduser(), None if tag is None else str(tag)
-        found = agree_on_folders(self._model, path, lambda: list(filter(None, [folders.find(path, name)])))
+        found = agree_on_folders(self._state.control, path, lambda: list(filter(None, [folders.find(path, name)])))
         if not found:
             self._say(f"{path} has no checkpoint, so nothing was loaded.")
             return None, None
         self._refuse_to_undo_a_resume(found[0])
-        load = Load(self._model, self._hyperparameters, found[0], options or LoadOptions(strict, False, False, False))
+        load = Load(self._state, self._hyperparameters, found[0], options or LoadOptions(strict, False, False, False))
         self._apply(load, options)
         if options:
             self._restore_randomness(load)
         return str(found[0]), load.record["client_state"]
 
     def _restore_randomness(self, load: Load) -> None:
-        world = self._model.world
-        random_state.restore(load.record["random"], world.device, world.rank - self._model.mesh.place.tensor)
+        first_of_tensor_group = self._state.rank - self._state.mesh.index(TENSOR_AXES)
+        random_state.restore(load.record["random"], self._state.device, first_of_tensor_group)
 
     def _refuse_to_undo_a_resume(self, folder: Path) -> None:
         directory, step = self._resumed or (None, None)
@@ -101,9 +111,9 @@ class Checkpoints:
     def resume(self, directory: Path) -> None:
         """From the last checkpoint that is sound. To start afresh beside damaged ones would bury a run."""
         problems = []
-        for folder in agree_on_folders(self._model, directory, lambda: folders.to_resume_from(directory)):
+        for folder in agree_on_folders(self._state.control, directory, lambda: folders.to_resume_from(directory)):
             try:
-                load = Load(self._model, self._hyperparameters, folder, LoadOptions())
+                load = Load(self._state, self._hyperparameters, folder, LoadOptions())
             except Damaged as error:
                 problems.append(str(error))
                 self._say(f"PASSING OVER A DAMAGED CHECKPOINT. {error}")
@@ -127,16 +137,15 @@ class Checkpoints:
         self._hyperparameters.check_can_be_saved()
 
     def _apply(self, load: Load, options: LoadOptions | None) -> None:
-        model, progress, saved = self._model, self._progress, load.record["engine"]
+        state, progress, saved = self._state, self._progress, load.record["engine"]
         scale = progress.scaler.scale_after_loading(saved["loss_scaler"])
         summed_over = load.record.get("shard_size", len(load.manifest.shards))
-        load.apply(scale / saved["loss_scaler"]["scale"] * model.mesh.shape.shard / summed_over)
+        load.apply(scale / saved["loss_scaler"]["scale"] * state.mesh.shape.shard / summed_over)
         progress.micro_steps, progress.loaders.when_training_resumes = 0, None
         if options:
-            progress.load_state_dict(saved, with_gradients=options.optimizer and bool(model.updater))
+            progress.load_state_dict(saved, with_gradients=options.optimizer and bool(state.optimizer))
             self.attachments.restore(load.attachments)
-        model.gradients.loss_scale = progress.scaler.scale
 
     def _say(self, text: str) -> None:
-        if not self._model.world.rank:
+        if not self._state.rank:
             _log.warning("zerofit: %s", text)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from zerofit.checkpoint.state import random_state
-from zerofit.engine.buffers import Snapshot
+from zerofit.engine.blocks.buffers import Snapshot
 from zerofit.errors import ZerofitError, is_out_of_memory, summarize
 from zerofit.zero.model import ShardedModel
 
@@ -23,25 +23,25 @@ class MicroBatching:
     def run(self, model: ShardedModel, passes: Callable[[int], T]) -> T:
         """`passes(size)` runs forward and backward over the whole batch. It leaves no trace unless it fits."""
         world = model.world
-        randomness, buffers = random_state.capture(world.device, world.rank), Snapshot(model.module)
+        randomness, buffers = random_state.capture(world.device, world.rank), Snapshot(model.table.module)
         while True:
             try:
                 result = passes(self.size)
                 # Without this, a rank that is done could start the update while another gives up on the batch.
-                model.meet("engine.train_batch()")
+                model.control.barrier("engine.train_batch()")
                 return result
             except Exception as error:
                 if world.link.failure or not is_out_of_memory(error):
                     raise
-                world.sequencer.announce(error)
+                model.control.report_failure(error)
                 if self.size <= self.smallest:
                     raise ZerofitError(
                         f"A micro-batch of {self.size} does not fit. Turn on activation_checkpointing, or use a higher "
                         f"stage or offload. {summarize(error)}"
                     ) from error
             gc.collect()  # the error's traceback held the activations
-            world.link.take_back_word()
-            model.gradients.clear()
+            world.link.clear_error()
+            model.reducer.clear()
             random_state.restore(randomness, world.device, world.rank)
             buffers.restore()
             self.size = math.ceil(self.size / 2)

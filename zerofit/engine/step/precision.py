@@ -8,23 +8,24 @@ import torch
 from zerofit import torch_internals
 from zerofit.config import Config
 from zerofit.config.precision import Fp16Config
+from zerofit.integrations.hugging_face.weights import modules_kept_in_fp32
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def compute_dtype(config: Config) -> torch.dtype | None:
-    return torch.bfloat16 if config.bf16.enabled else torch.float16 if config.fp16.enabled else None
+    if config.bf16.enabled:
+        return torch.bfloat16
+    return torch.float16 if config.fp16.enabled else None
 
 
 def kept_in_fp32(config: Config, model: torch.nn.Module) -> tuple[str, ...]:
-    """Name patterns. A Hugging Face model has one list for both 16-bit types, and one more for fp16."""
-    parts = config.data_types.keep_in_fp32_modules
+    """Name patterns: the config's, or else the model's own."""
     if not compute_dtype(config):
         return ()
+    parts = config.data_types.keep_in_fp32_modules
     if parts is None:
-        lists = ["_keep_in_fp32_modules_strict", *["_keep_in_fp32_modules"] * config.fp16.enabled]
-        owners = [module for module in model.modules() if hasattr(type(module), lists[0])]
-        parts = tuple(sorted({part for owner in owners for name in lists for part in getattr(owner, name, None) or ()}))
+        parts = modules_kept_in_fp32(model, fp16=config.fp16.enabled)
     return tuple(f"*{part}*" for part in parts)
 
 
@@ -67,11 +68,8 @@ class LossScaler:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if self._dynamic and saved["dynamic"]:
-            self.scale, self.overflows_left, self.good_steps = (
-                saved["scale"],
-                saved["overflows_left"],
-                saved["good_steps"],
-            )
+            self.scale = saved["scale"]
+            self.overflows_left, self.good_steps = saved["overflows_left"], saved["good_steps"]
 
     def record(self, *, overflow: bool) -> None:
         settings = self._settings

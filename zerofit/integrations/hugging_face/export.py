@@ -39,6 +39,7 @@ def _describe_adapter(module: Any, inventory: Inventory) -> HuggingFace:
 
 
 def describe(module: Any, inventory: Inventory) -> HuggingFace:
+    """A `Describe`."""
     module = getattr(module, "_orig_mod", module)
     try:
         if getattr(module, "peft_config", None):

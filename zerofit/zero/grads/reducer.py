@@ -1,179 +1,210 @@
-"""The one gradient path: from autograd into the accumulators, and from there to the rank that owns each shard."""
+"""The one gradient path: from autograd into the accumulators, and from there to the rank with each shard."""
 
 import functools
 from collections import defaultdict
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
 
 from zerofit import torch_internals
+from zerofit.comm.mesh import Mesh
+from zerofit.comm.ordering.control import Control
 from zerofit.comm.ordering.sequencer import Sequencer
-from zerofit.comm.transports.base import Wait
 from zerofit.errors import ZerofitError
-from zerofit.zero.grads.placeholder import PLAIN_BACKWARD, HiddenGradient
+from zerofit.zero.grads.placeholder import PLAIN_BACKWARD, Placeholders
 from zerofit.zero.plan.units import ROOT
-from zerofit.zero.storage.accumulator import Accumulator
-from zerofit.zero.storage.flat import Flat, Unit
+from zerofit.zero.storage.flat import Selection
+from zerofit.zero.table import ParameterTable, ParamRef
+from zerofit.zero.unit import Unit
 
 
-class _Reduction:
-    """One unit's reduction, as the sequencer sees it."""
+class Reducer:
+    """Takes each gradient from autograd as it is made, and decides when a unit's are reduced. It owns the hooks on
+    the parameters, and their `.grad`.
 
-    lead: int | None = None
+    A block is reduced when backward moves on to another block. The last block and the root unit are reduced when
+    backward ends. Where gradients are sharded that is so in every backward pass, and elsewhere only in the last before
+    a step. A gradient that arrives after its unit's turn costs another reduction, and nothing else.
 
-    def __init__(self, gradients: "Gradients", unit: Unit, accumulators: list[Accumulator]) -> None:
-        self._gradients, self.accumulators = gradients, accumulators
-        self.activity = f"reducing the gradients of {unit.name}"
-        self.settle = gradients.finish
+    What always holds:
+    - At most one unit's reduction is under way, while backward computes the next.
+    - Once all is reduced and averaged, each total is the mean gradient over all ranks, times `total_scale`.
+    """
 
-    def issue(self, wanted: bool) -> None:
-        self._gradients.start(self, wanted)
-
-    def is_due(self) -> bool:
-        return any(accumulator.has_unsent for accumulator in self.accumulators)
-
-
-class Gradients:
     def __init__(
-        self, units: list[Unit], accumulators: dict[Flat, Accumulator], sequencer: Sequencer, *, sharded: bool
+        self,
+        table: ParameterTable,
+        mesh: Mesh,
+        sequencer: Sequencer,
+        control: Control,
+        loss_scale: Callable[[], float],
+        *,
+        shards_gradients: bool,
     ) -> None:
-        self.accumulators, self._sequencer, self._sharded = accumulators, sequencer, sharded
-        self._reductions = [
-            _Reduction(self, unit, [self.accumulators[flat] for flat in unit.flats if flat.plan.trainable])
-            for unit in units
-        ]
-        self._numbers = [sequencer.register(reduction) for reduction in self._reductions]
-        self._in_flight: tuple[_Reduction, list[Wait]] | None = None
-        self._current: int | None = None
-        self._sends_early = False
-        self._factor: float | None = None
-        self.loss_scale = 1.0
-        """What the accumulated gradients are multiplied by."""
+        self._units, self._mesh, self._sequencer, self._control = table.units, mesh, sequencer, control
+        self.loss_scale, self._shards_gradients = loss_scale, shards_gradients
+        self.accumulators = {flat: each for unit in table.units for flat, each in unit.accumulators.items()}
+        self._operations = [_ReduceOperation(self, unit) for unit in table.units]
+        self._numbers = [sequencer.register(operation) for operation in self._operations]
+        self._in_flight: Unit | None = None
+        self._current: Unit | None = None
+        """The block that backward is in."""
+        self._reduces_now = shards_gradients
+        self._rescale: float | None = None
+        """None outside `engine.backward()`."""
 
         with torch_internals.unguarded():
-            self._entries = [
-                (unit.index, flat, position, parameter, HiddenGradient(parameter, flat.names[position]))
-                for unit in units
-                for flat in unit.flats
-                for position, parameter in enumerate(flat.parameters)
-                if parameter.requires_grad
-            ]
+            refs = [ref for parameter, ref in table.refs.items() if parameter.requires_grad]
             self._handles = [
-                parameter.register_post_accumulate_grad_hook(functools.partial(self._arrive, index, flat, position))
-                for index, flat, position, parameter, _ in self._entries
+                ref.parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, ref))
+                for ref in refs
             ]
-        self._hidden = False
+        self._placeholders = Placeholders(refs)
+
+    @property
+    def total_scale(self) -> float:
+        """A reduction adds and does not divide, so that the division can be part of the update's one factor."""
+        return self.loss_scale() * self._mesh.shape.shard
+
+    # During backward
 
     @contextmanager
-    def receiving(self, loss_scale: float, *, send_early: bool) -> Iterator[None]:
+    def receiving(self, loss_scale: float, *, before_step: bool) -> Iterator[None]:
         """Around a backward pass. The loss may be another engine's, with another scale."""
-        self._sends_early = send_early or self._sharded
+        self._reduces_now = before_step or self._shards_gradients
         try:
-            self.take_edits()
-            self._factor = self.loss_scale / loss_scale
+            self._follow_edits()
+            self._rescale = self.loss_scale() / loss_scale
             yield
-            if self._sends_early:
-                self.flush()
+            if self._reduces_now:
+                self._reduce_the_rest()
         finally:
-            self._factor = self._current = None
-            self._sends_early = False
-            self._hide()
+            self._rescale = self._current = None
+            self._reduces_now = self._shards_gradients
+            self.show_placeholders()
 
-    def _arrive(self, index: int, flat: Flat, position: int, parameter: Tensor) -> None:
+    def _on_gradient(self, ref: ParamRef, parameter: Tensor) -> None:
         with torch_internals.unguarded():
             gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             return
-        if self._factor is None:
-            raise ZerofitError(f"{flat.names[position]} {PLAIN_BACKWARD}")
-        self._add(index, flat, position, gradient, self._factor)
+        if self._rescale is None:
+            raise ZerofitError(f"{ref.name} {PLAIN_BACKWARD}")
+        self._add(ref, gradient, self._rescale)
 
-    def _add(self, index: int, flat: Flat, position: int, gradient: Tensor, factor: float) -> None:
+    def _add(self, ref: ParamRef, gradient: Tensor, factor: float) -> None:
+        unit, flat, position = ref
         if flat not in self.accumulators:  # an engine without an optimizer
             return
-        self.turn_to(index)
-        if self._in_flight and self._in_flight[0] is self._reductions[index] and not self._sharded:
-            self.finish()  # the reduction is still reading this very buffer
+        self.backward_reached(unit)
+        if self._in_flight is unit and not self._shards_gradients:
+            self.wait()  # the reduction is still reading this very buffer
+        # A unit whose group is not the usual one adds up more or fewer ranks. This gives all totals one scale.
+        factor *= self._mesh.shape.shard / flat.layout.ranks
         gradient = gradient.detach()
         self.accumulators[flat].add(position, gradient if factor == 1 else gradient * factor)
 
-    def turn_to(self, index: int) -> None:
-        """Backward has reached this unit, so it is most likely done with the one before."""
-        if index in (ROOT, self._current):
+    def backward_reached(self, unit: Unit) -> None:
+        """So it is most likely done with the block before. The root's gradients come at any time, and say nothing."""
+        if unit is self._current or unit.index == ROOT:
             return
-        before, self._current = self._current, index
-        if before is not None and (self._sends_early or self._sharded):
-            self._send(before)
+        before, self._current = self._current, unit
+        if before and self._reduces_now:
+            self._request(before)
 
-    def flush(self) -> None:
-        for index in reversed(range(len(self._reductions))):
-            self._send(index)
+    def _reduce_the_rest(self) -> None:
+        for unit in reversed(self._units):
+            self._request(unit)
         self._current = None
 
-    def _send(self, index: int) -> None:
-        if self._reductions[index].is_due():
-            self._sequencer.request(self._numbers[index])
+    def _request(self, unit: Unit) -> None:
+        if unit.has_unsent_gradients:
+            self._sequencer.request(self._numbers[unit.index])  # this comes back to `start`, on all ranks
 
-    def start(self, reduction: _Reduction, wanted: bool) -> None:
-        self.finish()
-        self._in_flight = (reduction, [each.send(wanted, reduction.activity) for each in reduction.accumulators])
+    def start(self, unit: Unit, wanted: bool) -> None:
+        self.wait()  # the two would need the same buffers
+        unit.reduce(wanted)
+        self._in_flight = unit
 
-    def finish(self) -> None:
-        in_flight, self._in_flight = self._in_flight, None
-        for finish in in_flight[1] if in_flight else ():
-            finish()
+    def wait(self) -> None:
+        """The sequencer calls it too, at the end of the backward pass or the rendezvous."""
+        unit, self._in_flight = self._in_flight, None
+        if unit:
+            unit.wait_for_reduction()
 
-    def take_edits(self) -> None:
-        """Follow what the user did to `.grad` since the last backward: zero_grad(), or assigning a tensor."""
-        assigned, dropped = [], defaultdict(list)
-        with torch_internals.unguarded():
-            for index, flat, position, parameter, hidden in self._entries:
-                found, parameter.grad = parameter.grad, None
-                if found is hidden and not hidden.zeroed:
-                    continue
-                if (self._hidden or found is not None) and flat in self.accumulators:
-                    dropped[self.accumulators[flat]].append(position)
-                if found is not None and not isinstance(found, HiddenGradient):
-                    assigned.append((index, flat, position, found.clone()))
-        for accumulator, positions in dropped.items():
-            accumulator.drop(positions)
-        self._hidden = False
-        for entry in reversed(assigned):
-            self._add(*entry, self.loss_scale)
+    # Before the gradient is read: `flush`, a rendezvous, and `average_replicas`
 
-    def settle_for_reading(self) -> None:
-        """Just before a meeting, after which the totals are the whole gradient."""
-        self.take_edits()
-        self.flush()
-        self._hide()
+    def flush(self) -> None:
+        """Send what is still unsent. A rendezvous must follow, in which the other ranks serve these reductions."""
+        self._follow_edits()
+        self._reduce_the_rest()
 
-    def _hide(self) -> None:
-        self._hidden = any(each.used or each.has_total for each in self.accumulators.values())
-        if self._hidden:
-            with torch_internals.unguarded():
-                for *_, parameter, hidden in self._entries:
-                    hidden.zeroed = False
-                    parameter.grad = hidden
+    def average_replicas(self, name: str) -> None:
+        """Under hybrid sharding, the one time that gradients cross between the groups."""
+        replicated = [
+            (accumulator, replicas)
+            for flat, accumulator in self.accumulators.items()
+            if (replicas := self._mesh.replicas(flat.plan.shard_axes)).link.size > 1
+        ]
+        if not replicated:
+            return
+        # One group may have used a unit that another has not, and an all-reduce needs both.
+        mine = [at for at, (each, _) in enumerate(replicated) if each.has_total and not each.is_averaged]
+        for at in sorted({at for theirs in self._control.all_gather(name, mine).values() for at in theirs}):
+            accumulator, replicas = replicated[at]
+            accumulator.average(replicas)
+
+    def agree_in_tensor_group(self, selection: Selection) -> None:
+        if self._mesh.shape.tensor > 1:
+            for flat in selection:
+                if not flat.plan.splits:
+                    self.accumulators[flat].agree(self._mesh.tensor)
 
     def clear(self, optimized: Container[Tensor] | None = None) -> None:
-        """A step clears what it has `optimized`. Other gradients stay hidden, so a second optimizer gets an error."""
-        self.finish()
+        """Drop all gradients. A step says which parameters it has `optimized`."""
+        self.wait()
         for accumulator in self.accumulators.values():
             accumulator.clear()
-        self._uncover()
-        with torch_internals.unguarded():
-            for *_, parameter, hidden in self._entries:
-                if optimized is not None and parameter not in optimized and parameter.requires_grad:
-                    parameter.grad = hidden
-
-    def _uncover(self) -> None:
-        self._hidden, self._current = False, None
-        with torch_internals.unguarded():
-            for *_, parameter, _ in self._entries:
-                parameter.grad = None
+        self._current = None
+        self._placeholders.remove(optimized)
 
     def close(self) -> None:
-        self._uncover()
+        self._placeholders.remove()
+        self._operations.clear()
         for handle in self._handles:
             handle.remove()
+
+    # What the user sees
+
+    def show_placeholders(self) -> None:
+        if any(accumulator.used or accumulator.has_total for accumulator in self.accumulators.values()):
+            self._placeholders.show()
+
+    def _follow_edits(self) -> None:
+        """Do to the real gradients what the user did to `.grad`: zero_grad(), or assigning a tensor."""
+        edits, dropped = self._placeholders.take_edits(), defaultdict(set)
+        for _, flat, position in edits.dropped:
+            dropped[flat].add(position)
+        for flat, positions in dropped.items():
+            if flat in self.accumulators:
+                self.accumulators[flat].drop(positions)
+        for ref, gradient in reversed(edits.assigned):  # in the order of a backward pass
+            self._add(ref, gradient, self.loss_scale())
+
+
+class _ReduceOperation:
+    """One unit's reduction, as the sequencer sees it."""
+
+    prefetch_depth: int | None = None
+
+    def __init__(self, reducer: Reducer, unit: Unit) -> None:
+        self._reducer, self._unit = reducer, unit
+        self.activity = unit.reduce_activity
+        self.finish = reducer.wait
+
+    def issue(self, wanted: bool) -> None:
+        self._reducer.start(self._unit, wanted)
+
+    def is_due(self) -> bool:
+        return self._unit.has_unsent_gradients

@@ -6,8 +6,9 @@ Only rank 0 makes the values, and the flats broadcast them. So they cannot depen
 import copy
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -34,25 +35,40 @@ def _is_set(tensor: Tensor) -> bool:
         return False
     if tensor.is_floating_point() or tensor.is_complex():
         return not tensor.isnan().any()
-    return not tensor.numel() or bool(
-        (tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor).ne(0x5A).any()
-    )
+    raw = tensor.view(torch.uint8) if tensor.dtype is torch.bool else tensor
+    return not tensor.numel() or bool(raw.ne(0x5A).any())
 
 
-class Construction:
-    def __init__(self, model: nn.Module, weights: Path | None, device: torch.device) -> None:
-        """Checks what can be checked, and changes nothing."""
-        self._model, self._device, self._seed = model, device, torch.initial_seed()
+class ModelLibrary(Protocol):
+    """The conventions of the library that a model comes from."""
+
+    def weight_files(self, path: Path) -> list[Path]:
+        """The safetensors files that a path stands for."""
+
+    def saved_names(self, model: nn.Module, name: str) -> Sequence[str]:
+        """The keys that such a file may have for this tensor, the likeliest first."""
+
+    def initialise(self, module: nn.Module, enclosing: Sequence[nn.Module]) -> None:
+        """Run the library's own init code for a module, if it has any. `enclosing` goes from it up to the model."""
+
+
+class InitialValues:
+    """Making one checks what can be checked, and changes nothing. build.py then asks it for each unit's values."""
+
+    def __init__(self, model: nn.Module, weights: Path | None, device: torch.device, library: ModelLibrary) -> None:
+        self._model, self._device, self._library = model, device, library
+        self._seed = torch.initial_seed()
         self._names: dict[Tensor, list[str]] = defaultdict(list)
         for name, tensor in _tensors_of(model):
             self._names[tensor].append(name)
-        self._file = WeightsFile(weights) if weights else None
+        self._file = WeightsFile(weights, library.weight_files(weights)) if weights else None
         self.notices: list[str] = []
         self._keys = self._match(self._file) if self._file else {}
         self._to_initialise = {tensor for tensor in self._names if tensor.is_meta and tensor not in self._keys}
         # Init code runs on this copy, where all but one unit stays on the meta device and so costs nothing.
-        placeholders = {id(tensor): self._on_meta(tensor) for tensor in self._names if self._to_initialise}
-        self._template = copy.deepcopy(model, placeholders) if self._to_initialise else model
+        self._template = model
+        if self._to_initialise:
+            self._template = copy.deepcopy(model, {id(tensor): self._on_meta(tensor) for tensor in self._names})
 
     @property
     def has_work(self) -> bool:
@@ -64,11 +80,10 @@ class Construction:
         return nn.Parameter(meta, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else meta
 
     def _match(self, file: WeightsFile) -> dict[Tensor, str]:
-        # Hugging Face saves some models with the prefix of their base model, and some without.
-        prefix, saved = f"{getattr(self._model, 'base_model_prefix', '')}.", self._model.state_dict(keep_vars=True)
+        saved = self._model.state_dict(keep_vars=True)
         keys, missing, spare = {}, [], set(file.shapes)
         for tensor, names in self._names.items():
-            spellings = [key for name in names for key in (name, name.removeprefix(prefix), prefix + name)]
+            spellings = [key for name in names for key in self._library.saved_names(self._model, name)]
             spare -= set(spellings)
             if key := next((key for key in spellings if key in file.shapes), None):
                 keys[tensor] = key
@@ -122,15 +137,16 @@ class Construction:
             setattr(*home, nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank)
         # A parent's init code may set its children's weights, so it runs too, after theirs.
         paths = {".".join(name.split(".")[:depth]) for name in names.values() for depth in range(name.count(".") + 1)}
-        order = sorted(paths, key=lambda path: (-path.count(".") - bool(path), path))
-        unset = list(tensors)
+        deepest_first = sorted(paths, key=lambda path: (-len(path.split(".")) if path else 0, path))
+        # The library's own code first. Only if that leaves something unset, each module's reset_parameters() too.
         for resetting in (False, True):
-            if unset:
-                for path in order:
-                    self._run_init_code(path, min(names.values()), resetting)
-                unset = [tensor for tensor in tensors if not _is_set(getattr(*homes[tensor]))]
-                if resetting and not self.notices.count(_NOT_REPLAYED):
-                    self.notices.append(_NOT_REPLAYED)
+            for path in deepest_first:
+                self._run_init_code(path, min(names.values()), resetting)
+            if resetting and _NOT_REPLAYED not in self.notices:
+                self.notices.append(_NOT_REPLAYED)
+            unset = [tensor for tensor in tensors if not _is_set(getattr(*homes[tensor]))]
+            if not unset:
+                break
         if unset:
             raise ZerofitError(
                 f"Nothing gives values to {some_of([names[tensor] for tensor in unset])}, on the meta device. Set "
@@ -143,10 +159,7 @@ class Construction:
 
     def _run_init_code(self, path: str, unit: str, resetting: bool) -> None:
         module, parts = self._template.get_submodule(path), path.split(".") if path else []
-        enclosing = (self._template.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1))
-        pretrained = next(
-            (each for each in enclosing if hasattr(each, "base_model_prefix") and hasattr(each, "_init_weights")), None
-        )
+        enclosing = [self._template.get_submodule(".".join(parts[:depth])) for depth in range(len(parts), -1, -1)]
         reset = getattr(module, "reset_parameters", None) or getattr(module, "_reset_parameters", None)
         on_gpu = self._device.type == "cuda"
         with torch.random.fork_rng([self._device] if on_gpu else []), self._device:
@@ -157,8 +170,7 @@ class Construction:
                 torch.cuda.manual_seed(seed)
             if resetting and reset:
                 reset()
-            if pretrained is not None:
-                pretrained._init_weights(module)  # type: ignore[operator]
+            self._library.initialise(module, enclosing)
 
     def fill_the_rest(self, parameters: Iterable[Tensor], *, makes_them: bool) -> None:
         """The buffers, and those parameters that are in no flat."""

@@ -1,4 +1,4 @@
-"""What every rank keeps whole and zerofit leaves alone: buffers, and frozen weights of special kinds."""
+"""What every rank keeps in full and zerofit leaves alone: buffers, and frozen weights of special kinds."""
 
 from collections.abc import Iterable
 

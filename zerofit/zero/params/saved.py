@@ -1,5 +1,4 @@
-"""Keeps weights out of the autograd graph: a saved weight becomes a note of where it lies, and is gathered again
-when backward asks for it. This, and not any hook on a module, is what makes backward read the right values."""
+"""Keeps weights out of the autograd graph."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,18 +9,19 @@ from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
-from zerofit.zero.params.unsharder import Residency
-from zerofit.zero.storage.flat import Flat, Unit
-
-Place = tuple[Unit, Flat, int]
+from zerofit.zero.params.unsharder import Unsharder
+from zerofit.zero.table import ParameterTable, ParamRef
 
 
 class _SavedWeight(NamedTuple):
-    place: Place
+    ref: ParamRef
     version: int
-    cast: bool  # a view of a converted copy of the parameter, as autocast makes, and not of the parameter
+    is_cast: bool
+    """A view of a converted copy of the parameter, as autocast makes, and not of the parameter."""
     dtype: torch.dtype
-    geometry: tuple[int, torch.Size, tuple[int, ...]]
+    offset: int
+    shape: torch.Size
+    strides: tuple[int, ...]
 
 
 class _SavedHere(NamedTuple):
@@ -30,8 +30,14 @@ class _SavedHere(NamedTuple):
 
 
 class SavedWeights:
-    def __init__(self, residency: Residency, places: dict[Tensor, Place], enter_backward: Callable[[], None]) -> None:
-        self._residency, self._places, self._enter_backward = residency, places, enter_backward
+    """Owns the saved-tensor hooks that are active while a unit runs. A weight that autograd saves becomes a note of
+    where it lies, so the graph does not pin the unit, and is unsharded again when backward unpacks it.
+
+    This, and not any hook on a module, is what makes backward read the right values.
+    """
+
+    def __init__(self, unsharder: Unsharder, table: ParameterTable, ensure_call: Callable[[], None]) -> None:
+        self._unsharder, self._refs, self._ensure_call = unsharder, table.refs, ensure_call
         self._innermost: Callable[[Tensor], Any] | None = None
 
     def are_watched(self) -> bool:
@@ -63,60 +69,53 @@ class SavedWeights:
             self._innermost = outer
 
     def _note(self, tensor: Tensor) -> _SavedWeight | None:
+        """None for a tensor that is no weight."""
         with torch_internals.unguarded():
-            if place := self._places.get(tensor):  # it may be released, if a custom Function never read it
-                return _saved(place, False, tensor.dtype, _geometry_of(place))
-            place, cast = self._place_of_view(tensor), False
-            if place is None:
-                place, cast = self._source_of_cast(tensor), True
-            if place is None or tensor.is_conj() or tensor.is_neg():
+            if ref := self._refs.get(tensor):
+                # From the layout, since the unit is still sharded if a custom Function never read the parameter.
+                flat, position = ref.flat, ref.position
+                geometry = flat.layout.offsets[position], flat.shapes[position], flat.strides[position]
+                return _SavedWeight(ref, torch_internals.version_of(tensor), False, tensor.dtype, *geometry)
+            viewed = self._parameter_viewed_by(tensor)
+            ref = viewed or self._source_of_cast(tensor)
+            if ref is None or tensor.is_conj() or tensor.is_neg():
                 return None
-            return _saved(place, cast, tensor.dtype, (int(tensor.storage_offset()), tensor.shape, tensor.stride()))
+            geometry = int(tensor.storage_offset()), tensor.shape, tensor.stride()
+            return _SavedWeight(ref, torch_internals.version_of(ref.parameter), not viewed, tensor.dtype, *geometry)
 
-    def _place_of_view(self, tensor: Tensor) -> Place | None:
-        if found := self._residency.by_storage.get(torch_internals.storage_id(tensor)):
-            unit, flat = found
-            offset = int(tensor.storage_offset()) * tensor.element_size() // flat.plan.dtype.itemsize
-            return unit, flat, flat.layout.position_at(offset)
-        return None
+    def _parameter_viewed_by(self, tensor: Tensor) -> ParamRef | None:
+        if not (found := self._unsharder.flat_viewed_by(tensor)):
+            return None
+        unit, flat = found
+        offset = int(tensor.storage_offset()) * tensor.element_size() // flat.plan.dtype.itemsize
+        return ParamRef(unit, flat, flat.layout.position_at(offset))
 
-    def _source_of_cast(self, tensor: Tensor) -> Place | None:
+    def _source_of_cast(self, tensor: Tensor) -> ParamRef | None:
         base = torch_internals.base_of(tensor)
         node = base.grad_fn
         if node is None or node.name() != "ToCopyBackward0" or torch_internals.version_of(base):
             return None
         source: Any = getattr(node.next_functions[0][0], "variable", None)
-        place = self._places.get(source)
-        return (
-            place
-            if place and base.device == source.device and base.is_contiguous() and base.dtype == tensor.dtype
-            else None
-        )
+        if source not in self._refs:
+            return None
+        can_be_made_again = base.device == source.device and base.is_contiguous() and base.dtype == tensor.dtype
+        return self._refs[source] if can_be_made_again else None
 
     def _weight(self, saved: _SavedWeight) -> Tensor:
-        unit, flat, position = saved.place
-        self._enter_backward()
-        self._residency.fetch(unit)
-        assert flat.whole is not None
+        unit, flat, position = saved.ref
+        self._ensure_call()
+        self._unsharder.unshard(unit)
+        assert flat.full is not None
         with torch_internals.unguarded():
-            if torch_internals.version_of(flat.parameters[position]) != saved.version:
+            if torch_internals.version_of(saved.ref.parameter) != saved.version:
                 raise ZerofitError(
-                    f"{flat.names[position]} was modified by an inplace operation, such as engine.step(), between "
+                    f"{saved.ref.name} was modified by an inplace operation, such as engine.step(), between "
                     "a forward pass and its backward. Run the backward first, or the forward again."
                 )
-        memory = flat.view(flat.whole, position).to(saved.dtype, copy=True) if saved.cast else flat.whole
-        # The unit cannot be released while this view is alive.
-        return memory.new_empty(0, dtype=saved.dtype).set_(memory.untyped_storage(), *saved.geometry)
-
-
-def _geometry_of(place: Place) -> tuple[int, torch.Size, tuple[int, ...]]:
-    _, flat, position = place
-    return flat.layout.offsets[position], flat.shapes[position], flat.strides[position]
-
-
-def _saved(place: Place, cast: bool, dtype: torch.dtype, geometry: Any) -> _SavedWeight:
-    _, flat, position = place
-    return _SavedWeight(place, torch_internals.version_of(flat.parameters[position]), cast, dtype, geometry)
+        memory = flat.view(flat.full, position).to(saved.dtype, copy=True) if saved.is_cast else flat.full
+        # This view pins the unit for as long as it lives.
+        view = memory.new_empty(0, dtype=saved.dtype)
+        return view.set_(memory.untyped_storage(), saved.offset, saved.shape, saved.strides)
 
 
 def _keep(tensor: Tensor) -> _SavedHere:

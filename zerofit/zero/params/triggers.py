@@ -1,10 +1,4 @@
-"""Decides when a unit's weights are needed, where they are sharded. There are three signs:
-
-- A module of the unit is called. The unit is held until it returns, and again from when the gradient of its
-  output arrives until backward reaches another unit.
-- Backward unpacks a saved weight (saved.py).
-- Something reads a released parameter directly (released.py).
-"""
+"""Notices when a unit's weights are needed, where they are resharded."""
 
 import functools
 import sys
@@ -16,18 +10,17 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
-from torch.utils.weak import WeakIdKeyDictionary
 
 from zerofit import torch_internals
 from zerofit.comm.ordering.sequencer import CallKey, Sequencer
 from zerofit.errors import ZerofitError
 from zerofit.zero.guard import Guard, name_of
-from zerofit.zero.hooks import ModuleHook, WrappedMethod, takes_hooks, tensors_in
-from zerofit.zero.params.saved import Place, SavedWeights
-from zerofit.zero.params.unsharder import Residency
+from zerofit.zero.hooks import Handle, ModuleHook, WrappedMethod, takes_hooks, tensors_in
+from zerofit.zero.params.saved import SavedWeights
+from zerofit.zero.params.unsharder import Unsharder
 from zerofit.zero.plan.units import ROOT
-from zerofit.zero.storage.flat import Unit
-from zerofit.zero.storage.pool import Pools
+from zerofit.zero.table import ParameterTable
+from zerofit.zero.unit import Unit
 
 # After these, memory is used through an address that no tensor keeps alive.
 _RAW_ACCESS = {"data_ptr", "untyped_storage", "storage", "__cuda_array_interface__.__get__"}
@@ -41,111 +34,107 @@ class _Frame:
     unit: Unit
     exits: ExitStack
     first_node: int
+    """The number of the first autograd node that this call could make."""
     error_before: BaseException | None
     recursions: int = 0
 
 
-class ShardedWeights:
+class Triggers:
+    """Owns the hooks on the model's modules, and asks the unsharder for a unit at each of four signs:
+
+    1. A module of the unit is called (`_before_forward`). The unit is held until it returns.
+    2. The gradient of that call's output arrives (`_before_backward`). It is held until backward reaches another unit.
+    3. Backward unpacks a weight that autograd saved (saved.py).
+    4. Something reads a guarded parameter directly (`_read`).
+
+    The first two cover an ordinary model, and prefetch. The last two make any other model right.
+
+    What always holds: each request lies inside a call of the sequencer. The outermost module opens one for its
+    forward pass, and `ShardedModel.backward` one for backward.
+    """
+
     def __init__(
         self,
         label: str,
-        units: list[Unit],
-        places: dict[Tensor, Place],
-        pools: Pools,
+        table: ParameterTable,
+        unsharder: Unsharder,
+        guard: Guard,
         sequencer: Sequencer,
-        prefetch: int,
         on_backward: Callable[[Unit], None],
     ) -> None:
-        self._label, self._units, self._places, self._sequencer = label, units, places, sequencer
-        self._on_backward = on_backward
-        self._guard = Guard(self._read)
-        self.residency = Residency(units, pools, sequencer, self._guard, prefetch)
-        self.saved = SavedWeights(self.residency, places, self._enter_backward)
+        """`on_backward` hears of each unit that backward reaches, before that is unsharded."""
+        self._label, self._table, self._guard, self._sequencer = label, table, guard, sequencer
+        self.unsharder, self._on_backward = unsharder, on_backward
+        self.saved = SavedWeights(unsharder, table, self._ensure_backward_call)
         self._frames: list[_Frame] = []
-        self._held_to_the_end: list[Unit] = []
         self._in_backward: Unit | None = None
-        self._stray_backward: ExitStack | None = None
-        self._handles: list[Any] = []
-        self._stand_ins: Any = WeakIdKeyDictionary()
-        self.gives_stand_ins = False
-        """Whether `state_dict()` works for its names and shapes, and only the use of a value is refused."""
-        self._attach()
+        self._held_to_the_end: list[Unit] = []
+        self._gives_stand_ins = self._is_closed = False
+        self._handles: list[Handle] = []
+        guard.set_reader(self._read)
+        self._add_hooks()
 
-    def _attach(self) -> None:
-        root = self._units[ROOT]
-        unit_of = {module: unit for unit in self._units for module in unit.module.modules()}
-        for name, module in root.module.named_modules():
-            unit = unit_of[module]
+    def _add_hooks(self) -> None:
+        unit_of = {module: unit for unit in self._table.units for module in unit.module.modules()}
+        for name, module in self._table.module.named_modules():
             if next(module.parameters(), None) is None or not takes_hooks(module):
                 continue
-            boundary = module is unit.module
-            enter = ModuleHook(functools.partial(self._enter, name, unit), boundary=boundary)
-            self._handles.append(module.register_forward_pre_hook(enter, prepend=True))
-            if boundary:
-                self._handles.append(self._call_leave_after(module, boundary=True))
+            # Inner modules get the first hook too, because a script may call one without its block.
+            unit = unit_of[module]
+            hook = ModuleHook(functools.partial(self._before_forward, name, unit), boundary=module is unit.module)
+            self._handles.append(module.register_forward_pre_hook(hook, prepend=True))
+            if module is unit.module:
+                self._handles.append(self._add_after_forward(module, boundary=True))
             if callable(getattr(type(module), "generate", None)):
                 # Ranks stop after different numbers of tokens, and each must serve until the last has.
                 self._handles.append(WrappedMethod(module, "generate", self._as_one_call))
 
-    def _call_leave_after(self, module: nn.Module, *, boundary: bool) -> RemovableHandle:
-        return module.register_forward_hook(ModuleHook(self._leave, boundary=boundary), always_call=True)
+    def _add_after_forward(self, module: nn.Module, *, boundary: bool) -> RemovableHandle:
+        return module.register_forward_hook(ModuleHook(self._after_forward, boundary=boundary), always_call=True)
 
-    def _as_one_call(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            with self._call(None), self.unwinding():
-                return method(*args, **kwargs)
+    # Forward
 
-        return call
-
-    def _call(self, kind: str | None) -> AbstractContextManager[None]:
-        self.end_stray_backward()
-        if not self._frames and all(self.residency.is_held(unit) for unit in self._units if unit.flats):
-            return nullcontext()  # inside engine.gathered(), one rank may run the model alone
-        if kind is None:
-            return self._sequencer.call(None)
-        return self._sequencer.call(CallKey(f"{self._label} {kind}", str(self.residency.resident())))
-
-    def _enter(self, name: str, unit: Unit, module: nn.Module, _args: Any) -> None:
-        top = self._frames[-1] if self._frames else None
-        if top and (unit is top.unit or unit.index == ROOT):
-            top.recursions += module is top.module
+    def _before_forward(self, name: str, unit: Unit, module: nn.Module, _args: Any) -> None:
+        outer = self._frames[-1] if self._frames else None
+        if outer and (unit is outer.unit or unit.index == ROOT):
+            if module is outer.module:
+                outer.recursions += 1
             return
         with ExitStack() as exits:
-            if torch_internals.inside_autograd():
-                self._enter_backward()
-            elif not top:
+            if torch_internals.inside_autograd():  # a recomputation
+                self._ensure_backward_call()
+            elif not outer:
                 exits.enter_context(self._call(f"{name} {module.training} {torch.is_grad_enabled()}"))
             # A checkpoint inside a block must see the same saved tensors when it runs a part of the block again.
             if module is unit.module or not self.saved.has_other_hooks():
-                exits.enter_context(self.residency.holding(unit, prefetch=True))
+                exits.enter_context(self.unsharder.holding(unit, prefetch=True))
                 exits.enter_context(self.saved.watching())
             if module is not unit.module:  # a lasting hook would make torch.compile tell equal blocks apart
-                exits.enter_context(self._call_leave_after(module, boundary=False))
+                exits.enter_context(self._add_after_forward(module, boundary=False))
             first_node = torch_internals.next_node_number()
             self._frames.append(_Frame(module, unit, exits.pop_all(), first_node, sys.exc_info()[1]))
 
-    def _leave(self, module: nn.Module, _args: Any, output: Any) -> None:
-        if not self._frames or (frame := self._frames[-1]).module is not module:
+    def _after_forward(self, module: nn.Module, _args: Any, output: Any) -> None:
+        if not self._frames or self._frames[-1].module is not module:
             return
+        frame = self._frames[-1]
         if frame.recursions:
             frame.recursions -= 1
             return
         self._frames.pop()
         # torch calls this hook from its `except` clause if the forward raised.
-        if (error := sys.exc_info()[1]) is not None and error is not frame.error_before:
-            if "saved tensor hooks" in str(error):  # all that torch.func's own error says
-                error.args = (
-                    f"{frame.unit.name} uses torch.func.grad, vjp, jacrev or hessian, which cannot run where weights "
-                    "are released. Use torch.autograd.grad or torch.autograd.functional, or stage 2.",
-                )
+        error = sys.exc_info()[1]
+        if error is not None and error is not frame.error_before:
+            _explain_torch_func(error, frame.unit)
             frame.exits.__exit__(type(error), error, error.__traceback__)
             return
         torch.clear_autocast_cache()  # it would keep a copy of every unit's weights
-        for node in {tensor.grad_fn for tensor in tensors_in(output)} if frame.unit.index != ROOT else ():
-            # An older node's tensor was only passed through, and its gradient comes long after this unit's turn.
-            if node is not None and torch_internals.node_number(node) >= frame.first_node:
-                node.register_prehook(functools.partial(self._backward_reaches, frame.unit))
-        frame.exits.close()
+        if frame.unit.index != ROOT:
+            for node in {tensor.grad_fn for tensor in tensors_in(output)}:
+                # An older node's tensor was only passed through, and its gradient comes long after this unit's turn.
+                if node is not None and torch_internals.node_number(node) >= frame.first_node:
+                    node.register_prehook(functools.partial(self._before_backward, frame.unit))
+        frame.exits.close()  # lets go of the unit, which is resharded when the next is asked for
 
     @contextmanager
     def unwinding(self) -> Iterator[None]:
@@ -158,91 +147,115 @@ class ShardedWeights:
                 self._frames.pop().exits.__exit__(type(error), error, error.__traceback__)
             raise
 
-    def _backward_reaches(self, unit: Unit, _gradients: Any) -> None:
+    # Backward
+
+    def _before_backward(self, unit: Unit, _gradients: Any) -> None:
         if unit is self._in_backward:
             return
-        self._enter_backward()
+        self._ensure_backward_call()
+        # The unit before this one: start its reduction, and let go, so that `unshard` can reshard it.
         self._on_backward(unit)
-        self._leave_backward_unit()
-        self.residency.fetch(unit, prefetch=True)
-        self.residency.hold(unit, may_write=False)
+        self._let_go_in_backward()
+        self.unsharder.unshard(unit, prefetch=True)
+        unit.hold(may_write=False)
         self._in_backward = unit
         self._sequencer.at_end(self._let_go_of_all)
 
-    def _leave_backward_unit(self) -> None:
+    def _let_go_in_backward(self) -> None:
         if self._in_backward:
-            self.residency.let_go(self._in_backward)
+            self._in_backward.let_go()
         self._in_backward = None
 
     def _let_go_of_all(self) -> None:
-        self._leave_backward_unit()
+        self._let_go_in_backward()
         while self._held_to_the_end:
-            self.residency.let_go(self._held_to_the_end.pop())
+            self._held_to_the_end.pop().let_go()
 
-    def _enter_backward(self) -> None:
-        """A backward pass that the engine did not start, such as torch.autograd.grad, becomes a call of its own."""
-        if self._sequencer.in_call:
-            return
-        if not self._handles or not torch_internals.inside_autograd():
-            raise ZerofitError("A saved weight was asked for outside a backward pass, or after engine.destroy().")
-        exits = ExitStack()
-        exits.enter_context(self._call("autograd"))
-        self._stray_backward = exits
-        torch_internals.after_autograd(self._close_stray_backward)
-
-    def _close_stray_backward(self) -> None:
-        exits, self._stray_backward = self._stray_backward, None
-        if exits:
-            exits.close()
-
-    def end_stray_backward(self) -> None:
-        """Autograd does not report the end of a pass that raised."""
-        if not torch_internals.inside_autograd():
-            self._close_stray_backward()
+    # Direct reads
 
     def _read(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        parameters = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if self._guard.is_on(leaf)]
-        self.end_stray_backward()
+        """Inside a pass it gathers. Outside one the other ranks would not serve, so it raises."""
+        guard, name = self._guard, name_of(function)
+        parameters = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if guard.is_on(leaf)]
+        self._sequencer.end_failed_autograd_call()
         if torch_internals.inside_autograd():
-            self._enter_backward()
-        name, stood_for = name_of(function), [self._stand_ins[each] for each in parameters if each in self._stand_ins]
-        if self.gives_stand_ins and name == "detach" and not self._sequencer.in_call:
-            self._stand_ins[stand_in := self._guard.stand_in_for(args[0])] = (stood_for or parameters)[0]
-            return stand_in
-        if stood_for or not parameters or not self._sequencer.in_call:
-            self._refuse(stood_for or parameters)
+            self._ensure_backward_call()
+        if self._gives_stand_ins and name == "detach" and not self._sequencer.in_call:
+            return guard.stand_in_for(args[0])
+        stand_ins = [parameter for parameter in parameters if guard.is_stand_in(parameter)]
+        if stand_ins or not parameters or not self._sequencer.in_call:
+            self._refuse(stand_ins or parameters)
         with ExitStack() as exits:
-            # An operation's other weights are held too, or gathering one could release another.
-            for unit in dict.fromkeys(self._places[parameter][0] for parameter in parameters):
-                exits.enter_context(self.residency.holding(unit))
+            # An operation's other weights are held too, or unsharding one could reshard another.
+            for unit in dict.fromkeys(self._table.refs[parameter].unit for parameter in parameters):
+                exits.enter_context(self.unsharder.holding(unit))
                 if name in _RAW_ACCESS:
-                    self.residency.hold(unit, may_write=True)
+                    unit.hold(may_write=True)
                     self._held_to_the_end.append(unit)
                     self._sequencer.at_end(self._let_go_of_all)
             if torch.is_grad_enabled() and not self.saved.are_watched() and not name.endswith("__set__"):
-                # Other hooks may keep what they are given. A view keeps the unit resident; a parameter does not.
+                # Other hooks may keep what they are given. A view pins the unit; a parameter does not.
                 views = {id(parameter): parameter.view_as(parameter) for parameter in parameters}
                 args, kwargs = torch_internals.tree_map(lambda leaf: views.get(id(leaf), leaf), (args, kwargs))
             return function(*args, **kwargs)
 
-    def _refuse(self, parameters: list[Tensor]) -> NoReturn:
-        _, flat, position = self._places[parameters[0]] if parameters else (None, None, 0)
-        name = flat.names[position] if flat else "A parameter"
+    def give_stand_ins(self) -> None:
+        """From now on `state_dict()` works for its names and shapes, and only the use of a value is refused."""
+        self._gives_stand_ins = True
+
+    def _refuse(self, tensors: list[Tensor]) -> NoReturn:
+        name = self._table.refs[self._guard.parameter_behind(tensors[0])].name if tensors else "A parameter"
         raise ZerofitError(
             f"{name} is sharded across the ranks, so its values are not here. Use it inside "
             "`with engine.gathered():` on all ranks, or take the weights from engine.full_state_dict()."
         )
 
+    # The sequencer's calls
+
+    def _call(self, kind: str | None) -> AbstractContextManager[None]:
+        self._sequencer.end_failed_autograd_call()
+        if self._runs_alone():
+            return nullcontext()
+        return self._sequencer.call(None if kind is None else self._key(kind))
+
+    def _key(self, kind: str) -> CallKey:
+        return CallKey(f"{self._label} {kind}", str(self.unsharder.unsharded()))
+
+    def _runs_alone(self) -> bool:
+        """Inside engine.gathered() nothing is left to gather, so one rank may run the model without the others."""
+        return not self._frames and all(unit.is_held for unit in self._table.units if unit.flats)
+
+    def _as_one_call(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            with self._call(None), self.unwinding():
+                return method(*args, **kwargs)
+
+        return call
+
+    def _ensure_backward_call(self) -> None:
+        """A backward pass that the engine did not start, such as torch.autograd.grad, becomes a call of its own."""
+        if self._sequencer.in_call:
+            return
+        if self._is_closed or not torch_internals.inside_autograd():
+            raise ZerofitError("A saved weight was asked for outside a backward pass, or after engine.destroy().")
+        if not self._runs_alone():
+            self._sequencer.call_until_autograd_ends(self._key("autograd"))
+
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._handles.clear()
-        names = {id(parameter): flat.names[position] for parameter, (_, flat, position) in self._places.items()}
-        self._guard.redirect(functools.partial(_refuse_after_close, names))
-        with torch_internals.unguarded():
-            for flat in (flat for unit in self._units for flat in unit.flats):
-                flat.unbind()
-                self._guard.put_on(flat.parameters)
+        self._is_closed = True
+        while self._handles:
+            self._handles.pop().remove()
+        self.unsharder.close()
+        names = {id(parameter): ref.name for parameter, ref in self._table.refs.items()}
+        self._guard.set_reader(functools.partial(_refuse_after_close, names))
+
+
+def _explain_torch_func(error: BaseException, unit: Unit) -> None:
+    if "saved tensor hooks" in str(error):  # all that torch.func's own error says
+        error.args = (
+            f"{unit.name} uses torch.func.grad, vjp, jacrev or hessian, which cannot run where weights "
+            "are released. Use torch.autograd.grad or torch.autograd.functional, or stage 2.",
+        )
 
 
 def _refuse_after_close(names: dict[int, str], _function: Any, args: Any, kwargs: Any) -> NoReturn:

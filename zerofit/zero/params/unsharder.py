@@ -1,218 +1,157 @@
-"""Which units have their whole weights on this rank, where weights are sharded.
-
-A unit is *resident* from its gather to its release, and *held* while something that runs needs it. Release is
-lazy: a unit that nothing holds goes when the next one is asked for, unless a view of its weights is still alive.
-"""
+"""Which units are unsharded on this rank, where weights are resharded."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.comm.ordering.sequencer import Sequencer
-from zerofit.comm.transports.base import Wait
-from zerofit.zero.guard import Guard
 from zerofit.zero.plan.units import ROOT
-from zerofit.zero.storage.flat import Flat, Unit
-from zerofit.zero.storage.pool import Pools
+from zerofit.zero.storage.flat import Flat
+from zerofit.zero.unit import State, Unit
 
 
-class Arrival(NamedTuple):
-    """A gather that was issued, and that no request has claimed yet."""
+class Unsharder:
+    """Unshards the unit that the triggers ask for, and reshards the others. It owns the order of the gathers under way.
 
-    unit: Unit
-    buffers: list[Tensor]
-    waits: list[Wait]
+    Resharding is lazy: a unit stays unsharded after its use, until another is asked for. So the last block stays from
+    its forward to its backward. The root unit stays until the step, and so does a unit for as long as it is pinned.
 
+    What always holds: beside the gather that this rank is waiting for, at most `prefetch_depth` are under way, or one
+    where that is 0. None is left at the end of a call.
+    """
 
-class _Gather:
-    """One unit's gather, as the sequencer sees it."""
-
-    def __init__(self, residency: "Residency", unit: Unit, lead: int) -> None:
-        self._residency, self._unit = residency, unit
-        self.activity = f"gathering the weights of {unit.name}"
-        self.lead: int | None = lead
-        self.settle = residency.drop_arrivals
-
-    def issue(self, wanted: bool) -> None:
-        self._residency.start_gather(self._unit)
-
-    def is_due(self) -> bool:
-        return self._residency.arrival_of(self._unit) is None
-
-
-class Residency:
-    def __init__(self, units: list[Unit], pools: Pools, sequencer: Sequencer, guard: Guard, prefetch: int) -> None:
-        self._units, self._pools, self._sequencer, self._guard = units, pools, sequencer, guard
-        self._prefetch = prefetch
-        self._gathers = [_Gather(self, unit, prefetch) for unit in units]
-        self._numbers = [sequencer.register(gather) for gather in self._gathers]
-        self._arrivals: list[Arrival] = []
+    def __init__(self, units: list[Unit], sequencer: Sequencer, prefetch_depth: int) -> None:
+        self._units, self._sequencer, self._prefetch_depth = units, sequencer, prefetch_depth
+        self._operations = [_GatherOperation(self, unit, prefetch_depth) for unit in units]
+        self._numbers = [sequencer.register(operation) for operation in self._operations]
+        self._gathering: list[Unit] = []
+        """A unit for each gather under way, oldest first."""
         self._awaited: Unit | None = None
-        self._resident: dict[Unit, list[Tensor]] = {}
-        self._holds = dict.fromkeys(units, 0)
-        self._maybe_written: set[Unit] = set()
-        self._clean: dict[Flat, Tensor] = {}
-        self.by_storage: dict[int | None, tuple[Unit, Flat]] = {}
+        self._unsharded: list[Unit] = []
+        self._by_storage: dict[int | None, tuple[Unit, Flat]] = {}
         for unit in units:
-            self._set_guard(unit, on=True)
+            unit.put_guard_on()
 
-    def resident(self) -> list[int]:
-        return sorted(unit.index for unit in self._resident)
-
-    def is_held(self, unit: Unit) -> bool:
-        return self._holds[unit] > 0
-
-    def fetch(self, unit: Unit, *, prefetch: bool = False) -> None:
-        """Make the unit resident. With `prefetch`, also start on the next if this one is already there."""
-        needed = unit not in self._resident
+    def unshard(self, unit: Unit, *, prefetch: bool = False) -> None:
+        """Inside a call. With `prefetch`, the next gathers start even if this unit needs none."""
+        needed = unit.state is not State.UNSHARDED
         if not unit.flats or not (needed or prefetch):
             return
-        self.release(other for other in self._resident if other is not unit and other.index != ROOT)
+        # First, so that the gathers can borrow these buffers.
+        self._reshard([other for other in self._unsharded if other is not unit and other.index != ROOT])
         self._awaited = unit if needed else None
         try:
+            # This comes back to `start_gather`, on all ranks: for this unit unless it was prefetched, and for the next.
             self._sequencer.request(self._numbers[unit.index], needed)
         finally:
             self._awaited = None
         if needed:
-            self._claim(unit)
-
-    def fetch_together(self, units: Iterable[Unit]) -> None:
-        """Gather at a meeting, where all ranks name the same units. Those that are resident are refreshed."""
-        for unit in units:
-            if unit in self._resident:
-                self._finish(self._gather(unit, self._resident[unit], exact=True))
-            else:
-                self._bind(self._gather(unit, self._borrow(unit, briefly=False), exact=True))
-
-    def hold(self, unit: Unit, *, may_write: bool) -> None:
-        """For a resident unit."""
-        self._holds[unit] += 1
-        if self._holds[unit] == 1:
-            self._set_guard(unit, on=False)
-        if may_write and unit not in self._maybe_written:
-            self._maybe_written.add(unit)
-            for flat in unit.flats:
-                # Writing offloaded weights back after every forward pass would cost as much as fetching them.
-                if (pool := self._pools.find(flat.plan, "clean")) and flat.whole is not None:
-                    self._clean[flat] = pool.take(flat.layout.shard_size).copy_(flat.whole[flat.shard])
-
-    def let_go(self, unit: Unit) -> None:
-        self._holds[unit] -= 1
-        if not self._holds[unit]:
-            self._set_guard(unit, on=True)
+            self._gathering.remove(unit)
+            unit.wait_for_unshard()
+            self._note_unsharded(unit)
 
     @contextmanager
     def holding(self, unit: Unit, *, prefetch: bool = False) -> Iterator[None]:
-        self.fetch(unit, prefetch=prefetch and not self.is_held(unit))
-        self.hold(unit, may_write=True)
+        self.unshard(unit, prefetch=prefetch and not unit.is_held)
+        unit.hold(may_write=True)
         try:
             yield
         finally:
-            self.let_go(unit)
+            unit.let_go()
 
-    def release(self, units: Iterable[Unit]) -> None:
-        """Release those of the resident units that nothing holds or looks into."""
-        for unit in list(units):
-            if self._holds[unit] or any(flat.has_outside_views() for flat in unit.flats):
-                continue
-            self._keep_writes(unit)
-            with torch_internals.unguarded():
-                for flat, buffer in zip(unit.flats, self._resident.pop(unit), strict=True):
-                    assert flat.whole is not None
-                    del self.by_storage[torch_internals.storage_id(flat.whole)]
-                    flat.unbind()
-                    self._pools.of(flat.plan, "gather").give(buffer)
+    def unshard_now(self, units: Iterable[Unit]) -> None:
+        """After a rendezvous, where all ranks name the same units. Those that are unsharded are refreshed."""
+        for unit in units:
+            was_unsharded = unit.state is State.UNSHARDED
+            unit.unshard_now()
+            if not was_unsharded:
+                self._note_unsharded(unit)
 
-    def release_all(self) -> list[int]:
-        """Bring the shards up to date and release what can be. Gives the units that stay."""
-        self.release(self._resident)
-        for unit in self._resident:
-            self._maybe_written.add(unit)  # through a view, at any time
-            self._keep_writes(unit)
-        return self.resident()
+    def reshard_all(self) -> list[int]:
+        """Bring the shards up to date, and reshard what can be. Gives the indices of the pinned units."""
+        self._reshard(list(self._unsharded))
+        for unit in self._unsharded:
+            unit.keep_writes()  # a view can be written at any time
+        return self.unsharded()
+
+    def _reshard(self, units: list[Unit]) -> None:
+        for unit in units:
+            if not unit.is_pinned:
+                storages = _storages_of(unit)
+                unit.reshard()
+                self._unsharded.remove(unit)
+                for storage in storages:
+                    del self._by_storage[storage]
+
+    def _note_unsharded(self, unit: Unit) -> None:
+        self._unsharded.append(unit)
+        self._by_storage |= {storage: (unit, flat) for storage, flat in _storages_of(unit).items()}
+
+    def unsharded(self) -> list[int]:
+        """Their indices. They decide which gathers a call will need, so they are part of its key."""
+        return sorted(unit.index for unit in self._unsharded)
+
+    def flat_viewed_by(self, tensor: Tensor) -> tuple[Unit, Flat] | None:
+        return self._by_storage.get(torch_internals.storage_id(tensor))
 
     @contextmanager
     def unguarded(self) -> Iterator[None]:
-        """For the optimizer, whose parameters stand for their shards."""
+        """For the optimizer, which points the parameters at their shards for a moment."""
         for unit in self._units:
-            self._set_guard(unit, on=False)
+            unit.take_guard_off()
         try:
             yield
         finally:
             for unit in self._units:
-                self._set_guard(unit, on=not self._holds[unit])
+                if not unit.is_held:
+                    unit.put_guard_on()
+
+    def close(self) -> None:
+        self._operations.clear()
+
+    # What the sequencer calls
 
     def start_gather(self, unit: Unit) -> None:
-        # What other ranks ask for, and wrong guesses, must not pile up: the oldest make room.
-        awaited = self.arrival_of(self._awaited) if self._awaited else None
-        spare = [arrival for arrival in self._arrivals if arrival is not awaited]
-        room = self._prefetch - (unit is not self._awaited or awaited is not None)
-        for arrival in spare[: max(0, len(spare) - max(room, 0))]:
-            self._drop(arrival)
-        self._arrivals.append(self._gather(unit, self._borrow(unit), exact=False))
+        # What other ranks ask for, and wrong prefetches, must not pile up: the oldest make room.
+        spare, room = list(self._gathering), self._prefetch_depth - 1
+        if self._awaited in spare:
+            spare.remove(self._awaited)
+        elif unit is self._awaited:
+            room += 1
+        while len(spare) > max(room, 0):
+            self._discard(spare.pop(0))
+        unit.unshard()
+        self._gathering.append(unit)
 
-    def arrival_of(self, unit: Unit) -> Arrival | None:
-        return next((arrival for arrival in self._arrivals if arrival.unit is unit), None)
+    def is_gathering(self, unit: Unit) -> bool:
+        return unit in self._gathering
 
-    def drop_arrivals(self) -> None:
-        while self._arrivals:
-            self._drop(self._arrivals[0])
+    def discard_gathers(self) -> None:
+        while self._gathering:
+            self._discard(self._gathering[0])
 
-    def _borrow(self, unit: Unit, *, briefly: bool = True) -> list[Tensor]:
-        return [self._pools.of(flat.plan, "gather").take(flat.layout.size, briefly=briefly) for flat in unit.flats]
-
-    def _gather(self, unit: Unit, buffers: list[Tensor], *, exact: bool) -> Arrival:
-        activity = self._gathers[unit.index].activity
-        waits = [
-            flat.gather_into(buffer, activity, exact=exact) for flat, buffer in zip(unit.flats, buffers, strict=True)
-        ]
-        return Arrival(unit, buffers, waits)
-
-    def _finish(self, arrival: Arrival) -> None:
-        self._arrivals = [other for other in self._arrivals if other is not arrival]
-        for wait in arrival.waits:
-            wait()
-
-    def _drop(self, arrival: Arrival) -> None:
-        self._finish(arrival)
-        for flat, buffer in zip(arrival.unit.flats, arrival.buffers, strict=True):
-            self._pools.of(flat.plan, "gather").give(buffer)
-
-    def _claim(self, unit: Unit) -> None:
-        arrival = self.arrival_of(unit)
-        assert arrival is not None
-        self._bind(arrival)
-
-    def _bind(self, arrival: Arrival) -> None:
-        self._finish(arrival)
-        with torch_internals.unguarded():
-            for flat, buffer in zip(arrival.unit.flats, arrival.buffers, strict=True):
-                flat.bind(whole := _with_own_storage(buffer))
-                self.by_storage[torch_internals.storage_id(whole)] = arrival.unit, flat
-        self._resident[arrival.unit] = arrival.buffers
-
-    def _keep_writes(self, unit: Unit) -> None:
-        # A forward pass may write its weights, and through `.data` that leaves no trace.
-        if unit in self._maybe_written:
-            if not self._holds[unit]:
-                self._maybe_written.remove(unit)
-            with torch_internals.unguarded():
-                for flat in unit.flats:
-                    flat.keep_writes(clean := self._clean.pop(flat, None))
-                    if clean is not None:
-                        self._pools.of(flat.plan, "clean").give(clean)
-
-    def _set_guard(self, unit: Unit, *, on: bool) -> None:
-        for flat in unit.flats:
-            (self._guard.put_on if on else self._guard.take_off)(flat.parameters)
+    def _discard(self, unit: Unit) -> None:
+        self._gathering.remove(unit)
+        unit.discard_gather()
 
 
-def _with_own_storage(buffer: Tensor) -> Tensor:
-    """The same memory under a storage object that no pool or collective refers to, so its users can be counted."""
-    start = buffer.storage_offset() * buffer.element_size()
-    with torch.inference_mode(False):
-        return buffer.new_empty(0).set_(buffer.untyped_storage()[start : start + buffer.nbytes])
+class _GatherOperation:
+    """One unit's gather, as the sequencer sees it."""
+
+    def __init__(self, unsharder: Unsharder, unit: Unit, prefetch_depth: int) -> None:
+        self._unsharder, self._unit = unsharder, unit
+        self.activity = unit.gather_activity
+        self.prefetch_depth: int | None = prefetch_depth
+        self.finish = unsharder.discard_gathers
+
+    def issue(self, wanted: bool) -> None:
+        self._unsharder.start_gather(self._unit)
+
+    def is_due(self) -> bool:
+        return not self._unsharder.is_gathering(self._unit)
+
+
+def _storages_of(unit: Unit) -> dict[int | None, Flat]:
+    return {torch_internals.storage_id(flat.full): flat for flat in unit.flats if flat.full is not None}

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 # 64 bytes even in a 16-bit type: a cache line, and enough for the widest loads of CPUs and GPUs.
 ALIGNMENT = 32
+SECTOR = 4096
+"""In bytes. Direct I/O needs addresses, offsets and lengths that are multiples of this."""
 
 
 class Fragment(NamedTuple):
@@ -42,6 +44,11 @@ class Layout:
             end += round_up(size, ALIGNMENT)
         return cls(tuple(sizes), tuple(offsets), ranks, round_up(max(end, 1), ranks * shard_multiple) // ranks)
 
+    @classmethod
+    def of_one(cls, size: int, ranks: int) -> "Layout":
+        """For one tensor by itself, with the least padding."""
+        return cls((size,), (0,), ranks, round_up(max(size, 1), ranks) // ranks)
+
     @property
     def size(self) -> int:
         return self.ranks * self.shard_size
@@ -51,6 +58,13 @@ class Layout:
 
     def span(self, position: int) -> slice:
         return slice(self.offsets[position], self.offsets[position] + self.sizes[position])
+
+    def holders(self, position: int) -> range:
+        """The ranks whose shards have a part of this parameter."""
+        span = self.span(position)
+        if span.start == span.stop:
+            return range(0)
+        return range(span.start // self.shard_size, (span.stop - 1) // self.shard_size + 1)
 
     def position_at(self, offset: int) -> int:
         return bisect_right(self.offsets, offset) - 1

@@ -9,6 +9,8 @@ from zerofit.device import Tier
 
 @dataclass(frozen=True)
 class Policy:
+    """The stages differ only in the first three fields: stage 1 sets one, stage 2 two, and stage 3 all."""
+
     shard_optimizer: bool = False
     shard_gradients: bool = False
     shard_weights: bool = False
@@ -45,11 +47,12 @@ class Policy:
 
     @property
     def maps_weights(self) -> bool:
-        """The shards lie side by side in memory that all ranks map, so the weights are whole at no cost."""
+        """The shards lie side by side in memory that all ranks map, so each has the full weights at no cost."""
         return self.shared_memory and self.shard_optimizer
 
     @property
-    def releases_weights(self) -> bool:
+    def reshards_weights(self) -> bool:
+        """Whether a unit has its full weights only while it is in use."""
         return self.shard_weights and not self.maps_weights
 
     def master_dtype(self, compute: torch.dtype) -> torch.dtype:

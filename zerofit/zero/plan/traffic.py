@@ -8,7 +8,8 @@ from torch import Tensor
 
 from zerofit.device import Tier
 from zerofit.ops.quantising import BLOCK, BLOCK_BYTES
-from zerofit.zero.plan.memory_plan import FlatPlan, Plan
+from zerofit.zero.plan.flats import FlatPlan
+from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.plan.units import ROOT
 
 _PACKED = BLOCK_BYTES / BLOCK
@@ -30,21 +31,28 @@ class Traffic(NamedTuple):
 
 
 def _fetch(moves: Counter[Move], tier: Tier, size: int, has_host_tier: bool) -> None:
-    moves["host"] += size * (tier != "device" and has_host_tier)
-    moves["disk"] += size * (tier == "disk")
+    if tier != "device" and has_host_tier:
+        moves["host"] += size
+    if tier == "disk":
+        moves["disk"] += size
 
 
 def _collective(moves: Counter[Move], kind: Move, flat: FlatPlan, width: float) -> None:
-    moves["collectives"] += flat.layout.ranks > 1
+    if flat.layout.ranks > 1:
+        moves["collectives"] += 1
     moves[kind] += int((flat.layout.size - flat.layout.shard_size) * width)
 
 
 def _weights(plan: Plan, traffic: Traffic, has_host_tier: bool) -> None:
     for index, unit in enumerate(plan.units):
+        if index == ROOT:  # it stays unsharded until the step
+            gathers = [traffic.once]
+        elif index == len(plan.units) - 1:  # it stays from its forward to its backward
+            gathers = [traffic.per_pass]
+        else:
+            gathers = [traffic.per_pass, traffic.per_pass]
         for flat in unit.flats:
-            # The root stays until the step, and the last block from its forward to its backward.
-            last = index == len(plan.units) - 1
-            for moves in [traffic.once] if index == ROOT else [traffic.per_pass] * (2 - last):
+            for moves in gathers:
                 shard = flat.layout.shard_size * flat.dtype.itemsize
                 _collective(moves, "gather", flat, _PACKED if plan.quantises(flat, "weights") else flat.dtype.itemsize)
                 _fetch(moves, plan.policy.weights_tier, shard, has_host_tier)
@@ -62,12 +70,14 @@ def _gradients(plan: Plan, flat: FlatPlan, traffic: Traffic, has_host_tier: bool
         moves["between"] += int((layout.size // near - layout.shard_size) * _PACKED)
     else:
         _collective(moves, "reduce", flat, _PACKED if plan.quantises(flat, "gradients") else wire)
-    if plan.replicas > 1:  # an all-reduce
+    if (replicas := plan.replicas_of(flat)) > 1:  # an all-reduce
         traffic.update["collectives"] += 1
-        traffic.update["between"] += 2 * layout.shard_size * wire * (plan.replicas - 1) // plan.replicas
+        traffic.update["between"] += 2 * layout.shard_size * wire * (replicas - 1) // replicas
         _fetch(traffic.update, policy.gradient_tier, 2 * layout.shard_size * wide, has_host_tier)
-    moves["copy"] += layout.size * wire * plan.needs_inbox + layout.shard_size * (wire + 2 * wide)
-    # A sharded gradient waits and is then copied to be sent. A whole one is added up while it is still in the cache.
+    moves["copy"] += layout.shard_size * (wire + 2 * wide)
+    if plan.needs_inbox:
+        moves["copy"] += layout.size * wire
+    # A sharded gradient waits and is then copied to be sent. A full one is added up while it is still in the cache.
     traffic.per_pass["copy"] += layout.size * (flat.dtype.itemsize + wire if policy.shard_gradients else 2 * wide)
     # Each pass reads the sum so far and writes it back. The first has nothing to read.
     _fetch(traffic.per_pass, policy.gradient_tier, 2 * layout.shard_size * wide, has_host_tier)
@@ -76,14 +86,16 @@ def _gradients(plan: Plan, flat: FlatPlan, traffic: Traffic, has_host_tier: bool
 
 def _update(plan: Plan, flat: FlatPlan, moves: Counter[Move], state: int) -> None:
     policy, layout = plan.policy, flat.layout
-    owned = layout.shard_size if policy.shard_optimizer else layout.size
+    local = layout.shard_size if policy.shard_optimizer else layout.size
     wide = policy.master_dtype(flat.dtype).itemsize
-    master = wide * (wide != flat.dtype.itemsize)
+    master = 0 if wide == flat.dtype.itemsize else wide
     arrays = (policy.weights_tier, 2 * flat.dtype.itemsize), (policy.gradient_tier, wide)
     for tier, width in (*arrays, (policy.state_tier, 2 * (state + master))):
-        moves["update"] += owned * width
-        moves["disk"] += owned * width * (tier == "disk")
-        moves["host"] += owned * width * (tier == "device" != policy.update_tier)
+        moves["update"] += local * width
+        if tier == "disk":
+            moves["disk"] += local * width
+        elif tier == "device" and policy.update_tier == "host":
+            moves["host"] += local * width
     if not policy.shard_optimizer:
         _collective(moves, "gather", flat, wide)
     elif not (policy.shard_weights or policy.maps_weights):
@@ -92,7 +104,7 @@ def _update(plan: Plan, flat: FlatPlan, moves: Counter[Move], state: int) -> Non
 
 def traffic_of(plan: Plan, state_bytes: Mapping[Tensor, int], *, has_host_tier: bool) -> Traffic:
     traffic = Traffic(Counter(), Counter(), Counter())
-    if plan.policy.releases_weights:
+    if plan.policy.reshards_weights:
         _weights(plan, traffic, has_host_tier)
     for flat in plan.flats():
         if flat.trainable:
@@ -106,12 +118,13 @@ def leaving_the_host(plan: Plan, sent: Mapping[Move, int], per_host: int) -> int
 
     A ring, as NCCL's, leaves a host at one of its ranks. Over gloo, and when quantised, a rank sends to each other.
     """
-    near, groups = min(plan.ranks, per_host), max(per_host // plan.ranks, 1)
-    direct, ring = (plan.ranks - near) / max(plan.ranks - 1, 1), (plan.ranks > near) / near
+    near = min(plan.ranks, per_host)
+    direct = (plan.ranks - near) / max(plan.ranks - 1, 1)
+    ring = 1 / near if plan.ranks > near else 0.0
     gathers = direct if plan.needs_inbox else ring
     if plan.adding_up_first > 1:
         return int(sent["gather"] * gathers + sent["between"])
     reductions = direct if plan.policy.quantises_gradients else gathers
-    return int(
-        sent["gather"] * gathers + sent["reduce"] * reductions + sent["between"] * (plan.replicas > groups) / groups
-    )
+    groups_on_host = max(per_host // plan.ranks, 1)
+    between = sent["between"] / groups_on_host if plan.mesh.data_parallel // plan.ranks > groups_on_host else 0.0
+    return int(sent["gather"] * gathers + sent["reduce"] * reductions + between)

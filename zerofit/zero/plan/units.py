@@ -7,7 +7,7 @@ from torch import nn
 
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
-from zerofit.zero.guard import Loose
+from zerofit.zero.guard import ShardedByInit
 from zerofit.zero.hooks import takes_hooks
 
 ROOT = 0
@@ -15,7 +15,7 @@ ROOT = 0
 _LARGEST_SHARE = 1 / 4
 # and is left to the root unit if it holds less than this one.
 _SMALLEST_SHARE = 1 / 200
-# A block is left whole up to this size, however few blocks there are.
+# A block is left uncut up to this size, however few blocks there are.
 _LARGE_BLOCK = 1 << 24
 
 Named = tuple[str, nn.Module]
@@ -55,9 +55,8 @@ def _blocks(name: str, module: nn.Module, total: int) -> Iterator[Named]:
     listed = list(_listed_blocks(name, module))
     if 2 * sum(_size(block) for block in {block for _, block in listed}) >= _size(module):
         for path, block in listed:
-            inner = (
-                list(_listed_blocks(path, block)) if _size(block) > max(total * _LARGEST_SHARE, _LARGE_BLOCK) else []
-            )
+            is_large = _size(block) > max(total * _LARGEST_SHARE, _LARGE_BLOCK)
+            inner = list(_listed_blocks(path, block)) if is_large else []
             yield from inner or [(path, block)]
         return
     for path, child in _children(name, module):
@@ -71,7 +70,7 @@ def _blocks(name: str, module: nn.Module, total: int) -> Iterator[Named]:
 
 def is_managed(name: str, parameter: nn.Parameter) -> bool:
     """Quantised weights and other special tensors stay replicated and untouched, if they are frozen."""
-    ordinary = type(parameter) is nn.Parameter or isinstance(parameter, Loose) or parameter.requires_grad
+    ordinary = type(parameter) is nn.Parameter or isinstance(parameter, ShardedByInit) or parameter.requires_grad
     numeric = parameter.is_complex() or (parameter.is_floating_point() and parameter.element_size() > 1)
     if ordinary and numeric and torch_internals.is_plain(parameter):
         return True
@@ -95,7 +94,8 @@ def find_units(model: nn.Module) -> list[UnitMembers]:
             if module in seen:
                 return
             seen.add(module)
-            units.append(unit := UnitMembers(blocks[module], module))
+            unit = UnitMembers(blocks[module], module)
+            units.append(unit)
         for parameter in module.parameters(recurse=False):
             owners[parameter] = unit if owners.get(parameter, unit) is unit else units[ROOT]
         for child in module.children():

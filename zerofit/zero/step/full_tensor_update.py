@@ -1,79 +1,51 @@
-"""The step of an optimizer that needs whole tensors, on the owner of each."""
+"""The step of an optimizer that needs full tensors, such as Muon."""
 
-from collections import Counter
-from collections.abc import Mapping
-from typing import Any
-
-import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
-from zerofit.device import CPU
-from zerofit.optim.kinds import Reach, state_bytes
 from zerofit.optim.stepper import Operand, Stepper
-from zerofit.zero.plan.memory_plan import Bytes
 from zerofit.zero.plan.policy import Policy
-from zerofit.zero.step.owners import Owners
-from zerofit.zero.storage.flat import Flat
-from zerofit.zero.storage.stores import Store, Stored, Tiers
+from zerofit.zero.step.optimizer_state import OptimizerState
+from zerofit.zero.storage.accumulator import Accumulator
+from zerofit.zero.storage.array import Owners, ShardedArray
+from zerofit.zero.storage.flat import Flat, Selection
 
 
-def bytes_for_owning(reaches: Mapping[Optimizer, Reach], policy: Policy, rank: int, ranks: int) -> Bytes:
-    """Beyond the plan: an owner's copies of weights and gradients during a step, and a sole owner's extra state."""
-    extra: Bytes = Counter()
-    for optimizer, reach in reaches.items():
-        if reach is Reach.ELEMENT or policy.state_tier == "disk" or (reach is Reach.MODEL and rank):
-            continue
-        owners = 1 if reach is Reach.MODEL else ranks
-        for parameter, state in state_bytes([optimizer], bf16_moments=False).items():
-            size, width = parameter.numel(), policy.master_dtype(parameter.dtype).itemsize
-            extra["whole tensors", policy.update_tier] += 2 * width * size // owners
-            extra["optimizer", policy.state_tier] += state * size // owners - state * size // ranks
-    return extra
+class FullTensorUpdate:
+    """Each parameter's gradient and master weights are gathered on its owner, and the new weights scattered again."""
 
+    def __init__(self, state: OptimizerState, accumulators: dict[Flat, Accumulator], policy: Policy) -> None:
+        self._state, self._accumulators, self._policy = state, accumulators, policy
 
-class WholeUpdate:
-    def __init__(self, owners: Owners, gradients: dict[Flat, Store], policy: Policy, tiers: Tiers) -> None:
-        self._owners, self._gradients, self._policy, self._tiers = owners, gradients, policy, tiers
-        self.device = CPU if policy.update_tier == "host" else tiers.device.compute
+    def step(self, stepper: Stepper, selection: Selection, scale: float, *, idle: bool) -> None:
+        """Call it on every rank. An `idle` one owns nothing, and does not call the optimizer."""
+        if self._policy.state_tier == "disk" and selection:
+            for flat, positions in selection.items():  # so that only one flat's state is in memory
+                self._step(stepper, {flat: positions}, scale, idle)
+        else:
+            self._step(stepper, selection, scale, idle)
 
-    def step(self, stepper: Stepper, selection: dict[Flat, list[int]], scale: float, *, idle: bool) -> None:
-        """An `idle` rank owns nothing, and does not call the optimizer."""
-        on_disk = self._policy.state_tier == "disk" and selection
-        for part in [{flat: positions} for flat, positions in selection.items()] if on_disk else [selection]:
-            self._step(stepper, part, scale, idle)
-
-    def _collect(self, flat: Flat, positions: list[int], shard: Tensor) -> dict[int, Tensor]:
-        return {at: whole.to(self.device) for at, whole in self._owners.collect(flat, positions, shard).items()}
-
-    def _step(self, stepper: Stepper, selection: dict[Flat, list[int]], scale: float, idle: bool) -> None:
-        masters, operands, state = {}, {}, stepper.optimizer.state
+    def _step(self, stepper: Stepper, selection: Selection, scale: float, idle: bool) -> None:
+        owners, masters, operands = {}, {}, {}
         for flat, positions in selection.items():
-            masters[flat] = self._collect(flat, positions, flat.load_master())
-            for position, gradient in self._collect(flat, positions, self._gradients[flat].load()).items():
+            owners[flat] = {position: self._state.owner_of(flat.parameters[position]) for position in positions}
+            masters[flat] = self._gather(flat, flat.master, owners[flat])
+            for position, gradient in self._gather(flat, self._accumulators[flat].total, owners[flat]).items():
                 operands[flat.parameters[position]] = Operand(masters[flat][position], gradient)
-        homes = {parameter: self._bring_in(state.get(parameter, {})) for parameter in operands}
+
+        entries = stepper.optimizer.state
+        homes = {parameter: self._state.bring_in(entries.get(parameter, {})) for parameter in operands}
         if not idle:
             stepper.step(operands, scale)
         for parameter in operands:
-            self.put_away(state.get(parameter, {}), homes[parameter])
-        for flat, positions in selection.items():
-            master = flat.load_master()
-            self._owners.scatter(
-                flat, positions, master, {at: whole.to(master.device) for at, whole in masters.pop(flat).items()}
-            )
-            flat.save_master(master)
+            self._state.put_away(entries.get(parameter, {}), homes[parameter])
 
-    def _bring_in(self, state: dict[str, Any]) -> dict[str, Stored]:
-        homes = {key: value for key, value in state.items() if isinstance(value, Stored)}
-        state.update({key: home.load(self._policy.update_tier) for key, home in homes.items()})
-        return homes
+        for flat in selection:
+            flat.master.scatter(owners[flat], masters.pop(flat), _activity(flat))
 
-    def put_away(self, state: dict[str, Any], homes: dict[str, Stored]) -> None:
-        for key, value in state.items() if self._policy.state_tier == "disk" else ():
-            if isinstance(value, torch.Tensor) and value.dim() and value.numel():
-                home = homes.get(key)
-                if not home or (home.shape, home.store.dtype) != (value.shape, value.dtype):
-                    home = Stored(self._tiers.new(value.numel(), value.dtype, "disk"), slice(None), value.shape)
-                home.store.write(0, value.reshape(-1)).wait()
-                state[key] = home
+    def _gather(self, flat: Flat, array: ShardedArray, owners: Owners) -> dict[int, Tensor]:
+        fulls = array.gather(owners, _activity(flat))
+        return {position: full.view(flat.shapes[position]).to(self._state.device) for position, full in fulls.items()}
+
+
+def _activity(flat: Flat) -> str:
+    return f"moving {flat.names[0]} to or from its owner"

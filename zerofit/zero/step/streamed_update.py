@@ -1,11 +1,7 @@
-"""The element-wise update for state that is not where it is computed on, or not in fp32.
-
-It goes through each shard in chunks. While one is updated, the next is being read and the last one written.
-"""
+"""The element-wise update for state that is not where it is computed on, or not in fp32."""
 
 import copy
 import zlib
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,15 +9,16 @@ import torch
 from torch import Tensor
 
 from zerofit.device import Transfer
-from zerofit.optim.kinds import MOMENTS
 from zerofit.optim.stepper import Operand, Stepper
 from zerofit.zero.plan.layout import Fragment
 from zerofit.zero.plan.memory_plan import CHUNKS_IN_FLIGHT, Plan
-from zerofit.zero.storage.flat import Flat
+from zerofit.zero.step.optimizer_state import OptimizerState
+from zerofit.zero.storage.accumulator import Accumulator
+from zerofit.zero.storage.flat import Flat, Selection
 from zerofit.zero.storage.stores import Store, Stored, Tiers
 
 # These cannot clash with the keys of an optimizer's state.
-_MASTER, _GRADIENT, _COPY = " master", " gradient", " copy"
+_MASTER, _GRADIENT, _ROUNDED = " master", " gradient", " rounded"
 
 
 @dataclass
@@ -29,7 +26,7 @@ class _Chunk:
     flat: Flat
     span: slice  # in the flat's stores
     fragments: list[Fragment]
-    slot: int
+    slot: int  # which set of scratch buffers it uses
     arrays: dict[str, Tensor] = field(default_factory=dict)
     transfers: list[Transfer] = field(default_factory=list)
 
@@ -47,43 +44,60 @@ def round_stochastically(values: Tensor, noise: Tensor, target: Tensor) -> None:
 
 
 class StreamedUpdate:
-    def __init__(self, plan: Plan, tiers: Tiers, gradients: dict[Flat, Store], flats: Iterable[Flat]) -> None:
-        self._policy, self._tiers, self._gradients = plan.policy, tiers, gradients
+    """Goes through each shard in chunks. While one is updated, the next is being read and the last one written, so it
+    owns three sets of scratch buffers."""
+
+    def __init__(self, state: OptimizerState, accumulators: dict[Flat, Accumulator], plan: Plan, tiers: Tiers) -> None:
+        self._state, self._accumulators, self._tiers = state, accumulators, tiers
         self._tier, self._chunk_size = plan.policy.update_tier, plan.chunk_size()
-        self.states: dict[Flat, dict[str, Store]] = {flat: {} for flat in flats}
         self.scratch: dict[tuple[str, int | None, torch.dtype], Tensor] = {}
-        self.steps = 0
+
+    def step(self, stepper: Stepper, selection: Selection, scale: float) -> None:
+        chunks = self._cut(selection)
+        before: dict[Tensor, dict[str, Any]] = {}
+        self._state.roundings += 1
+        if not chunks:  # an empty step still tells torch's schedulers that there was one
+            stepper.step({}, scale)
+            return
+        self._start_reading(chunks, 0)
+        for index, chunk in enumerate(chunks):
+            if index + 1 < len(chunks):
+                self._start_reading(chunks, index + 1)
+            chunk.wait()
+            self._update(chunk, stepper, before, scale)
+            self._start_writing(chunk)
+        for chunk in chunks:
+            chunk.wait()
+
+    def _cut(self, selection: Selection) -> list[_Chunk]:
+        chunks: list[_Chunk] = []
+        for flat, positions in selection.items():
+            size = flat.master.store.size
+            for start in range(0, size, self._chunk_size):
+                stop = min(start + self._chunk_size, size)
+                in_layout = slice(flat.local.start + start, flat.local.start + stop)
+                if fragments := [found for at in positions if (found := flat.layout.fragment(at, in_layout))]:
+                    chunks.append(_Chunk(flat, slice(start, stop), fragments, len(chunks) % CHUNKS_IN_FLIGHT))
+        return chunks
 
     def _stores(self, flat: Flat) -> dict[str, Store]:
-        weights = {_COPY: flat.weights} if flat.has_copy else {}
-        return {_MASTER: flat.master, _GRADIENT: self._gradients[flat], **weights, **self.states[flat]}
+        stores = {_MASTER: flat.master.store, _GRADIENT: self._accumulators[flat].for_update.store}
+        if flat.master.rounded:
+            stores[_ROUNDED] = flat.master.rounded
+        return stores | self._state.stores[flat]
 
-    def _buffer(self, name: str, slot: int | None, dtype: torch.dtype, chunk: _Chunk) -> Tensor:
-        if (name, slot, dtype) not in self.scratch:
-            self.scratch[name, slot, dtype] = self._tiers.memory(self._chunk_size, dtype, self._tier)
-        return self.scratch[name, slot, dtype][: chunk.span.stop - chunk.span.start]
+    def _start_reading(self, chunks: list[_Chunk], index: int) -> None:
+        if index >= CHUNKS_IN_FLIGHT:  # that chunk had these buffers, and may still be writing from them
+            chunks[index - CHUNKS_IN_FLIGHT].wait()
+        chunk = chunks[index]
+        for name, store in self._stores(chunk.flat).items():
+            self._open(chunk, name, store, read=True)
 
-    def state_store(self, flat: Flat, key: str) -> Store:
-        if key not in self.states[flat]:
-            halved = self._policy.bf16_moments and key in MOMENTS and flat.master.dtype is torch.float32
-            dtype = torch.bfloat16 if halved else flat.master.dtype
-            self.states[flat][key] = self._tiers.new(flat.master.size, dtype, self._policy.state_tier)
-        return self.states[flat][key]
-
-    def stored(self, flat: Flat, position: int, key: str) -> Stored:
-        fragment = flat.layout.fragment(position, flat.owned)
-        assert fragment
-        return Stored(
-            self.state_store(flat, key), fragment.in_span, torch.Size([len(range(flat.master.size)[fragment.in_span])])
-        )
-
-    def _chunks(self, selection: dict[Flat, list[int]]) -> Iterator[tuple[Flat, slice, list[Fragment]]]:
-        for flat, positions in selection.items():
-            for start in range(0, flat.master.size, self._chunk_size):
-                stop = min(start + self._chunk_size, flat.master.size)
-                span = slice(flat.owned.start + start, flat.owned.start + stop)
-                if fragments := [found for at in positions if (found := flat.layout.fragment(at, span))]:
-                    yield flat, slice(start, stop), fragments
+    def _start_writing(self, chunk: _Chunk) -> None:
+        stores = self._stores(chunk.flat)
+        for name, values in chunk.arrays.items():
+            if name != _GRADIENT:
+                chunk.transfers.append(stores[name].write(chunk.span.start, values))
 
     def _open(self, chunk: _Chunk, name: str, store: Store, *, read: bool) -> None:
         if (memory := store.memory_in(self._tier)) is not None:
@@ -93,69 +107,48 @@ class StreamedUpdate:
         if read:
             chunk.transfers.append(store.read(chunk.span.start, chunk.arrays[name]))
 
-    def step(self, stepper: Stepper, selection: dict[Flat, list[int]], scale: float) -> None:
-        chunks = [_Chunk(*each, index % CHUNKS_IN_FLIGHT) for index, each in enumerate(self._chunks(selection))]
-        before: dict[Tensor, dict[str, Any]] = {}
-        self.steps += 1
-        for index in range(-1, len(chunks)):
-            if index + 1 < len(chunks):
-                if (reused := index + 1 - CHUNKS_IN_FLIGHT) >= 0:
-                    chunks[reused].wait()
-                for name, store in self._stores(chunks[index + 1].flat).items():
-                    self._open(chunks[index + 1], name, store, read=True)
-            if index >= 0:
-                chunk = chunks[index]
-                chunk.wait()
-                self._update(chunk, stepper, before, scale)
-                changed = (name for name in chunk.arrays if name != _GRADIENT)
-                chunk.transfers = [
-                    self._stores(chunk.flat)[name].write(chunk.span.start, chunk.arrays[name]) for name in changed
-                ]
-        for chunk in chunks:
-            chunk.wait()
-        if not chunks:
-            stepper.step({}, scale)
+    def _buffer(self, name: str, slot: int | None, dtype: torch.dtype, chunk: _Chunk) -> Tensor:
+        if (name, slot, dtype) not in self.scratch:
+            self.scratch[name, slot, dtype] = self._tiers.memory(self._chunk_size, dtype, self._tier)
+        return self.scratch[name, slot, dtype][: chunk.span.stop - chunk.span.start]
 
     def _update(self, chunk: _Chunk, stepper: Stepper, before: dict[Tensor, dict[str, Any]], scale: float) -> None:
-        flat, arrays, state = chunk.flat, chunk.arrays, stepper.optimizer.state
+        flat, arrays, entries = chunk.flat, chunk.arrays, stepper.optimizer.state
         wide: dict[str, Tensor] = {}
 
         def widened(key: str) -> Tensor:
+            """The chunk of this state, in the type of the master weights."""
             if key not in arrays:  # the optimizer has just made this kind of state
-                self._open(chunk, key, self.state_store(flat, key), read=False)
+                self._open(chunk, key, self._state.store_for(flat, key), read=False)
             if key not in wide:
-                dtype = flat.master.dtype
-                wide[key] = (
-                    arrays[key]
-                    if arrays[key].dtype == dtype
-                    else self._buffer(key, None, dtype, chunk).copy_(arrays[key])
-                )
+                wide[key] = arrays[key]
+                if arrays[key].dtype != flat.master.dtype:
+                    wide[key] = self._buffer(key, None, flat.master.dtype, chunk).copy_(arrays[key])
             return wide[key]
 
         operands = {}
         for position, _, span in chunk.fragments:
             parameter = flat.parameters[position]
             # Each chunk of a parameter starts from the state before the step, so its step count advances once.
-            state[parameter] = {
+            entries[parameter] = {
                 key: widened(key)[span] if isinstance(value, Stored) else copy.deepcopy(value)
-                for key, value in before.setdefault(parameter, state.get(parameter, {})).items()
+                for key, value in before.setdefault(parameter, entries.get(parameter, {})).items()
             }
-            operands[parameter] = Operand(
-                arrays[_MASTER][span], arrays[_GRADIENT][span], arrays[_COPY][span] if flat.has_copy else None
-            )
+            rounded = arrays[_ROUNDED][span] if _ROUNDED in arrays else None
+            operands[parameter] = Operand(arrays[_MASTER][span], arrays[_GRADIENT][span], rounded)
         stepper.step(operands, scale)
+
         for position, _, span in chunk.fragments:
-            entry = state[flat.parameters[position]]
+            entry = entries[flat.parameters[position]]
             for key, value in entry.items():
                 if isinstance(value, Tensor) and value.dim():
-                    if value.data_ptr() != widened(key)[span].data_ptr():
+                    if value.data_ptr() != widened(key)[span].data_ptr():  # the optimizer made a new tensor
                         widened(key)[span] = value
-                    entry[key] = self.stored(flat, position, key)
+                    entry[key] = self._state.entry_in(self._state.store_for(flat, key), flat, position)
         for key, values in wide.items():
             if values is not arrays[key]:
-                round_stochastically(
-                    values, self._noise(f"{flat.names[0]} {chunk.span.start} {key}", values), arrays[key]
-                )
+                noise = self._noise(f"{flat.names[0]} {chunk.span.start} {key}", values)
+                round_stochastically(values, noise, arrays[key])
 
     def _noise(self, place: str, like: Tensor) -> Tensor:
         """A window on one fixed table. It depends on the step and the place alone, so replicas stay equal."""
@@ -163,5 +156,5 @@ class StreamedUpdate:
             generator = torch.Generator(like.device).manual_seed(0)
             table = self._tiers.memory(2 * self._chunk_size, torch.int32, self._tier)
             self.scratch[key] = table.random_(1 << 16, generator=generator)
-        start = zlib.crc32(f"{self.steps} {place}".encode()) % self._chunk_size
+        start = zlib.crc32(f"{self._state.roundings} {place}".encode()) % self._chunk_size
         return self.scratch[key][start : start + like.numel()]

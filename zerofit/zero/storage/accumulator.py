@@ -1,77 +1,53 @@
-"""Adds up one flat's gradients, over micro-batches and over ranks.
-
-At any time, what the ranks have not yet sent and what they hold in `total` adds up to the gradient. A reduction only
-moves values from the first to the second, so it can be repeated when a late gradient arrives.
-"""
+"""Adds up one flat's gradients, over micro-batches and over ranks."""
 
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Container, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from zerofit.comm.transports.base import Deliver, Transport, Wait
-from zerofit.device import Tier, Transfer
+from zerofit.device import Transfer
 from zerofit.ops import fallback
+from zerofit.zero.plan.policy import Policy
+from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.storage.pool import Pools
-from zerofit.zero.storage.quantised import Quantised
-from zerofit.zero.storage.stores import Store, Tiers
+from zerofit.zero.storage.stores import Tiers
 
 
-def _add_up(total: Tensor, addends: Sequence[Tensor], *, overwrite: bool) -> None:
-    first, *rest = addends
-    if not overwrite:
-        total.add_(first)
-    elif rest and first.dtype == total.dtype:
-        torch.add(first, rest.pop(0), out=total)
-    else:
-        total.copy_(first)
-    for addend in rest:
-        total.add_(addend)
+class Reductions(Protocol):
+    """The flat's transport, or something that quantises on top of it."""
 
-
-def _write(view: Tensor, gradient: Tensor) -> None:
-    view.zero_().add_(gradient) if gradient.is_sparse else view.copy_(gradient)
+    def reduce_scatter(self, full: Tensor, inbox: Tensor | None, deliver: Deliver, activity: str, /) -> Wait: ...
 
 
 class Accumulator(ABC):
-    """No buffer is ever cleared: `has_total` and `_unsent` say which parts mean something."""
+    """Owns one trainable flat's gradient between two steps. Its unit adds to it and sends it; the updater reads it.
 
-    def __init__(self, flat: Flat, pools: Pools, transport: Transport | Quantised) -> None:
-        self.flat, self._transport = flat, transport
-        self._staging, self._inboxes = pools.find(flat.plan, "staging"), pools.find(flat.plan, "inbox")
+    What always holds: what the ranks have not yet sent, and what they hold in `total`, add up to the gradient. A
+    reduction only moves values from the first to the second, so it can be repeated when a late gradient arrives.
+
+    No buffer is ever cleared: `has_total` and `_unsent` say which parts mean something.
+    """
+
+    def __init__(self, flat: Flat, policy: Policy, pools: Pools, tiers: Tiers, reductions: Reductions) -> None:
+        self.flat, self._policy, self._pools, self._tiers, self._reductions = flat, policy, pools, tiers, reductions
         self._padding = list(flat.layout.padding())
         self._unsent: dict[int, Tensor] = {}
+        self.used: set[int] = set()
+        """The positions of the parameters that had a gradient on this rank since the last step."""
         self.has_total = False
         self.is_averaged = False
         """Whether `total` is the same in all groups that replicate this shard."""
         self.known_squares: Tensor | None = None
         """The sum of the squares of `total`, if it was taken while that was at hand."""
-        self.used: set[int] = set()
-        """The parameters that had a gradient on this rank since the last step."""
-
-    @functools.cached_property
-    def total(self) -> Store:
-        """This rank's shard of the sum over all ranks."""
-        return self._allocate()
+        self._total: ShardedArray | None = self._allocate()
 
     @abstractmethod
-    def _allocate(self) -> Store: ...
-
-    @property
-    def is_allocated(self) -> bool:
-        return "total" in vars(self)
-
-    def free(self) -> None:
-        """Until a gradient comes again."""
-        self.clear()
-        vars(self).pop("total", None)
-
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._unsent)
+    def _allocate(self) -> ShardedArray: ...
 
     @abstractmethod
     def add(self, position: int, gradient: Tensor) -> None:
@@ -79,22 +55,63 @@ class Accumulator(ABC):
 
     @abstractmethod
     def send(self, wanted: bool, activity: str) -> Wait:
-        """Start the reduction. If it is not `wanted`, this rank only serves the others."""
+        """Start the reduce-scatter. If it is not `wanted`, this rank only serves the others."""
 
-    def replace(self, position: int, span: slice | None, values: Tensor | float) -> None:
-        """Set a parameter's fragment of `total`, if this rank has one, when nothing is unsent."""
+    @property
+    def total(self) -> ShardedArray:
+        """This rank's shard of the sum over its group, in fp32."""
+        return self._ensure_allocated()
+
+    def _ensure_allocated(self) -> ShardedArray:
+        if self._total is None:
+            self._total = self._allocate()
+        return self._total
+
+    @property
+    def for_update(self) -> ShardedArray:
+        """The total over the span that this rank updates."""
+        return self.total
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._unsent)
+
+    @property
+    def is_allocated(self) -> bool:
+        return self._total is not None
+
+    def _reduce_scatter(self, outgoing: Tensor, deliver: Deliver, activity: str) -> Wait:
+        """`outgoing` goes back to the staging pool at the end, if the flat has one."""
+        flat, pools = self.flat, self._pools
+        staging, inboxes = pools.find(flat.plan, "staging"), pools.find(flat.plan, "inbox")
+        inbox = inboxes.take(flat.layout.size - flat.layout.shard_size) if inboxes else None
+        wait = self._reductions.reduce_scatter(outgoing, inbox, deliver, activity)
+        self.has_total, self.is_averaged = True, False
+
+        def finish() -> None:
+            wait()
+            # Only now: until the wait, the collective owns both buffers.
+            if inboxes and inbox is not None:
+                inboxes.give(inbox)
+            if staging:
+                staging.give(outgoing)
+
+        return finish
+
+    def _zero_all_but(self, positions: Container[int], full: Tensor) -> None:
+        layout = self.flat.layout
+        missing = (layout.span(position) for position in range(len(layout.sizes)) if position not in positions)
+        for span in (*missing, *self._padding):
+            full[span].zero_()
+
+    # Between groups, once nothing is unsent
+
+    def average(self, replicas: Transport) -> None:
+        """The gradient is the mean of the groups' totals, so this changes nothing but where it can be read."""
         with self.total.editing() as total:
             if not self.has_total:
                 total.zero_()
-            if span:
-                total[span] = values
-        self.has_total, self.known_squares = True, None
-        self.used.add(position)
-
-    def average(self, replicas: Transport, wire: torch.dtype) -> None:
-        """The gradient is the mean of the groups' totals, so this changes nothing but where it can be read."""
-        with self.total.editing() as total:
-            sent = (total if self.has_total else total.zero_()).to(wire)
+            sent = total.to(self._policy.wire_dtype_for(self.flat.plan.dtype))
             replicas.all_reduce(sent, f"averaging the gradients of {self.flat.names[0]} between groups")
             total.copy_(sent).div_(replicas.link.size)
         self.has_total, self.is_averaged, self.known_squares = True, True, None
@@ -105,18 +122,28 @@ class Accumulator(ABC):
             group.broadcast(total, 0, f"sharing the gradients of {self.flat.names[0]} in its tensor-parallel group")
         self.known_squares = None
 
-    def start_from_zero(self, positions: Collection[int]) -> None:
-        """Before a checkpoint's sums for these parameters are written into `total`."""
-        self.clear()
-        self.replace(min(positions), None, 0)
-        self.used.update(positions)
+    # Edits from outside, once nothing is unsent
 
-    def drop(self, positions: list[int]) -> None:
+    def open_for_edit(self, positions: Collection[int] = ()) -> ShardedArray:
+        """The total, from zero if there is none yet. These parameters then count as having a gradient."""
+        if not self.has_total:
+            with self.total.editing() as total:
+                total.zero_()
+        self.has_total, self.known_squares = True, None
+        self.used.update(positions)
+        return self.total
+
+    def drop(self, positions: Collection[int]) -> None:
+        """As `zero_grad()` does for some parameters."""
         if len(positions) == len(self.flat.parameters):
-            return self.clear()
+            self.clear()
+            return
+        if self.has_total:
+            with self.open_for_edit().editing() as total:
+                for fragment in self.total.fragments():
+                    if fragment.position in positions:
+                        total[fragment.in_span] = 0
         for position in positions:
-            if self.has_total and (fragment := self.flat.layout.fragment(position, self.flat.shard)):
-                self.replace(position, fragment.in_span, 0)
             self.used.discard(position)
             self._unsent.pop(position, None)
 
@@ -125,57 +152,18 @@ class Accumulator(ABC):
         self._unsent.clear()
         self.has_total, self.known_squares = False, None
 
-    def _zero_all_but(self, positions: Container[int], whole: Tensor) -> None:
-        layout = self.flat.layout
-        missing = (layout.span(position) for position in range(len(layout.sizes)) if position not in positions)
-        for span in (*missing, *self._padding):
-            whole[span].zero_()
-
-    def _deliverer(self, *, overwrite: bool) -> Deliver:
-        return functools.partial(_add_up, self.total.load(), overwrite=overwrite)
-
-    def _reduce(self, outgoing: Tensor, activity: str, *, overwrite: bool) -> Wait:
-        layout = self.flat.layout
-        inbox = self._inboxes.take(layout.size - layout.shard_size) if self._inboxes else None
-        wait = self._transport.reduce_scatter(outgoing, inbox, self._deliverer(overwrite=overwrite), activity)
-        self.has_total, self.is_averaged = True, False
-
-        def finish() -> None:
-            wait()
-            if self._inboxes and inbox is not None:
-                self._inboxes.give(inbox)
-            if self._staging:
-                self._staging.give(outgoing)
-
-        return finish
+    def free(self) -> None:
+        """Give up the memory, until a gradient comes again."""
+        self.clear()
+        self._total = None
 
 
 class ShardedAccumulator(Accumulator):
-    """Keeps only its shard. Gradients wait as autograd made them until backward moves on to another unit."""
+    """For stages 2 and 3. It keeps only its shard; gradients wait as autograd made them until they are sent."""
 
-    def __init__(self, flat: Flat, pools: Pools, transport: Transport | Quantised, tiers: Tiers, tier: Tier) -> None:
-        super().__init__(flat, pools, transport)
-        self._pool, self._sums = pools.of(flat.plan, "staging"), pools.find(flat.plan, "sum")
-        self._tiers, self._tier = tiers, tier
-        self.total = self._allocate()
-
-    def _allocate(self) -> Store:
-        return self._tiers.new(self.flat.layout.shard_size, self.flat.master.dtype, self._tier)
-
-    def _deliverer(self, *, overwrite: bool) -> Deliver:
-        if not (sums := self._sums):
-            return super()._deliverer(overwrite=overwrite)
-        # An offloaded total is added up on the device, so the sum is the same in every tier.
-        total = sums.take(self.total.size)
-        fetch = Transfer() if overwrite else self.total.read(0, total)
-
-        def deliver(addends: Sequence[Tensor]) -> None:
-            fetch.wait()
-            _add_up(total, addends, overwrite=overwrite)
-            self.known_squares = fallback.sum_squares([total], total.device)
-            sums.give_after(total, self.total.write(0, total))
-
-        return deliver
+    def _allocate(self) -> ShardedArray:
+        flat = self.flat
+        return flat.array(self._tiers.new(flat.layout.shard_size, flat.master.dtype, self._policy.gradient_tier))
 
     def add(self, position: int, gradient: Tensor) -> None:
         earlier = self._unsent.get(position)
@@ -183,51 +171,95 @@ class ShardedAccumulator(Accumulator):
         self.used.add(position)
 
     def send(self, wanted: bool, activity: str) -> Wait:
-        outgoing, gradients = self._pool.take(self.flat.layout.size), self._unsent if wanted else {}
+        outgoing = self._pools.of(self.flat.plan, "staging").take(self.flat.layout.size)
+        # A rank that only serves sends zeros and keeps its own, so what is summed together never depends on timing.
+        gradients = self._unsent if wanted else {}
         self._zero_all_but(gradients, outgoing)
         while gradients:
             position, gradient = gradients.popitem()  # the newest is the likeliest to be in the cache
             _write(self.flat.view(outgoing, position), gradient)
-        return self._reduce(outgoing, activity, overwrite=not self.has_total)
+        return self._reduce_scatter(outgoing, self._deliverer(overwrite=not self.has_total), activity)
+
+    def _deliverer(self, *, overwrite: bool) -> Deliver:
+        store, sums = self.total.store, self._pools.find(self.flat.plan, "sum")
+        if not sums:
+            return functools.partial(_add_up, store.load(), overwrite=overwrite)
+        # An offloaded total is added up on the device, so the sum is the same in every tier. It is read from its tier
+        # while the collective runs, and written back while backward goes on.
+        total = sums.take(store.size)
+        reading = Transfer() if overwrite else store.read(0, total)
+
+        def deliver(addends: Sequence[Tensor]) -> None:
+            reading.wait()
+            _add_up(total, addends, overwrite=overwrite)
+            self.known_squares = fallback.sum_squares([total], total.device)
+            sums.give_after(total, store.write(0, total))
+
+        return deliver
 
 
-class WholeAccumulator(Accumulator):
-    """Keeps all of the gradient, so it needs to communicate only once in a step. `total` is a part of `whole`."""
+class FullAccumulator(Accumulator):
+    """For stages 0 and 1. It keeps all of the gradient, so it is sent only once in a step. `total` is a part of it."""
 
-    def __init__(self, flat: Flat, pools: Pools, transport: Transport | Quantised, tiers: Tiers) -> None:
-        super().__init__(flat, pools, transport)
-        self._tiers = tiers
-        self.total = self._allocate()
-
-    def _allocate(self) -> Store:
+    def _allocate(self) -> ShardedArray:
         flat = self.flat
-        self.whole = self._transport.allocate(flat.layout.size, flat.master.dtype, self._tiers.device.compute)
-        self._views = [flat.view(self.whole, position) for position in range(len(flat.parameters))]
-        return self._tiers.on_device(self.whole[flat.shard])
+        self._full = flat.transport.allocate(flat.layout.size, flat.master.dtype, self._tiers.device.compute)
+        self._views = [flat.view(self._full, position) for position in range(len(flat.parameters))]
+        return flat.array(self._tiers.on_device(self._full[flat.shard]))
 
-    def free(self) -> None:
-        super().free()
-        self.whole, self._views = torch.empty(0), []
-
-    def _reopen(self) -> None:
-        """What was sent is now in its owner's total, and must not be sent again."""
-        if not self.is_allocated:
-            self.total = self._allocate()
-        if self.has_total:
-            self.whole[: self.flat.shard.start].zero_()
-            self.whole[self.flat.shard.stop :].zero_()
-            self._unsent, self.has_total = dict(enumerate(self._views)), False
+    @property
+    def for_update(self) -> ShardedArray:
+        """At stage 0 that is everything, of which a reduction brings only this rank's shard."""
+        self._ensure_allocated()
+        return self.flat.array(self._tiers.on_device(self._full[self.flat.local]))
 
     def add(self, position: int, gradient: Tensor) -> None:
         self._reopen()
         view = self._views[position]
-        view.add_(gradient) if position in self._unsent else _write(view, gradient)
+        if position in self._unsent:
+            view.add_(gradient)
+        else:
+            _write(view, gradient)
         self._unsent[position] = view
         self.used.add(position)
 
     def send(self, wanted: bool, activity: str) -> Wait:
         self._reopen()
-        self._zero_all_but(self._unsent, self.whole)
+        self._zero_all_but(self._unsent, self._full)
         self._unsent.clear()
-        outgoing = self._staging.take(self.flat.layout.size).copy_(self.whole) if self._staging else self.whole
-        return self._reduce(outgoing, activity, overwrite=True)
+        staging = self._pools.find(self.flat.plan, "staging")  # only where gradients travel in another type
+        outgoing = staging.take(self.flat.layout.size).copy_(self._full) if staging else self._full
+        deliver = functools.partial(_add_up, self.total.load(), overwrite=True)
+        return self._reduce_scatter(outgoing, deliver, activity)
+
+    def _reopen(self) -> None:
+        """After a reduction, the other ranks' shards are in their totals and must not be sent again. This rank's
+        total counts as unsent again."""
+        self._ensure_allocated()
+        if self.has_total:
+            self._full[: self.flat.shard.start].zero_()
+            self._full[self.flat.shard.stop :].zero_()
+            self._unsent, self.has_total = dict(enumerate(self._views)), False
+
+    def free(self) -> None:
+        super().free()
+        self._full, self._views = torch.empty(0), []
+
+
+def _add_up(total: Tensor, addends: Sequence[Tensor], *, overwrite: bool) -> None:
+    first, *rest = addends
+    if not overwrite:
+        total.add_(first)
+    elif rest and first.dtype == total.dtype:  # one pass over the memory less
+        torch.add(first, rest.pop(0), out=total)
+    else:
+        total.copy_(first)
+    for addend in rest:
+        total.add_(addend)
+
+
+def _write(view: Tensor, gradient: Tensor) -> None:
+    if gradient.is_sparse:
+        view.zero_().add_(gradient)
+    else:
+        view.copy_(gradient)

@@ -1,28 +1,32 @@
 """The weights of one flat on one rank, and the parameters' view of them."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
-from zerofit.comm.transports.base import Transport, Wait
+from zerofit.comm.transports.base import Transport
 from zerofit.comm.transports.shared import SharedTransport
 from zerofit.device import allocate
 from zerofit.errors import ZerofitError
-from zerofit.ops import fallback
-from zerofit.zero.plan.memory_plan import FlatPlan
+from zerofit.zero.plan.flats import FlatPlan
 from zerofit.zero.plan.policy import Policy
-from zerofit.zero.storage.quantised import Quantised
+from zerofit.zero.storage.array import ShardedArray
+from zerofit.zero.storage.parts import join_parts, scatter_parts
 from zerofit.zero.storage.stores import Store, Tiers
+
+Selection = dict["Flat", list[int]]
+"""Some parameters, by their flats and their positions there."""
 
 
 class Flat:
-    """`weights` and `master` cover the span `owned`: this rank's shard, or everything if it keeps all of both.
+    """Owns the compute `weights` and the `master` weights of some parameters. In fp32 the two are one array.
 
-    The parameters are views of `whole`. Where weights are sharded, `whole` is borrowed, and None in between.
+    Both cover the span `local`: this rank's shard, or at stage 0 everything. While the flat is *bound*, the parameters
+    are views of `full`. Where weights are resharded, its unit binds it to a borrowed buffer; elsewhere it is bound for
+    good, and `weights` is a part of `full`.
     """
 
     def __init__(
@@ -34,96 +38,111 @@ class Flat:
         tiers: Tiers,
         values: Mapping[Tensor, Tensor],
     ) -> None:
-        """A parameter that is not in `values` starts from its own. Rank 0's count."""
-        self.plan, self.layout, self._transport, self._tiers = plan, plan.layout, transport, tiers
+        """Call it on every rank. A parameter that is not in `values` starts from its own. Rank 0's count."""
+        self.plan, self.layout, self._mesh, self._tiers = plan, plan.layout, mesh, tiers
+        self.transport = transport
+        """Among the ranks that share its shards."""
         self.names = list(plan.parameters)
         self.parameters: list[Tensor] = list(plan.parameters.values())
         self.splits = [plan.splits.get(parameter) for parameter in self.parameters]
-        self.is_original = mesh.is_original(split=bool(plan.splits))
-        self.quantised: Quantised | None = None
-        """Gathers for a pass go through this, if there is one."""
         self.shapes = [
-            split.shape_of(split.index) if split else parameter.shape
+            split.own_shape if split else parameter.shape
             for split, parameter in zip(self.splits, self.parameters, strict=True)
         ]
         self.strides = [torch.empty(shape, device="meta").stride() for shape in self.shapes]
+        self.is_original = mesh.is_original(plan.shard_axes, split=bool(plan.splits))
+        """False where a lower rank has the same shard. A sum or a checkpoint then leaves this one out."""
         self.shard = self.layout.shard(transport.link.rank)
-        self.owned = self.shard if policy.shard_optimizer else slice(0, self.layout.size)
-        self.whole: Tensor | None = None
+        self.local = self.shard if policy.shard_optimizer else slice(0, self.layout.size)
+        self.full: Tensor | None = None
         self._addresses: list[int] = []
         self._storage_users = 0
 
-        dtype = policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype
-        exact = allocate(self.layout.size, dtype, tiers.device.compute).zero_()
+        exact = self._receive(values, policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype)
+        weights = self._place(exact, policy)
+        self.weights = self.master = self.array(weights)
+        if exact.dtype != plan.dtype:
+            master = tiers.holding(exact[self.local], exact.dtype, policy.state_tier)
+            self.master = ShardedArray(self.layout, transport, master, rounded=weights)
+
+    def _receive(self, values: Mapping[Tensor, Tensor], dtype: torch.dtype) -> Tensor:
+        """Rank 0's values of the full flat, not yet rounded to the compute type."""
+        exact = allocate(self.layout.size, dtype, self._tiers.device.compute).zero_()
         for position, parameter in enumerate(self.parameters):
-            whole, split = values.get(parameter, parameter).detach(), self.splits[position]
-            part = split.scatter(whole, mesh, exact.device, self.names[position]) if split else whole
-            self.view(exact, position).copy_(part)
+            own = values.get(parameter, parameter).detach()
+            if split := self.splits[position]:
+                own = scatter_parts(split, own, self._mesh, exact.device, self.names[position])
+            self.view(exact, position).copy_(own)
             parameter.grad = None
-        mesh.broadcast(exact, 0, f"receiving {self.names[0]}", split=bool(plan.splits))
-        self.weights = self._place(exact, policy)
-        self.master = (
-            self.weights if dtype == plan.dtype else tiers.holding(exact[self.owned], dtype, policy.state_tier)
-        )
+        self._mesh.broadcast(exact, 0, f"receiving {self.names[0]}", split=bool(self.plan.splits))
+        return exact
 
     def _place(self, exact: Tensor, policy: Policy) -> Store:
+        """Gives the store of the compute weights."""
         dtype = self.plan.dtype
-        if not policy.releases_weights:
-            whole = exact if exact.dtype == dtype else allocate(len(exact), dtype, exact.device).copy_(exact)
-            self.bind(whole)
-            return self._tiers.on_device(whole[self.owned])
-        # Code that gets past the guard of a released parameter reads NaN, not freed memory.
+        if not policy.reshards_weights:
+            full = exact if exact.dtype == dtype else allocate(len(exact), dtype, exact.device).copy_(exact)
+            self.bind(full)
+            return self._tiers.on_device(full[self.local])
         nan = torch.full((), torch.nan, dtype=dtype, device=exact.device)
-        self._placeholders = [nan.expand(shape) for shape in self.shapes]
+        self._nans = [nan.expand(shape) for shape in self.shapes]
         self.unbind()
-        return self._tiers.holding(exact[self.owned], dtype, policy.weights_tier)
+        return self._tiers.holding(exact[self.local], dtype, policy.weights_tier)
 
-    @property
-    def has_copy(self) -> bool:
-        """Whether the compute weights are a rounded copy of the master weights."""
-        return self.master is not self.weights
+    def array(self, store: Store) -> ShardedArray:
+        """For any other values that are laid out and sharded as these weights are."""
+        return ShardedArray(self.layout, self.transport, store)
 
-    def view(self, whole: Tensor, position: int) -> Tensor:
-        offset = int(whole.storage_offset()) + self.layout.offsets[position]
-        return whole.as_strided(self.shapes[position], self.strides[position], offset)
+    def close(self) -> None:
+        """Parameters that are still bound keep their values."""
+        self.full = None
+        del self.weights, self.master
 
-    def bind(self, whole: Tensor) -> None:
+    # The parameters' view
+
+    def view(self, full: Tensor, position: int) -> Tensor:
+        offset = int(full.storage_offset()) + self.layout.offsets[position]
+        return full.as_strided(self.shapes[position], self.strides[position], offset)
+
+    def bind(self, full: Tensor) -> None:
         # Assigning `.data` keeps each parameter's identity and its own version counter.
         with torch.inference_mode(False):
-            self.whole = whole
+            self.full = full
             for position, parameter in enumerate(self.parameters):
-                parameter.data = self.view(whole, position)
+                parameter.data = self.view(full, position)
         self._addresses = [parameter.data_ptr() for parameter in self.parameters]
-        self._storage_users = torch_internals.storage_users(whole)
+        self._storage_users = torch_internals.storage_users(full)
 
     def unbind(self) -> None:
-        self.whole = None
-        for parameter, placeholder in zip(self.parameters, self._placeholders, strict=True):
-            parameter.data = placeholder
+        # Code that gets past the guard then reads NaN, and not a buffer that another unit has borrowed.
+        self.full = None
+        for parameter, nan in zip(self.parameters, self._nans, strict=True):
+            parameter.data = nan
 
     def has_outside_views(self) -> bool:
-        """Whether any tensor but the parameters still looks into `whole`."""
-        return self.whole is not None and torch_internals.storage_users(self.whole) > self._storage_users
+        """Whether any tensor but the parameters still looks into `full`."""
+        return self.full is not None and torch_internals.storage_users(self.full) > self._storage_users
 
     def keep_writes(self, clean: Tensor | None = None) -> None:
         """Take into `weights` what was written to the parameters, in place or by assigning `.data`.
 
         With a `clean` copy of the shard as it arrived, an unchanged one is not written back.
         """
-        if self.whole is None:
+        if self.full is None:
             return
         for position, parameter in enumerate(self.parameters):
             if parameter.data_ptr() != self._addresses[position]:
-                self._take_back(self.whole, position, parameter)
-        if clean is None or not torch.equal(clean.view(torch.int64), self.whole[self.owned].view(torch.int64)):
-            self._write_back(self.whole)
+                self._take_back(self.full, position, parameter)
+        # Compared as integers, because a NaN differs from itself.
+        if clean is None or not torch.equal(clean.view(torch.int64), self.full[self.local].view(torch.int64)):
+            self._write_back(self.full)
 
-    def _write_back(self, whole: Tensor) -> None:
-        self.weights.write(0, whole[self.owned]).wait()
+    def _write_back(self, full: Tensor) -> None:
+        self.weights.store.write(0, full[self.local]).wait()
 
-    def _take_back(self, whole: Tensor, position: int, parameter: Tensor) -> None:
-        view = self.view(whole, position)
-        found, expected = ((tuple(t.shape), t.dtype, t.device) for t in (parameter, view))
+    def _take_back(self, full: Tensor, position: int, parameter: Tensor) -> None:
+        view = self.view(full, position)
+        found, expected = ((tuple(each.shape), each.dtype, each.device) for each in (parameter, view))
         if found != expected:
             raise ZerofitError(
                 f"{self.names[position]} changed from {expected} to {found} after zerofit.initialize. "
@@ -131,61 +150,47 @@ class Flat:
             )
         parameter.data = view.copy_(parameter.detach())
 
-    def load_master(self) -> Tensor:
-        """On the device, with what the user wrote to the compute weights. It may be a copy."""
-        master = self.master.load()
-        if self.has_copy:
-            fallback.adopt_written_weights(master, self.weights.load())
-        return master
+    # Parameters as the user knows them: in their shapes, and with tensor-parallel parts joined
 
-    def save_master(self, master: Tensor) -> None:
-        self.master.write(0, master).wait()
-        if self.has_copy:
-            self.weights.write(0, master.to(self.plan.dtype)).wait()
+    def full_tensors(self, array: ShardedArray, positions: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
+        """A collective, for many parameters at once. The tensors may be views of the array."""
+        full = array.all_gather(f"gathering {self.names[0]}")
+        for position in positions:
+            yield position, self._joined(position, self.view(full, position))
 
-    def key_of(self, position: int, key: str) -> str:
-        """In a checkpoint, for this rank's part of the tensor `key`."""
-        return split.key_of(key) if (split := self.splits[position]) else key
+    def full_tensor(self, array: ShardedArray, position: int, activity: str) -> Tensor:
+        """A collective. A copy."""
+        return self._joined(position, array.all_gather_one(position, activity).view(self.shapes[position]))
 
-    def gather_into(self, whole: Tensor, activity: str, *, exact: bool) -> Wait:
-        transport = self._transport if exact else self.quantised or self._transport
-        if (shard := self.weights.memory_in("device")) is not None:
-            return transport.all_gather(whole, shard, activity)
-        fetch = self.weights.read(0, shard := whole[self.shard])
-        if self.layout.ranks == 1:
-            return fetch.wait
-        gathered = fetch.then(lambda: transport.all_gather(whole, shard, activity))
+    def _joined(self, position: int, part: Tensor) -> Tensor:
+        split = self.splits[position]
+        return join_parts(split, part, self._mesh, self.names[position]) if split else part
 
-        def wait() -> None:
-            gathered()
-            fetch.wait()
-
-        return wait
+    def set_weight(self, position: int, values: Tensor) -> None:
+        """Every rank has the `values`, so each also renews its own full weights."""
+        self.master.assign(position, values)
+        if self.full is not None:
+            self.view(self.full, position).copy_(values)
 
 
 class MappedFlat(Flat):
-    """A flat in shared memory. `weights` is this rank's shard of it, and `whole` a private view of all of it.
+    """A flat in shared memory. `weights` is this rank's shard of it, and `full` a private view of all of it.
 
     So an update reaches every rank with no copy, while a user's write stays on its rank, as on any other
     transport: `p.mul_(2)` on each of two ranks must not make it four times as large.
     """
 
-    _transport: SharedTransport
+    transport: SharedTransport
 
     def _place(self, exact: Tensor, policy: Policy) -> Store:
-        shared, private = self._transport.allocate_weights(self.layout.size, self.plan.dtype)
+        shared, private = self.transport.allocate_weights(self.layout.size, self.plan.dtype)
         self.bind(private)
-        return self._tiers.on_device(shared[self.owned].copy_(exact[self.owned]))
+        return self._tiers.on_device(shared[self.local].copy_(exact[self.local]))
 
-    def _write_back(self, whole: Tensor) -> None:
-        if self._transport.weights.was_written(whole):
-            super()._write_back(whole)
-            self._transport.weights.discard_writes(whole)
+    def _write_back(self, full: Tensor) -> None:
+        if self.transport.weights.was_written(full):
+            super()._write_back(full)
+            self.transport.weights.discard_writes(full)
 
-
-@dataclass(eq=False)
-class Unit:
-    index: int
-    name: str
-    module: nn.Module
-    flats: list[Flat]
+    def set_weight(self, position: int, values: Tensor) -> None:
+        self.master.assign(position, values)

@@ -6,7 +6,8 @@ from torch import Tensor
 from zerofit import torch_internals
 from zerofit.comm.transports.base import Transport
 from zerofit.device import Transfer
-from zerofit.zero.plan.memory_plan import FlatPlan, Plan, PoolPlan, Purpose
+from zerofit.zero.plan.flats import FlatPlan
+from zerofit.zero.plan.memory_plan import Plan, PoolKey, PoolPlan, Purpose
 
 
 class Pool:
@@ -30,7 +31,10 @@ class Pool:
             return torch.empty(size, dtype=self._dtype, device=self._device)
 
     def take(self, size: int, *, briefly: bool = True) -> Tensor:
-        """Never fails for lack of a slot: an unusual model costs memory, not correctness."""
+        """Never fails for lack of a slot: an unusual model costs memory, not correctness.
+
+        A buffer that is not borrowed `briefly` takes no slot, so that passes still find theirs.
+        """
         if self._leaving and len(self._lent) >= self._slots:
             leaving, transfer = self._leaving.pop(0)
             transfer.wait()
@@ -47,6 +51,7 @@ class Pool:
             self._free.append(buffer)
 
     def give_after(self, borrowed: Tensor, transfer: Transfer) -> None:
+        """The transfer is still reading it. It is waited for when the slot is needed."""
         self._leaving.append((borrowed, transfer))
 
     def buffers(self) -> list[Tensor]:
@@ -54,16 +59,21 @@ class Pool:
 
 
 class Pools:
+    """One engine's, as its plan lists them."""
+
     def __init__(self, plan: Plan, transport: Transport, device: torch.device) -> None:
         reserved = plan.policy.reserves_pool
         self._pools = {key: Pool(each, transport, device, reserved=reserved) for key, each in plan.pools().items()}
 
     def find(self, flat: FlatPlan, purpose: Purpose) -> Pool | None:
         """None if the plan has no such flat borrow for this purpose."""
-        return self._pools.get(flat.pool_key(purpose))
+        return self._pools.get(PoolKey.of(flat, purpose))
 
     def of(self, flat: FlatPlan, purpose: Purpose) -> Pool:
-        return self._pools[flat.pool_key(purpose)]
+        return self._pools[PoolKey.of(flat, purpose)]
 
     def buffers(self) -> list[Tensor]:
         return [buffer for pool in self._pools.values() for buffer in pool.buffers()]
+
+    def close(self) -> None:
+        self._pools.clear()

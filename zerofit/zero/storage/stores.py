@@ -10,7 +10,8 @@ from torch import Tensor
 
 from zerofit.device import CPU, Device, Tier, Transfer, allocate
 from zerofit.phases import Phases
-from zerofit.zero.storage.swap import SECTOR, SwapFile, whole_sectors
+from zerofit.zero.plan.layout import SECTOR
+from zerofit.zero.storage.swap import SwapFile, whole_sectors
 
 _BOUNCE_BYTES = 1 << 24
 
@@ -41,11 +42,23 @@ class Tiers:
     def on_device(self, tensor: Tensor) -> "Store":
         return MemoryStore(self, tensor, "device")
 
+    def close(self) -> None:
+        if self.swap:
+            self.swap.close()
+        self._bounce = None
+
     def bounce(self) -> Tensor:
+        """Host memory that the disk can reach."""
         if self._bounce is None:
             with torch.inference_mode(False):  # it outlives an evaluation
                 self._bounce = self.memory(_BOUNCE_BYTES, torch.uint8, "host")
         return self._bounce
+
+
+class _Write(NamedTuple):
+    start: int
+    stop: int
+    transfer: Transfer
 
 
 class Store(ABC):
@@ -55,7 +68,7 @@ class Store(ABC):
 
     def __init__(self, tiers: Tiers, size: int, dtype: torch.dtype, tier: Tier) -> None:
         self._tiers, self.size, self.dtype, self.tier = tiers, size, dtype, tier
-        self._writes: list[tuple[int, int, Transfer]] = []
+        self._writes: list[_Write] = []
 
     @abstractmethod
     def _start(self, start: int, tensor: Tensor, *, writes: bool) -> Transfer: ...
@@ -74,26 +87,26 @@ class Store(ABC):
         transfer.wait_inside(lambda: phases.during("offload"))
         return transfer
 
-    def _settle(self, start: int, stop: int) -> None:
-        for entry in [entry for entry in self._writes if entry[0] < stop and start < entry[1]]:
-            self._writes = [other for other in self._writes if other is not entry]
-            entry[2].wait()
+    def _wait_for_writes(self, start: int, stop: int) -> None:
+        for write in [write for write in self._writes if write.start < stop and start < write.stop]:
+            self._writes.remove(write)
+            write.transfer.wait()
 
     def read(self, start: int, target: Tensor) -> Transfer:
-        self._settle(start, start + target.numel())
+        self._wait_for_writes(start, start + target.numel())
         return self._start_watched(start, target, writes=False)
 
     def write(self, start: int, values: Tensor) -> Transfer:
-        self._settle(start, start + values.numel())
+        self._wait_for_writes(start, start + values.numel())
         transfer = self._start_watched(start, values, writes=True)
-        self._writes.append((start, start + values.numel(), transfer))
+        self._writes.append(_Write(start, start + values.numel(), transfer))
         return transfer
 
     def memory_in(self, tier: Tier) -> Tensor | None:
         """The array itself, if it lies in that tier."""
         if tier != self.tier:
             return None
-        self._settle(0, self.size)
+        self._wait_for_writes(0, self.size)
         return self.memory
 
     def load(self, tier: Tier = "device") -> Tensor:
@@ -101,12 +114,14 @@ class Store(ABC):
         if (memory := self.memory_in(tier)) is not None:
             return memory
         device = CPU if tier == "host" else self._tiers.device.compute
-        self.read(0, copy := allocate(self.size, self.dtype, device)).wait()
+        copy = allocate(self.size, self.dtype, device)
+        self.read(0, copy).wait()
         return copy
 
     @contextmanager
     def editing(self) -> Iterator[Tensor]:
-        yield (values := self.load())
+        values = self.load()
+        yield values
         if values is not self.memory:
             self.write(0, values).wait()
 
@@ -122,7 +137,8 @@ class MemoryStore(Store):
         part = self.memory[start : start + tensor.numel()]
         if part.data_ptr() == tensor.data_ptr():
             return Transfer()
-        return self._tiers.device.copy(*((part, tensor) if writes else (tensor, part)))
+        device = self._tiers.device
+        return device.copy(part, tensor) if writes else device.copy(tensor, part)
 
 
 class DiskStore(Store):

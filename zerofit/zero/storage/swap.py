@@ -13,13 +13,11 @@ from torch import Tensor
 from zerofit.device import Transfer
 from zerofit.errors import ZerofitError
 from zerofit.ops.file_io import END_OF_FILE, FileQueue
-
-SECTOR = 4096
-"""Direct I/O needs addresses, offsets and lengths that are multiples of this."""
+from zerofit.zero.plan.layout import SECTOR, round_up
 
 
 def whole_sectors(size: int) -> int:
-    return -(-size // SECTOR) * SECTOR
+    return round_up(size, SECTOR)
 
 
 def _close(queue: FileQueue, file: IO[bytes], _in_flight: dict[Transfer, Tensor]) -> None:
@@ -49,7 +47,7 @@ class SwapFile:
         """Gives whether the file system allows it."""
         with contextlib.suppress(AttributeError, OSError):
             flags = fcntl.fcntl(self.descriptor, fcntl.F_GETFL) & ~os.O_DIRECT
-            fcntl.fcntl(self.descriptor, fcntl.F_SETFL, flags | os.O_DIRECT * direct)
+            fcntl.fcntl(self.descriptor, fcntl.F_SETFL, flags | os.O_DIRECT if direct else flags)
             return True
         return False
 
@@ -75,8 +73,10 @@ class SwapFile:
 
     def start(self, offset: int, memory: Tensor, *, writes: bool) -> Transfer:
         wait = self._queue.submit(self.descriptor, offset, memory, writes=writes)
-        self.bytes_written += memory.nbytes * writes
-        self.bytes_read += memory.nbytes * (not writes)
+        if writes:
+            self.bytes_written += memory.nbytes
+        else:
+            self.bytes_read += memory.nbytes
 
         def finish() -> None:
             error, size = wait(), self._in_flight.pop(transfer).nbytes

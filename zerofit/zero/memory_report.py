@@ -51,33 +51,36 @@ class MemoryReport:
 
 
 def _measure_optimizer(model: ShardedModel, updater: Updater, measured: Bytes) -> None:
-    values = [value for part in updater.reaches for entry in part.state.values() for value in entry.values()]
+    values = [value for part in updater.state.reaches for entry in part.state.values() for value in entry.values()]
     for store in {value.store for value in values if isinstance(value, Stored)}:
         measured["optimizer", store.tier] += store.nbytes
     tensors = {value.untyped_storage(): value for value in values if isinstance(value, Tensor) and value.dim()}
-    for tensor in tensors.values():
-        on_host = tensor.device != model.world.device or model.policy.update_tier == "host"
-        measured["optimizer", "host" if on_host else "device"] += tensor.untyped_storage().nbytes()
+    update_tier = model.plan.policy.update_tier
+    for storage, tensor in tensors.items():
+        on_host = tensor.device != model.world.device or update_tier == "host"
+        measured["optimizer", "host" if on_host else "device"] += storage.nbytes()
     if updater.streamed:
-        measured["pool", model.policy.update_tier] += sum(each.nbytes for each in updater.streamed.scratch.values())
+        measured["pool", update_tier] += sum(each.nbytes for each in updater.streamed.scratch.values())
 
 
 def memory_report(model: ShardedModel) -> MemoryReport:
+    policy = model.plan.policy
     measured: Bytes = Counter()
-    sharers = model.world.size if model.policy.maps_weights else 1
-    for flat in model.flats:
-        measured["weights", flat.weights.tier] += flat.weights.nbytes // sharers
-        measured["master", flat.master.tier] += flat.master.nbytes * flat.has_copy
-    for accumulator in model.gradients.accumulators.values():
+    sharers = model.world.size if policy.maps_weights else 1
+    for flat in model.table.flats:
+        weights, master = flat.weights.store, flat.master.store
+        measured["weights", weights.tier] += weights.nbytes // sharers
+        if master is not weights:
+            measured["master", master.tier] += master.nbytes
+    for accumulator in model.reducer.accumulators.values():
         if accumulator.is_allocated:
-            measured["gradients", accumulator.total.tier] += accumulator.total.nbytes
-    for kind, companion in model.companions.items():
-        measured[kind, model.policy.state_tier] += sum(store.nbytes for store in companion.stores.values())
+            measured["gradients", accumulator.total.store.tier] += accumulator.total.store.nbytes
+    for kind, state in model.state.per_parameter.items():
+        measured[kind, policy.state_tier] += sum(array.store.nbytes for array in state.arrays.values())
     measured["pool", "device"] += sum(buffer.nbytes for buffer in model.pools.buffers())
     if model.updater:
         _measure_optimizer(model, model.updater, measured)
-    optimizers = model.updater.reaches if model.updater else {}
-    planned = model.plan.bytes_by_kind(state_bytes(optimizers, model.policy.bf16_moments))
+    widths = state_bytes(model.updater.state.reaches if model.updater else {}, policy.bf16_moments)
+    planned = model.plan.bytes_by_kind(widths)
     rows = (MemoryRow(*key, planned[key], measured[key]) for key in {**planned, **measured})
-    unsharded = model.plan.unsharded_bytes(state_bytes(optimizers, model.policy.bf16_moments))
-    return MemoryReport(tuple(row for row in rows if row.planned or row.measured), unsharded)
+    return MemoryReport(tuple(row for row in rows if row.planned or row.measured), model.plan.unsharded_bytes(widths))

@@ -1,0 +1,29 @@
+"""Exports a checkpoint, in one process and a window at a time."""
+
+from pathlib import Path
+
+import torch
+
+from zerofit.checkpoint.export.writer import Export, Source
+from zerofit.checkpoint.format.tensor_file import Spec, dtype_named
+from zerofit.checkpoint.io.reader import Reader
+from zerofit.zero.state.windows import WINDOW
+
+
+def export_checkpoint(reader: Reader, directory: Path, dtype: torch.dtype | None, exclude_frozen: bool) -> None:
+    manifest = reader.manifest
+    keys = {entry.tensor for entry in manifest.model.values()}
+    specs = {key: Spec(dtype_named(t.dtype), t.shape) for key, t in manifest.tensors.items() if key in keys}
+    has_extra = any(entry.kind == "extra" for entry in manifest.model.values())
+    source = Source(manifest.model, specs, reader.record(0)["extra_state"] if has_extra else {}, manifest.hugging_face)
+    export = Export(directory, source, dtype, exclude_frozen or bool(manifest.left_out))
+    try:
+        for key in (key for key in export.targets if key in specs):
+            for start in range(0, size := manifest.tensors[key].size, WINDOW):
+                values = torch.empty(min(WINDOW, size - start), dtype=specs[key].dtype, device="cpu")
+                reader.verify(key, start, start + len(values))
+                reader.read_into(key, start, values)
+                export.write(key, start, values)
+        export.finish()
+    finally:
+        export.close()

@@ -1,0 +1,71 @@
+"""Small messages between all ranks, and making one rank's error that of all."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+from zerofit.comm.ordering.intents import Failure
+from zerofit.comm.ordering.sequencer import Sequencer
+from zerofit.errors import RankError, ZerofitError
+
+Message = TypeVar("Message")
+
+
+class FirstFailure(NamedTuple):
+    """That of the lowest rank that failed before a rendezvous."""
+
+    rank: int
+    failure: Failure
+    is_everywhere: bool
+    """Whether all ranks failed alike."""
+
+
+Wording = Callable[[FirstFailure, Exception | None], Exception]
+"""Gives the error to raise. Its second argument is this rank's own, if it had one."""
+
+
+def received_like(sent: Message, received: Any) -> Message:
+    """JSON turns a named tuple into a list. This gives another rank's message its field names back."""
+    return type(sent)(*received) if hasattr(sent, "_fields") else received
+
+
+class Control:
+    """How the code outside a pass talks to the other ranks. Each method is for all ranks of the world to call.
+
+    Each is a rendezvous, so a rank that comes early goes on serving the gathers and reductions of the others, and
+    ranks that come to different ones get an error and not a hang. Afterwards any collective is safe to start.
+    """
+
+    def __init__(self, sequencer: Sequencer, engine: int = 1) -> None:
+        self._sequencer = sequencer
+        self._suffix = "" if engine == 1 else f" of engine {engine}"
+
+    def all_gather(self, name: str, message: Message) -> dict[int, Message]:
+        """The distinct messages, each under the lowest rank that sent it. They travel as JSON."""
+        intents = self._sequencer.rendezvous(name + self._suffix, message)
+        return {rank: received_like(message, intent.payload) for rank, intent in intents.items()}
+
+    def barrier(self, name: str) -> None:
+        self.all_gather(name, None)
+
+    @contextmanager
+    def raising_on_all_ranks(self, name: str, wording: Wording) -> Iterator[None]:
+        """If the body raises on any rank, all raise at its end, and all can go on from there."""
+        own = None
+        try:
+            yield
+        except RankError:  # the others know already, or cannot be reached
+            raise
+        except Exception as error:
+            own = error
+        intents = self._sequencer.rendezvous(name + self._suffix, failure=Failure.of(own) if own else None)
+        for rank, intent in intents.items():
+            if intent.failure:
+                worded = wording(FirstFailure(rank, intent.failure, is_everywhere=len(intents) == 1), own)
+                if worded is own:
+                    raise worded
+                raise worded from (None if isinstance(own, ZerofitError) else own)
+
+    def report_failure(self, error: Exception) -> None:
+        """On the failing rank alone, for a body that itself waits for other ranks: they raise wherever they wait."""
+        self._sequencer.report_failure(error)

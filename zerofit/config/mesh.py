@@ -1,0 +1,94 @@
+"""The ranks of a job as a grid with named axes. Pure arithmetic."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable
+
+from zerofit.errors import ConfigError
+
+Axes = frozenset[str]
+"""They name a group: the ranks that differ only along these axes."""
+
+SHARD_AXES: Axes = frozenset({"shard"})
+"""A unit is sharded over these, unless it names others."""
+TENSOR_AXES: Axes = frozenset({"tensor"})
+"""Along these, ranks get the same batch. Along all others they get different ones, and gradients are averaged."""
+
+
+class MeshShape:
+    """The last axis varies fastest. In `MeshShape(replicate=2, shard=3, tensor=1)`:
+
+                     shard 0   shard 1   shard 2
+        replicate 0     0         1         2
+        replicate 1     3         4         5
+
+    The groups along "shard" are the rows, and rank 4 has the index 1 in its own.
+    """
+
+    def __init__(self, **sizes: int) -> None:
+        self.sizes = sizes
+        self.axes: Axes = frozenset(sizes)
+        self.data_axes = self.axes - TENSOR_AXES
+
+    def size(self, axes: Iterable[str]) -> int:
+        """The ranks in each group along these axes."""
+        return math.prod(self.sizes[axis] for axis in axes)
+
+    def index(self, rank: int, axes: Axes) -> int:
+        """Where the rank stands in its group along these axes."""
+        index, stride = 0, 1
+        for axis, size in reversed(self.sizes.items()):
+            rank, coordinate = divmod(rank, size)
+            if axis in axes:
+                index += coordinate * stride
+                stride *= size
+        return index
+
+    def groups(self, axes: Axes) -> list[list[int]]:
+        groups = defaultdict(list)
+        for rank in range(self.size(self.axes)):
+            groups[self.index(rank, self.axes - axes)].append(rank)
+        return list(groups.values())
+
+    @property
+    def shard(self) -> int:
+        return self.size(SHARD_AXES)
+
+    @property
+    def tensor(self) -> int:
+        return self.size(TENSOR_AXES)
+
+    @property
+    def data_parallel(self) -> int:
+        return self.size(self.data_axes)
+
+
+def data_parallel_size(ranks: int, tensor: int) -> int:
+    if ranks % tensor:
+        raise ConfigError(
+            f"tensor_parallel.size ({tensor}) does not divide the {ranks} ranks. Use a size that does, or a multiple "
+            f"of {tensor} ranks."
+        )
+    return ranks // tensor
+
+
+def shape_of_mesh(ranks: int, tensor: int, shard_size: int | str | None, ranks_per_host: int | None) -> MeshShape:
+    """Neighbouring ranks share a host, so the axes with the most traffic come last."""
+    data_parallel = data_parallel_size(ranks, tensor)
+    if isinstance(shard_size, str):
+        if not ranks_per_host or ranks_per_host % tensor:
+            multiple = f", and a multiple of tensor_parallel.size ({tensor})" if tensor > 1 else ""
+            raise ConfigError(
+                f'A shard_size of "node" needs the same number of ranks on each host{multiple}. '
+                "Write a number in its place."
+            )
+        shard = ranks_per_host // tensor
+    else:
+        shard = shard_size or data_parallel
+    if data_parallel % shard:
+        sizes = [str(size) for size in range(1, data_parallel + 1) if not data_parallel % size]
+        raise ConfigError(
+            f"zero_optimization.shard_size ({shard}) does not divide the {data_parallel} data-parallel ranks. "
+            f"Use one of {', '.join(sizes)}."
+        )
+    return MeshShape(replicate=data_parallel // shard, shard=shard, tensor=tensor)

@@ -1,0 +1,141 @@
+"""Shards a model by a plan: makes its units, and the parts that drive them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch.optim import Optimizer
+
+from zerofit.comm.mesh import Mesh
+from zerofit.comm.ordering.control import Control
+from zerofit.comm.transports.base import Transport
+from zerofit.comm.transports.shared import SharedTransport
+from zerofit.comm.world import World
+from zerofit.config.mesh import SHARD_AXES
+from zerofit.device import release_free_heap
+from zerofit.ops.kernels import Kernels
+from zerofit.optim.kinds import Reaches
+from zerofit.zero.debug_log import DebugLog
+from zerofit.zero.grads.reducer import Reducer
+from zerofit.zero.guard import Guard, ShardedByEngine
+from zerofit.zero.init.initial_values import InitialValues
+from zerofit.zero.init.replicated import replicate
+from zerofit.zero.model import ShardedModel
+from zerofit.zero.params.sync import WeightSync
+from zerofit.zero.params.triggers import Triggers
+from zerofit.zero.params.unsharder import Unsharder
+from zerofit.zero.plan.flats import FlatPlan, UnitPlan
+from zerofit.zero.plan.memory_plan import Plan
+from zerofit.zero.registry import Registry
+from zerofit.zero.state.sharded_state import ShardedState
+from zerofit.zero.step.optimizer_state import OptimizerState
+from zerofit.zero.step.updater import Updater
+from zerofit.zero.storage.accumulator import Accumulator, FullAccumulator, Reductions, ShardedAccumulator
+from zerofit.zero.storage.flat import Flat, MappedFlat
+from zerofit.zero.storage.pool import Pools
+from zerofit.zero.storage.quantised import Int8Gathers, open_reductions
+from zerofit.zero.storage.stores import Tiers
+from zerofit.zero.table import ParameterTable
+from zerofit.zero.unit import GatherHook, Unit
+
+
+class Optimization(NamedTuple):
+    optimizer: Optimizer
+    reaches: Reaches
+    kernels: Kernels | None
+
+
+def gather_hook_for(plan: Plan, flat: FlatPlan, world: World) -> GatherHook | None:
+    """The place to add a form in which weights travel."""
+    return Int8Gathers(world.device) if plan.quantises(flat, "weights") else None
+
+
+class ModelBuilder:
+    """Call it on every rank: each of its steps is a collective, or depends on the ranks' doing the same."""
+
+    def __init__(self, plan: Plan, world: World, mesh: Mesh, number: int, tiers: Tiers) -> None:
+        self._world, self._mesh, self._number, self._tiers = world, mesh, number, tiers
+        self._registry = Registry.of(world)
+        self._shared = SharedTransport.open(world, *plan.shared_bytes()) if plan.policy.shared_memory else None
+        self._policy = replace(plan.policy, shared_memory=self._shared is not None)
+        self._plan = replace(plan, policy=self._policy)
+        self._transport = self._shared or mesh.group(SHARD_AXES)
+        self._int8_reductions = None
+        if self._policy.quantises_gradients:
+            self._int8_reductions = open_reductions(world, mesh.shape, self._transport, plan.adding_up_first)
+        self._guard, self._log = Guard(ShardedByEngine), DebugLog(world.rank, number)
+
+    def build(
+        self, values: InitialValues, optimization: Optimization | None, loss_scale: Callable[[], float]
+    ) -> ShardedModel:
+        plan, policy, world, mesh, tiers = self._plan, self._policy, self._world, self._mesh, self._tiers
+        values.leave_the_meta_device()
+        with self._transport.writing_weights():
+            flats_by_unit = [self._shard_weights(unit, values) for unit in plan.units]
+        # Only now, so that the unsharded model and these buffers are never in memory together.
+        pools = Pools(plan, self._transport, world.device)
+        table = ParameterTable([self._unit(index, flats, pools) for index, flats in enumerate(flats_by_unit)])
+        with world.refusing_on_all_ranks():
+            values.fill_the_rest(table.unmanaged, makes_them=world.rank == 0)
+        replicate(table.module, table.unmanaged, world.transport, world.device)
+
+        control = Control(world.sequencer, self._number)
+        with ExitStack() as undo:  # a failure must leave no hook on the user's model
+            sharded = policy.shard_gradients
+            reducer = Reducer(table, mesh, world.sequencer, control, loss_scale, shards_gradients=sharded)
+            undo.callback(reducer.close)
+            triggers = self._triggers(table, reducer) if policy.reshards_weights else None
+            if triggers:
+                undo.callback(triggers.close)
+            weights = WeightSync(table, triggers, control, mesh, self._transport)
+            undo.callback(weights.close)
+            updater = self._updater(table, reducer, optimization) if optimization else None
+            undo.pop_all()
+        state = ShardedState(table, updater.state if updater else None, mesh, control, tiers, policy, weights, reducer)
+        parts = table, tiers, pools, triggers, weights, reducer, updater, state
+        model = ShardedModel(self._number, plan, world, mesh, control, *parts, self._registry.models)
+        self._registry.models[self._number] = model
+        if policy.maps_weights:
+            self._log.write("all units", "their weights lie in shared memory, so none is gathered or resharded")
+        return model
+
+    def _shard_weights(self, unit: UnitPlan, values: InitialValues) -> list[Flat]:
+        """One unit at a time, so that a model which starts without values is never in memory in full."""
+        parameters = [parameter for flat in unit.flats for parameter in flat.parameters.values()]
+        self._registry.init_shards.hand_over(parameters)
+        with self._world.refusing_on_all_ranks() if values.has_work else nullcontext():
+            made = values.values_for(parameters, makes_them=self._world.rank == 0)
+        kind = MappedFlat if self._policy.maps_weights else Flat
+        flats = [
+            kind(flat, self._policy, self._mesh, self._transport_of(flat), self._tiers, made) for flat in unit.flats
+        ]
+        release_free_heap()  # or the model would be in memory twice
+        return flats
+
+    def _transport_of(self, flat: FlatPlan) -> Transport:
+        return self._shared or self._mesh.group(flat.shard_axes)
+
+    def _unit(self, index: int, flats: list[Flat], pools: Pools) -> Unit:
+        accumulators = {flat: self._accumulator(flat, pools) for flat in flats if flat.plan.trainable}
+        hooks = {flat: hook for flat in flats if (hook := gather_hook_for(self._plan, flat.plan, self._world))}
+        unit_plan = self._plan.units[index]
+        return Unit(index, unit_plan, flats, accumulators, hooks, self._policy, pools, self._guard, self._log)
+
+    def _accumulator(self, flat: Flat, pools: Pools) -> Accumulator:
+        reductions: Reductions = flat.transport
+        if self._int8_reductions and self._plan.quantises(flat.plan, "gradients"):
+            reductions = self._int8_reductions
+        kind = ShardedAccumulator if self._policy.shard_gradients else FullAccumulator
+        return kind(flat, self._policy, pools, self._tiers, reductions)
+
+    def _triggers(self, table: ParameterTable, reducer: Reducer) -> Triggers:
+        sequencer = self._world.sequencer
+        unsharder = Unsharder(table.units, sequencer, self._policy.prefetch)
+        return Triggers(f"engine {self._number}", table, unsharder, self._guard, sequencer, reducer.backward_reached)
+
+    def _updater(self, table: ParameterTable, reducer: Reducer, optimization: Optimization) -> Updater:
+        optimizer, reaches, kernels = optimization
+        state = OptimizerState(optimizer, reaches, table, self._plan, self._tiers)
+        is_first = self._mesh.index(SHARD_AXES) == 0
+        return Updater(state, reducer.accumulators, self._plan, self._tiers, kernels, is_first_in_group=is_first)

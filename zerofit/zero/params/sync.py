@@ -1,0 +1,121 @@
+"""Keeps the shards and the parameters that the user sees in agreement, outside a pass."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zerofit import torch_internals
+from zerofit.comm.mesh import Mesh
+from zerofit.comm.ordering.control import Control, Message, received_like
+from zerofit.comm.transports.base import Transport
+from zerofit.errors import ZerofitError
+from zerofit.zero.params.triggers import Triggers
+from zerofit.zero.params.writes import Writes
+from zerofit.zero.table import ParameterTable
+from zerofit.zero.unit import Unit
+
+
+class _Report(NamedTuple):
+    message: Any
+    """The caller's, which travels along to save a rendezvous."""
+    written: list[int]
+    pinned_units: list[int]
+
+
+class WeightSync:
+    """The user may write to the parameters, and the engine writes to the shards. Whatever reads or writes shards
+    outside a pass goes through here, on all ranks, in this order:
+
+    1. `flush`, after which the shards hold what the user wrote;
+    2. `writing`, around its own writes to them, if it makes any;
+    3. then `refresh_pinned`, so that whoever still looks at full weights sees the new ones.
+    """
+
+    def __init__(
+        self, table: ParameterTable, triggers: Triggers | None, control: Control, mesh: Mesh, transport: Transport
+    ) -> None:
+        """There are no `triggers` where weights are never resharded."""
+        self._table, self._triggers, self._control, self._transport = table, triggers, control, transport
+        self._unsharder = triggers.unsharder if triggers else None
+        self._writes = Writes(table, mesh)
+        self._pinned: list[Unit] = []
+        """On any rank, at the last flush."""
+        if self._unsharder:
+            # For good: the rows of such a table differ by rank until a flush merges them.
+            for unit in dict.fromkeys(table.refs[parameter].unit for parameter in self._writes.merged):
+                self._unsharder.unshard_now([unit])
+                unit.hold(may_write=True)
+
+    def reshard_all(self) -> list[int]:
+        """On this rank alone. Gives the indices of the units that are pinned."""
+        return self._unsharder.reshard_all() if self._unsharder else []
+
+    def flush(
+        self, name: str, message: Message, *, suspects: Sequence[Tensor] = (), writer: int | None = None
+    ) -> dict[int, Message]:
+        """A rendezvous, which gives the ranks' messages as `Control.all_gather` does."""
+        pinned = self.reshard_all()
+        reports = self._control.all_gather(name, _Report(message, self._writes.seen(), pinned))
+        pinned_anywhere = {index for report in reports.values() for index in report.pinned_units}
+        self._pinned = [self._table.units[index] for index in sorted(pinned_anywhere)]
+        self._writes.reconcile({rank: report.written for rank, report in reports.items()}, suspects, writer)
+        with self._transport.writing_weights():
+            if self._unsharder:
+                self._unsharder.reshard_all()  # again, for what was reconciled in pinned units
+            else:
+                for flat in self._table.flats:
+                    flat.keep_writes()
+        return {rank: received_like(message, report.message) for rank, report in reports.items()}
+
+    @contextmanager
+    def writing(self, parameters: list[Tensor]) -> Iterator[None]:
+        """Around code in which each rank writes its shards of these parameters."""
+        with self._transport.writing_weights():
+            yield
+        with torch_internals.unguarded():
+            # Autograd can then tell that a graph from before is stale.
+            torch.autograd.graph.increment_version(parameters)
+        self._writes.forget()
+
+    def unguarded(self) -> AbstractContextManager[None]:
+        return self._unsharder.unguarded() if self._unsharder else nullcontext()
+
+    def refresh_pinned(self) -> None:
+        if self._unsharder and self._pinned:
+            # A gather needs all ranks, also those on which the unit is not pinned. They drop it again.
+            self._unsharder.unshard_now(self._pinned)
+            self._unsharder.reshard_all()
+
+    @contextmanager
+    def gathered(self, parameters: list[Tensor], writer: int | None) -> Iterator[None]:
+        """Inside, the parameters have full values on every rank. With a `writer`, that rank's writes count."""
+        refs = [self._table.refs[parameter] for parameter in parameters]
+        if split := [ref.name for ref in refs if ref.flat.plan.splits]:
+            raise ZerofitError(
+                f"{split[0]} is split over a tensor-parallel group, so no rank can have it whole in place. Use "
+                "engine.full_tensor() and engine.set_full_tensor(), or engine.full_state_dict()."
+            )
+        asked = self.flush("engine.gathered()", [ref.name for ref in refs])
+        if any(names != asked[0] for names in asked.values()):
+            raise ZerofitError(f"Ranks {list(asked)} passed different parameters to engine.gathered(). Pass the same.")
+        with ExitStack() as exits:
+            if self._triggers:
+                units = sorted({ref.unit for ref in refs}, key=lambda unit: unit.index)
+                exits.callback(self.reshard_all)
+                self._triggers.unsharder.unshard_now(units)
+                for unit in units:
+                    unit.hold(may_write=True)
+                    exits.callback(unit.let_go)
+                exits.enter_context(self._triggers.saved.watching())
+            try:
+                yield
+            except Exception as error:
+                self._control.report_failure(error)
+                raise
+            self.flush("the end of engine.gathered()", None, suspects=parameters, writer=writer)
+
+    def close(self) -> None:
+        self._writes.close()

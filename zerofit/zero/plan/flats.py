@@ -1,0 +1,118 @@
+"""Sorts each unit's parameters into flats, and lays those out."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zerofit.config.mesh import SHARD_AXES, Axes, MeshShape
+from zerofit.errors import ConfigError, ZerofitError
+from zerofit.zero.plan.layout import ALIGNMENT, SECTOR, Layout
+from zerofit.zero.plan.policy import Policy
+from zerofit.zero.plan.split import Split
+from zerofit.zero.plan.units import ROOT, find_units
+
+ON_DISK_MULTIPLE = SECTOR // 2
+"""In elements, so that a shard or a chunk of any dtype is a whole number of sectors."""
+
+
+class FlatKind(NamedTuple):
+    """The parameters of a unit that agree in this share a flat."""
+
+    dtype: torch.dtype
+    trainable: bool
+    is_split: bool
+
+
+@dataclass(frozen=True)
+class FlatPlan:
+    parameters: dict[str, nn.Parameter]
+    layout: Layout
+    dtype: torch.dtype
+    trainable: bool
+    in_root: bool
+    shard_axes: Axes
+    """Its unit's. They name the group of ranks that share its shards."""
+    splits: Mapping[Tensor, Split]
+    """Of all its parameters, or empty: what a tensor-parallel group does not split has flats of its own."""
+
+    def on_mesh(self, mesh: MeshShape, policy: Policy) -> "FlatPlan":
+        return replace(self, layout=_pack(list(self.layout.sizes), mesh.size(self.shard_axes), policy))
+
+
+@dataclass(frozen=True)
+class UnitPlan:
+    name: str
+    module: nn.Module
+    flats: tuple[FlatPlan, ...]
+
+
+def _pack(sizes: list[int], ranks: int, policy: Policy) -> Layout:
+    uses_disk = "disk" in (policy.state_tier, policy.weights_tier)
+    return Layout.pack(sizes, ranks, ON_DISK_MULTIPLE if uses_disk else ALIGNMENT)
+
+
+def _kept_in_fp32(model: nn.Module, policy: Policy) -> set[nn.Parameter]:
+    named, found = dict(model.named_parameters(remove_duplicate=False)), set()
+    for pattern in (*policy.fp32_parameters, *policy.fp32_if_present):
+        names = [name for name in named if fnmatchcase(name, pattern)]
+        if not names and pattern in policy.fp32_parameters:
+            raise ConfigError(
+                f'data_types.fp32_parameters: "{pattern}" matches no parameter. A pattern must match a whole name, '
+                f'such as "{next(reversed(named), "")}"; * stands for any text.'
+            )
+        found |= {named[name] for name in names}
+    return found
+
+
+def _compute_dtypes(model: nn.Module, policy: Policy) -> dict[Tensor, torch.dtype]:
+    # Buffers keep their dtype, and torch wants a norm's weights in the same one as its running statistics.
+    norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))
+    kept_as_they_are = {parameter for module in norms for parameter in module.parameters(recurse=False)}
+    in_fp32 = _kept_in_fp32(model, policy)
+    dtypes: dict[Tensor, torch.dtype] = {}
+    for parameter in model.parameters():
+        if parameter in in_fp32:
+            dtypes[parameter] = policy.master_dtype(parameter.dtype)
+        elif policy.compute_dtype and parameter.is_floating_point() and parameter not in kept_as_they_are:
+            dtypes[parameter] = policy.compute_dtype
+        else:
+            dtypes[parameter] = parameter.dtype
+    return dtypes
+
+
+def plan_units(
+    model: nn.Module,
+    policy: Policy,
+    mesh: MeshShape,
+    *,
+    trains: bool,
+    splits: Mapping[Tensor, Split],
+    shard_axes: Mapping[str, Axes],
+) -> tuple[UnitPlan, ...]:
+    """`shard_axes` has, by name, the units that are sharded over other axes of the mesh than the usual ones."""
+    dtypes, units = _compute_dtypes(model, policy), find_units(model)
+    for name, axes in shard_axes.items():
+        if name not in (unit.name for unit in units) or not axes <= mesh.data_axes:
+            raise ZerofitError(
+                f"{name} cannot be sharded over {sorted(axes)}. The units are {[unit.name for unit in units]}, and "
+                f"the axes {sorted(mesh.data_axes)}."
+            )
+    plans = []
+    for index, unit in enumerate(units):
+        by_kind: dict[FlatKind, dict[str, nn.Parameter]] = defaultdict(dict)
+        for name, parameter in unit.parameters.items():
+            kind = FlatKind(dtypes[parameter], trains and parameter.requires_grad, parameter in splits)
+            by_kind[kind][name] = parameter
+        axes, flats = shard_axes.get(unit.name, SHARD_AXES), []
+        for kind, members in by_kind.items():
+            own_splits: dict[Tensor, Split] = {p: splits[p] for p in members.values() if kind.is_split}
+            sizes = [(splits[p].own_shape if kind.is_split else p.shape).numel() for p in members.values()]
+            layout = _pack(sizes, mesh.size(axes), policy)
+            flats.append(FlatPlan(members, layout, kind.dtype, kind.trainable, index == ROOT, axes, own_splits))
+        plans.append(UnitPlan(unit.name, unit.module, tuple(flats)))
+    return tuple(plans)

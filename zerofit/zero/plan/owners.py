@@ -1,0 +1,54 @@
+"""For optimizers that need full tensors: each parameter has one owner rank, which alone holds its state."""
+
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from zerofit.optim.kinds import Reach, Reaches, cost_of_update, state_bytes
+from zerofit.zero.plan.memory_plan import Bytes, Plan
+
+
+def balance(costs: Sequence[float], ranks: int) -> list[int]:
+    """An owner for each cost: the dearest first, each to the rank with the least so far."""
+    loads, owners = [(0.0, rank) for rank in range(ranks)], [0] * len(costs)
+    for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
+        load, owners[item] = loads[0]
+        heapq.heapreplace(loads, (load + costs[item], owners[item]))
+    return owners
+
+
+def assign_owners(plan: Plan, reaches: Reaches) -> dict[Tensor, int]:
+    """Each is an index in the group of the parameter's unit. Parameters that are left out belong to its first rank."""
+    costs = {
+        parameter: cost_of_update(optimizer, parameter.shape)
+        for optimizer, reach in reaches.items()
+        if reach is Reach.TENSOR
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+    }
+    owners: dict[Tensor, int] = {}
+    for axes in plan.shard_groups:
+        members = {p for flat in plan.flats() if flat.shard_axes == axes for p in flat.parameters.values()}
+        parameters = [parameter for parameter in costs if parameter in members]
+        owners.update(zip(parameters, balance([costs[p] for p in parameters], plan.mesh.size(axes)), strict=True))
+    return owners
+
+
+def bytes_for_owning(plan: Plan, reaches: Reaches, index: int) -> Bytes:
+    """Beyond the plan, for the rank with this index in its group: an owner's copies of weights and gradients during
+    a step, and a sole owner's extra state."""
+    policy = plan.policy
+    extra: Bytes = Counter()
+    for optimizer, reach in reaches.items():
+        if reach is Reach.ELEMENT or policy.state_tier == "disk" or (reach is Reach.MODEL and index):
+            continue
+        sharers: dict[Tensor, int] = {p: flat.layout.ranks for flat in plan.flats() for p in flat.parameters.values()}
+        for parameter, state in state_bytes([optimizer], bf16_moments=False).items():
+            ranks = sharers.get(parameter, plan.ranks)
+            owners = 1 if reach is Reach.MODEL else ranks
+            size, width = parameter.numel(), policy.master_dtype(parameter.dtype).itemsize
+            extra["whole tensors", policy.update_tier] += 2 * width * size // owners
+            extra["optimizer", policy.state_tier] += state * size // owners - state * size // ranks
+    return extra

@@ -1,0 +1,296 @@
+"""What happens to one unit in a step. Its methods stand in that order."""
+
+from collections import deque
+from collections.abc import Container
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from zerofit import torch_internals
+from zerofit.comm.transports.base import Wait
+from zerofit.device import Transfer
+from zerofit.zero.debug_log import DebugLog
+from zerofit.zero.guard import Guard
+from zerofit.zero.plan.flats import UnitPlan
+from zerofit.zero.plan.policy import Policy
+from zerofit.zero.storage.accumulator import Accumulator
+from zerofit.zero.storage.flat import Flat
+from zerofit.zero.storage.pool import Pools
+
+
+class State(Enum):
+    SHARDED = auto()
+    GATHERING = auto()
+    UNSHARDED = auto()
+
+
+class GatherHook(Protocol):
+    """Lets a flat's weights travel in another form than they are computed in. build.py chooses one for each flat.
+
+    It applies to the gathers of forward and backward. What the user or a checkpoint reads does not go through it.
+    """
+
+    def before_gather(self, flat: Flat, shard: Tensor) -> Tensor:
+        """From this rank's shard, on the device: a new tensor with a row for each rank of the group, in which this
+        rank's is filled in. The all-gather fills in the others."""
+
+    def after_gather(self, flat: Flat, rows: Tensor) -> None:
+        """The rows have arrived, and the parameters are views of `flat.full`, which so far holds only this rank's
+        shard. Fill in the rest. It is not called for a gather that this rank discards."""
+
+
+class _Gather(NamedTuple):
+    """One flat's all-gather, under way."""
+
+    flat: Flat
+    buffer: Tensor
+    rows: Tensor | None
+    """What travels in the buffer's place, if a hook applies."""
+    waits: list[Wait]
+
+    def wait(self) -> None:
+        for wait in self.waits:
+            wait()
+
+
+class Unit:
+    """Parameters that are gathered and reduced together, usually one transformer block. It owns their flats and
+    accumulators, and the buffers that it has borrowed for their full weights.
+
+        SHARDED --unshard()--> GATHERING --wait_for_unshard()--> UNSHARDED --reshard()--> SHARDED
+
+    That cycle is for stage 3. Where the policy does not reshard weights, a unit is UNSHARDED for good.
+
+    What always holds:
+    - Only an UNSHARDED unit's parameters have values.
+    - In that cycle, its parameters wear the guard unless it is *held*, so any use but the expected ones is noticed.
+    - All ranks of its group start its collectives in the same order.
+
+    A unit decides nothing. The unsharder and the reducer say when this rank needs a gather or a reduction, and the
+    sequencer has it started on all ranks. So a rank may also gather a unit that it has already, or does not need.
+    """
+
+    def __init__(
+        self,
+        index: int,
+        plan: UnitPlan,
+        flats: list[Flat],
+        accumulators: dict[Flat, Accumulator],
+        gather_hooks: dict[Flat, GatherHook],
+        policy: Policy,
+        pools: Pools,
+        guard: Guard,
+        log: DebugLog,
+    ) -> None:
+        self.index, self.name, self.module = index, plan.name, plan.module
+        self.flats, self.accumulators, self._gather_hooks = flats, accumulators, gather_hooks
+        self._policy, self._pools, self._guard, self._log = policy, pools, guard, log
+        self.gather_activity = f"gathering the weights of {self.name}"
+        self.reduce_activity = f"reducing the gradients of {self.name}"
+
+        self._gathers: deque[list[_Gather]] = deque()
+        """Those under way, oldest first."""
+        self._buffers: list[Tensor] = []
+        """While it is unsharded, one for each flat."""
+        self._holds = 0
+        self._may_be_written = False
+        self._clean_shards: dict[Flat, Tensor] = {}
+        self._reductions: list[Wait] = []
+
+    @property
+    def state(self) -> State:
+        if self._buffers or not self._policy.reshards_weights:
+            return State.UNSHARDED
+        return State.GATHERING if self._gathers else State.SHARDED
+
+    # 1. Unshard, for forward and again for backward
+
+    def unshard(self) -> None:
+        """Start to gather the full weights, into borrowed buffers. Nothing waits yet, so this can be a prefetch."""
+        self._log.write(self.name, "gather started")
+        gathers = [self._all_gather(flat, self._borrow(flat), self._gather_hooks.get(flat)) for flat in self.flats]
+        self._gathers.append(gathers)
+
+    def wait_for_unshard(self) -> None:
+        """Finish the oldest gather, and point the parameters at what it brought."""
+        self._bind(self._gathers.popleft())
+
+    def discard_gather(self) -> None:
+        """Finish the oldest gather, which turned out to be only for other ranks, or a wrong prefetch."""
+        for gather in self._gathers.popleft():
+            gather.wait()  # until then the collective owns the buffer
+            self._pools.of(gather.flat.plan, "gather").give(gather.buffer)
+        self._log.write(self.name, "gather discarded")
+
+    def unshard_now(self) -> None:
+        """Outside a pass, after a rendezvous, on all ranks at once. If it is unsharded already, it is refreshed."""
+        self._log.write(self.name, "gather started")
+        if self._buffers:
+            for flat, buffer in zip(self.flats, self._buffers, strict=True):
+                self._all_gather(flat, buffer, None).wait()
+        else:
+            self._bind([self._all_gather(flat, self._borrow(flat, briefly=False), None) for flat in self.flats])
+
+    def _borrow(self, flat: Flat, *, briefly: bool = True) -> Tensor:
+        return self._pools.of(flat.plan, "gather").take(flat.layout.size, briefly=briefly)
+
+    def _all_gather(self, flat: Flat, buffer: Tensor, hook: GatherHook | None) -> _Gather:
+        store, own_part = flat.weights.store, buffer[flat.shard]
+        on_device = store.memory_in("device")
+        # An offloaded shard is first copied to its place in the buffer, on a stream of its own.
+        shard, copying = (own_part, store.read(0, own_part)) if on_device is None else (on_device, Transfer())
+        if on_device is None and flat.layout.ranks == 1 and not hook:
+            return _Gather(flat, buffer, None, [copying.wait])
+
+        def start() -> _Gather:
+            if not hook:
+                wait = flat.transport.all_gather(buffer, shard, self.gather_activity)
+                return _Gather(flat, buffer, None, [wait, copying.wait])
+            rows = hook.before_gather(flat, shard)
+            wait = flat.transport.all_gather(rows.view(-1), rows[flat.transport.link.rank], self.gather_activity)
+            own_part.copy_(shard)  # it must stay exact, since `reshard` may write it back
+            return _Gather(flat, buffer, rows, [wait, copying.wait])
+
+        # The collective is queued behind that copy, so the host waits for neither.
+        return copying.then(start)
+
+    def _bind(self, gathers: list[_Gather]) -> None:
+        for gather in gathers:
+            gather.wait()  # on a GPU this only makes the compute stream wait
+        with torch_internals.unguarded():
+            for flat, buffer, rows, _ in gathers:
+                flat.bind(_with_own_storage(buffer))
+                if rows is not None:
+                    self._gather_hooks[flat].after_gather(flat, rows)
+        self._buffers = [gather.buffer for gather in gathers]
+        self._log.write(self.name, "unsharded")
+
+    # 2. Compute, while the unit is held
+
+    @property
+    def is_held(self) -> bool:
+        return self._holds > 0
+
+    def hold(self, *, may_write: bool) -> None:
+        """Keep it unsharded, and let its parameters be used like any others. Holds nest."""
+        self._holds += 1
+        if self._holds == 1:
+            self.take_guard_off()
+        if may_write and not self._may_be_written:
+            self._may_be_written = True
+            for flat in self.flats:
+                # Writing offloaded weights back after every forward pass would cost as much as reading them.
+                if (pool := self._pools.find(flat.plan, "clean")) and flat.full is not None:
+                    self._clean_shards[flat] = pool.take(flat.layout.shard_size).copy_(flat.full[flat.shard])
+
+    def let_go(self) -> None:
+        """It stays unsharded until the unsharder reshards it."""
+        self._holds -= 1
+        if not self._holds:
+            self.put_guard_on()
+
+    def put_guard_on(self) -> None:
+        for flat in self.flats:
+            self._guard.put_on(flat.parameters)
+
+    def take_guard_off(self) -> None:
+        for flat in self.flats:
+            self._guard.take_off(flat.parameters)
+
+    # 3. Reshard
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether it must stay unsharded: something holds it, or has a view of its weights."""
+        return self.is_held or any(flat.has_outside_views() for flat in self.flats)
+
+    def reshard(self) -> None:
+        """Release the full weights of a unit that is not pinned. Nothing is sent: each rank still has its shard."""
+        if self._may_be_written:
+            self.keep_writes()
+        with torch_internals.unguarded():
+            for flat, buffer in zip(self.flats, self._buffers, strict=True):
+                flat.unbind()
+                self._pools.of(flat.plan, "gather").give(buffer)
+        self._buffers = []
+        self._log.write(self.name, "resharded")
+
+    def keep_writes(self) -> None:
+        """Copy this rank's part of the full weights back to its shard. A forward pass may have written to them, and
+        through `.data` that leaves no trace."""
+        self._may_be_written = self.is_held
+        with torch_internals.unguarded():
+            for flat in self.flats:
+                clean = self._clean_shards.pop(flat, None)
+                flat.keep_writes(clean)
+                if clean is not None:
+                    self._pools.of(flat.plan, "clean").give(clean)
+
+    # 4. Reduce what backward has added to the accumulators
+
+    @property
+    def has_unsent_gradients(self) -> bool:
+        return any(accumulator.has_unsent for accumulator in self.accumulators.values())
+
+    def reduce(self, wanted: bool) -> None:
+        """Start the reduce-scatter, after which each rank has its shard of the gradient's sum over the group."""
+        self._log.write(self.name, "reduction started" if wanted else "reduction started, for another rank")
+        self._reductions = [each.send(wanted, self.reduce_activity) for each in self.accumulators.values()]
+
+    def wait_for_reduction(self) -> None:
+        reductions, self._reductions = self._reductions, []
+        for wait in reductions:
+            wait()
+        self._log.write(self.name, "reduced")
+
+    # 5. Update. Between these two, the updater steps the optimizer, once for all units.
+
+    def prepare_update(self, updated: Container[Flat]) -> list[Wait]:
+        """At stage 0 every rank updates everything, so it needs the other shards of the gradient too."""
+        if self._policy.shard_optimizer:
+            return []
+        flats = [flat for flat in self.flats if flat in updated]
+        return [_share(flat, self.accumulators[flat].for_update.load(), "gradients") for flat in flats]
+
+    def finish_update(self, updated: Container[Flat]) -> list[Wait]:
+        """At stages 1 and 2 each rank has updated its shard, and needs the others'. At stage 3 the next `unshard`
+        brings them."""
+        flats = [flat for flat in self.flats if flat in updated]
+        if flats:
+            self._log.write(self.name, "updated")
+        return self.share_weights(flats) if self._policy.shard_optimizer else []
+
+    def share_weights(self, flats: list[Flat]) -> list[Wait]:
+        """Where every rank keeps a copy of the full weights, start to gather all shards into it."""
+        if self._policy.shard_weights or self._policy.maps_weights or not flats:
+            return []
+        self._log.write(self.name, "gather of the new weights started")
+        return [_share(flat, flat.full, "new weights") for flat in flats if flat.full is not None]
+
+    def close(self) -> None:
+        """Resharded weights are lost. The parameters keep the guard, whose reader now says so."""
+        if self._policy.reshards_weights:
+            with torch_internals.unguarded():
+                for flat in self.flats:
+                    flat.unbind()
+            self.put_guard_on()
+        self._gathers.clear()
+        self._clean_shards.clear()
+        self._buffers, self._reductions = [], []
+        for accumulator in self.accumulators.values():
+            accumulator.free()
+        for flat in self.flats:
+            flat.close()
+
+
+def _share(flat: Flat, full: Tensor, what: str) -> Wait:
+    return flat.transport.all_gather(full, full[flat.shard], f"sharing the {what} of {flat.names[0]}")
+
+
+def _with_own_storage(buffer: Tensor) -> Tensor:
+    """The same memory under a storage object that no pool or collective refers to, so its users can be counted."""
+    start = buffer.storage_offset() * buffer.element_size()
+    with torch.inference_mode(False):
+        return buffer.new_empty(0).set_(buffer.untyped_storage()[start : start + buffer.nbytes])
