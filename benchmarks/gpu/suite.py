@@ -13,8 +13,19 @@ from measuring import table
 
 from gpu.check import ROOT, Check, JobFailed
 
-FOLDERS = ["checkpoint", "comm", "compat", "engine", "ops/test_kernels.py", "optim", "parallel", "training", "zero"]
-PROBE = "tests/comm/test_collectives.py"
+FOLDERS = [
+    "checkpoint",
+    "comm",
+    "compat",
+    "engine",
+    "integrations",
+    "ops/test_kernels.py",
+    "optim",
+    "parallel",
+    "training",
+    "zero",
+]
+PROBE = "tests/comm/transports/test_collectives.py"
 # A worker of pytest keeps up to seven ranks, and each process has a CUDA context.
 BYTES_FOR_A_WORKER = 9 << 30
 
@@ -72,7 +83,7 @@ def _suite(check: Check, backend: str) -> None:
     importlib.import_module("pytest")
     results = check.folder / "tests.jsonl"
     results.write_text("")
-    paths = [PROBE, "tests/engine/test_data.py"] if check.rehearses else [f"tests/{name}" for name in FOLDERS]
+    paths = [PROBE, "tests/engine/data/test_data.py"] if check.rehearses else [f"tests/{name}" for name in FOLDERS]
     flags = ["-p", "gpu.pytest_plugin", "--continue-on-collection-errors", *_worker_flags(check)]
     start, problem = time.monotonic(), None
     try:

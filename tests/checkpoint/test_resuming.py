@@ -25,7 +25,7 @@ from tests.support.parity import (
 from tests.support.ranks import DEVICE, start
 from tests.support.saved_runs import SCHEDULE, SMALL, collect_warnings, refusal, started, state_of, trained
 from tests.support.transports import use_transport
-from tests.zero.test_offload import OPTIMIZERS, WIDE, start_offloaded
+from tests.zero.storage.test_offload import OPTIMIZERS, WIDE, start_offloaded
 
 
 class NoisySamples(torch.utils.data.Dataset):

@@ -4,7 +4,6 @@ import sys
 
 import pytest
 
-import zerofit
 from zerofit.cli.main import main
 
 
@@ -63,19 +62,3 @@ def test_doctor_reports_the_state_of_the_ops(capsys, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert main(["doctor"]) == 0
     assert "falls back to PyTorch. CXX is 'no-such-compiler'" in capsys.readouterr().out
-
-
-def test_public_surface_is_deliberate():
-    assert zerofit.__all__ == "CheckpointError Config ConfigError Engine RankError ZerofitError fit initialize".split()
-    assert all(getattr(zerofit, name) for name in zerofit.__all__) and zerofit.compat.__all__ == ["install"]
-    methods = """add_companion add_state add_step_observer backward companions dataloader destroy export for_each_shard
-        forward freeze_and_free full_state_dict full_tensor gather_from_ranks gathered get_global_grad_norm global_steps
-        gradient_accumulation_steps is_gradient_accumulation_boundary load_checkpoint loss_scale memory_report no_sync
-        save_checkpoint set_full_tensor set_gradient_accumulation_boundary skipped_steps step step_loss sum_over_ranks
-        train_batch train_batch_size train_micro_batch_size_per_gpu wait_for_checkpoint watch_phases zero_grad"""
-    assert sorted(name for name in vars(zerofit.Engine) if not name.startswith("_")) == methods.split()
-    training = """Callback ChannelsLast GradientStatistics LabelSmoothing LayerFreezing MixUp MovingAverage
-        ProgressiveResizing Pruning Run SelectiveBackprop SequenceLengthWarmup averaged_weights evaluate fit
-        freeze_layers hold_masks mix_up prune resize_images rewind select_hardest shorten_sequences smooth_labels
-        to_channels_last update_average"""
-    assert zerofit.training.__all__ == training.split()

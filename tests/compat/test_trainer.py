@@ -7,10 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.integrations.test_transformers import llama
 from tests.support.parity import assert_same_weights
 from tests.support.ranks import DEVICE, after_task
 from tests.support.sampling import slow
-from tests.zero.test_transformers import llama
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 GLOBAL_BATCH = 12

@@ -9,10 +9,10 @@ import pytest
 import torch
 from torch import nn
 
+from tests.integrations.test_transformers import llama
 from tests.support.models import Block, Stack
 from tests.support.parity import Case, assert_same_bits, assert_same_weights, sgd, train_engine, train_plain
 from tests.support.ranks import DEVICE, after_task
-from tests.zero.test_transformers import llama
 from zerofit import RankError, ZerofitError
 from zerofit.compat import deepspeed
 from zerofit.zero.guard import ShardedByInit

@@ -1,28 +1,25 @@
-import copy
 import io
 from contextlib import redirect_stdout
 
 import pytest
 import torch
 import torch.nn.functional as F
-from torch import nn
 
 import zerofit
-from tests.support.models import VOCABULARY, Stack, TiedLanguageModel, Weights
+from tests.support.models import VOCABULARY, TiedLanguageModel, Weights
 from tests.support.parity import (
     Case,
     Turn,
     assert_same_bits,
     assert_same_weights,
     every_stage,
-    sgd,
     squares,
     start_case,
     train_engine,
     train_plain,
     weights_of,
 )
-from tests.support.ranks import DEVICE, start
+from tests.support.ranks import start
 from tests.support.transports import TRANSPORTS
 
 PLAIN_SGD = {"optimizer": {"type": "SGD", "params": {"lr": 1}}, "gradient_clipping": 0}
@@ -135,50 +132,6 @@ def test_train_batch_gives_the_global_batchs_update_however_it_is_split(three, t
 
 
 @every_stage
-@pytest.mark.parametrize("half", [False, True])
-def test_gathered_shows_whole_weights_and_keeps_what_one_rank_wrote(three, transport, stage, half):
-    case = Case(
-        optimizer=lambda parameters: torch.optim.SGD(parameters, lr=0),
-        config={"bf16": {"enabled": half, "auto_cast": True}},
-    )
-
-    def run(rank):
-        engine = start_case(case, stage, rank, transport)
-        block, before = engine.module.blocks[1], engine.full_state_dict()
-        with engine.gathered(block, engine.module.head.bias):
-            assert torch.equal(block.up.weight.cpu(), before["blocks.1.up.weight"].to(block.up.weight.dtype))
-            if rank == 0:
-                block.up.weight.data.fill_(2)
-                engine.module.head.bias.data = torch.full_like(engine.module.head.bias, 3)
-            if rank == 2:
-                nn.init.constant_(block.down.weight, 4)
-        for name, value in {"blocks.1.up.weight": 2, "head.bias": 3, "blocks.1.down.weight": 4}.items():
-            before[name].fill_(value)
-        assert_same_bits(train_engine(engine, case), dict(before))
-
-    three.run(run)
-
-
-@every_stage
-def test_full_state_dict_loads_into_a_plain_model(two, stage):
-    def model():
-        tied = TiedLanguageModel()
-        tied.register_buffer("count", torch.randint(1000, (3,)))
-        return tied
-
-    def run(rank):
-        engine = start_case(Case(model), stage, rank, TRANSPORTS[0])
-        return engine.full_state_dict(), engine.full_state_dict(rank0_only=True)
-
-    (first, first_only), (second, second_only) = two.run(run)
-    expected = Case(model).build().cpu().state_dict()
-    for state in (first, first_only, second):
-        assert_same_bits(state, expected)
-        model().load_state_dict(state)
-    assert second_only == {} and first["head.weight"] is first["embedding.weight"]
-
-
-@every_stage
 def test_engine_without_an_optimizer_evaluates(two, stage):
     def run(rank):
         engine = start(Case().build(), {"zero_optimization": {"stage": stage}})
@@ -187,34 +140,6 @@ def test_engine_without_an_optimizer_evaluates(two, stage):
         assert {row.kind for row in engine.memory_report().rows if row.measured} <= {"weights", "pool"}
         with pytest.raises(zerofit.ZerofitError, match="no optimizer"):
             engine.backward(squares(engine, Turn(0, 0, rank)))
-
-    two.run(run)
-
-
-def aliased():
-    model = Stack().to(DEVICE)
-    model.blocks[1].up.weight.data = model.blocks[0].up.weight.data
-    return model
-
-
-@pytest.mark.parametrize(
-    ("model", "config", "options", "message"),
-    [
-        (Stack, {"gradient_clipping": "auto"}, {}, 'gradient_clipping is still "auto"'),
-        (Stack, {"train_batch_size": 3}, {}, r"\(3\) is not a multiple of ranks \(2\)"),
-        (Stack, {}, {"optimizer": lambda _: sgd(Stack().parameters())}, "not a parameter of the model"),
-        (Stack, {}, {"optimizer": "adam"}, "`optimizer` gave a str"),
-        (lambda: Stack().requires_grad_(False), PLAIN_SGD, {}, "no trainable parameter"),
-        (aliased, PLAIN_SGD, {}, "two parameters in the same memory"),
-    ],
-)
-def test_refusal_leaves_the_model_as_it_was(two, model, config, options, message):
-    def run(rank):
-        built = Case(model).build()
-        before = copy.deepcopy(built.state_dict())
-        with pytest.raises(zerofit.ZerofitError, match=message):
-            start(built, {**config, "zero_optimization": {"stage": 3}, "bf16": {"enabled": True}}, **options)
-        assert_same_bits(built.state_dict(), before)
 
     two.run(run)
 

@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.integrations.test_transformers import language, llama
 from tests.support.models import Stack, Weights
 from tests.support.parity import (
     Case,
@@ -20,7 +21,6 @@ from tests.support.parity import (
 from tests.support.ranks import after_task, start
 from tests.support.tiers import offloading, play_a_gpu
 from tests.support.transports import BOTH_KINDS
-from tests.zero.test_transformers import language, llama
 from zerofit import ConfigError
 from zerofit.comm.transports.base import Transport
 from zerofit.config import load_config

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 import zerofit
-from tests.autotuning.test_planner import plan, stack  # noqa: F401
 from tests.conftest import REPOSITORY
 from tests.parallel.test_tensor_parallel import MLP, even_stack, split
+from tests.planner.test_planner import plan, stack  # noqa: F401
 from tests.support.ranks import DEVICE, Ranks, after_task, start
 from zerofit.comm.link import Link
 from zerofit.comm.world import World
@@ -62,7 +62,7 @@ def test_planned_traffic_between_hosts_is_what_ranks_send(four, plan, tmp_path, 
     }
     (tmp_path / "ds.json").write_text(json.dumps(settings))
     flags = "--world-size=4 --gpus-per-node=2 --backend=gloo --device-memory=8GiB --input-shape=7 --json".split()
-    rows = plan("tests.autotuning.test_planner:stack", *flags, "--config", tmp_path / "ds.json")[1]["rows"]
+    rows = plan("tests.planner.test_planner:stack", *flags, "--config", tmp_path / "ds.json")[1]["rows"]
     row = next(row for row in rows if (row["stage"], row["shard_size"]) == (3, zero.get("shard_size")))
 
     def run(rank):

@@ -127,10 +127,10 @@ def test_any_range_of_any_part_is_read_from_any_other_parts(data, shape):
         for part, values in contents.stream():
             shard.write(part, values)
         written = shard.finish()
-        tensors = written["tensors"] | {"w#1": {"dtype": "float32", "shape": shape, "parts": keys}}
+        tensors = shard.tensors | {"w#1": {"dtype": "float32", "shape": shape, "parts": keys}}
         header = dict.fromkeys(("tag", "saved_at", "saved_by"), "") | {"global_steps": 0, "model": {}}
-        reader = Reader(Path(folder), manifest.Manifest(shards=[written["shard"]], tensors=tensors, **header))
+        reader = Reader(Path(folder), manifest.Manifest(shards=[written], tensors=tensors, **header))
         reader.verify(key := wanted.key_of("w#1"), start, stop)
         reader.read_into(key, start, actual := torch.empty(stop - start, device="cpu"))
         assert_same_bits((actual, reader.tensor("w#1")), (expected[start:stop], whole))
-    assert Part.named(key).whole == "w#1"
+    assert Part.named(key).full == "w#1"

@@ -9,6 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import zerofit
+from tests.integrations.test_transformers import SIZES, build, language, llama
 from tests.support.models import VOCABULARY, Block, Stack, TiedLanguageModel
 from tests.support.parity import (
     Case,
@@ -24,7 +25,6 @@ from tests.support.parity import (
 )
 from tests.support.ranks import DEVICE, Raised, after_task, start
 from tests.support.transports import BOTH_KINDS
-from tests.zero.test_transformers import SIZES, build, language, llama
 from zerofit import ConfigError, ZerofitError
 from zerofit.parallel.group import TensorGroup
 

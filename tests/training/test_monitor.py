@@ -15,12 +15,12 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.integrations.test_transformers import language, llama
 from tests.support.models import TiedLanguageModel, next_token_loss
 from tests.support.parity import Case, Turn
 from tests.support.ranks import DEVICE, after_task
 from tests.support.tiers import offloading
 from tests.training.kit import Plain, classify, data, engine_for, fit
-from tests.zero.test_transformers import language, llama
 from zerofit.config import load_config
 from zerofit.training.monitor import flops, stopwatch
 

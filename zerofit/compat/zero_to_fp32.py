@@ -1,4 +1,4 @@
-"""A checkpoint's weights as whole fp32 tensors. The script of this name beside each checkpoint calls `main`."""
+"""A checkpoint's weights as full fp32 tensors. The script of this name beside each checkpoint calls `main`."""
 
 import argparse
 import os

@@ -12,7 +12,7 @@ _BY_UNIT = "Weights and gradients travel one block at a time."
 _HYBRID = 'Write "shard_size" in its place: that also keeps gathers inside a group, and shards all state there.'
 _BY_OFFLOAD = "offload_optimizer says where state lies, and whether it is pinned."
 _ANY_LAYOUT = "Every checkpoint loads on any number of ranks, a window at a time."
-_BY_PREFETCH = "prefetch_units bounds how many weights are whole at once."
+_BY_PREFETCH = "prefetch_units bounds how many weights are unsharded at once."
 
 
 def _number_or_node(value: Any, check: ValidatorFunctionWrapHandler) -> Any:

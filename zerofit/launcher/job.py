@@ -43,7 +43,7 @@ class Job:
         """Those that this launcher starts."""
         return list(range(len(self.hosts))) if self.node_rank is None else [self.node_rank]
 
-    def meeting_address(self, facts: list[Facts]) -> str:
+    def rendezvous_address(self, facts: list[Facts]) -> str:
         """One that ssh has just used beats a name, which may be an alias that only this user's ssh knows."""
         if self.master_address or len(self.hosts) == 1:
             return self.master_address or LOOPBACK
@@ -91,5 +91,7 @@ class Job:
         hosts = [self.hosts[node] for node in self.nodes]
         agents = [f"{host.name}: {shlex.join(self.route.command(host))}" for host in hosts]
         port = f"port {self.master_port}" if self.master_port else "a free port"
-        meeting = f"The ranks meet at {self.meeting_address([])}, on {port}."
-        return "\n".join([*lines, "", meeting, f"Variables: {', '.join(self.variables) or 'none'}", "Agents:", *agents])
+        rendezvous = f"The ranks meet at {self.rendezvous_address([])}, on {port}."
+        return "\n".join(
+            [*lines, "", rendezvous, f"Variables: {', '.join(self.variables) or 'none'}", "Agents:", *agents]
+        )

@@ -67,7 +67,7 @@ def dry_run(job: Job) -> str:
 def _attempt(job: Job, restarts: int, sink: Sink | None) -> Outcome:
     with _connected(job) as connections:
         slots, facts = _check(job, connections)
-        address, port, first = job.meeting_address(facts), job.master_port, connections[0]
+        address, port, first = job.rendezvous_address(facts), job.master_port, connections[0]
         if not job.node_rank and not (port := ask([first], {"listen": [address, port]}, "port").get(first, 0)):
             raise ZerofitError(f"{first.host.name} {first.problem}")
         interactive = not sink and sys.stdout.isatty() and sys.stderr.isatty()

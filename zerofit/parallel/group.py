@@ -35,7 +35,7 @@ ADD_UP_AND_CUT = Redistribution((Placement.PARTIAL, Placement.SHARDED), (Placeme
 
 
 class Axis(NamedTuple):
-    """Along which a tensor is cut, with its whole length."""
+    """Along which a tensor is cut, with its full length."""
 
     dim: int
     length: int
@@ -115,7 +115,7 @@ class TensorGroup:
             return result
 
     def wrap(self, chunk: Tensor, axis: Axis) -> Tensor:
-        """For a chunk that other code gets to see: a DTensor has the whole's shape, and cannot be mistaken for it."""
+        """For a chunk that other code gets to see: a DTensor has the full shape, and cannot be mistaken for it."""
         wrapped: Tensor = self._as_dtensor(chunk, Placement.SHARDED, axis)
         return wrapped
 

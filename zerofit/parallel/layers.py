@@ -1,4 +1,4 @@
-"""Wraps the `forward` of each module that a plan names, so that the parts of its weight act as the whole.
+"""Wraps the `forward` of each module that a plan names, so that the parts of its weight act as the full one.
 
 A recomputation may run any of these without those around it, so none relies on another's state for its result.
 """
@@ -144,7 +144,7 @@ class SplitLayers:
         return total if module.bias is None else total + module.bias.to(total.dtype)
 
     def _embedding(self, _module: nn.Module, forward: Forward, span: range, rows: int, input: Tensor) -> Tensor:
-        # An id outside the whole table goes to a rank at its end, and fails there as it would without the split.
+        # An id outside the full table goes to a rank at its end, and fails there as it would without the split.
         is_here = ((input >= span.start) | (not span.start)) & ((input < span.stop) | (span.stop == rows))
         found = forward(torch.where(is_here, input - span.start, 0))
         return self._group.move(torch.where(is_here.unsqueeze(-1), found, 0), moves.ADD_UP)
@@ -154,9 +154,9 @@ class SplitLayers:
         entered, group = {}, self._group
 
         def join(chunk: Tensor) -> Tensor:
-            whole = group.move(chunk, moves.JOIN, axis := self._axis_of(chunk))
-            entered[whole] = group.move(chunk, moves.JOIN_AND_ENTER, axis, known=whole)
-            return whole
+            full = group.move(chunk, moves.JOIN, axis := self._axis_of(chunk))
+            entered[full] = group.move(chunk, moves.JOIN_AND_ENTER, axis, known=full)
+            return full
 
         if module in self._get_chunks:
             args, kwargs = _with_hidden(args, kwargs, join)
@@ -174,8 +174,8 @@ class SplitLayers:
                 raise ZerofitError(
                     f"sequence_parallel needs (batch, sequence, features), but got {tuple(hidden.shape)}."
                 )
-            whole = Axis(_SEQUENCE, hidden.shape[_SEQUENCE])
-            chunk, axis = group.unwrap(hidden, _SEQUENCE) or (group.move(hidden, moves.CUT, whole), whole)
+            full = Axis(_SEQUENCE, hidden.shape[_SEQUENCE])
+            chunk, axis = group.unwrap(hidden, _SEQUENCE) or (group.move(hidden, moves.CUT, full), full)
             axes.append(axis)
             return chunk
 

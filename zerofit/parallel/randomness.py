@@ -1,4 +1,4 @@
-"""The ranks of a group must drop the same units of what all have whole, and different ones of their own parts.
+"""The ranks of a group must drop the same units of what all have in full, and different ones of their own parts.
 
 The generator's seed itself says which of the two applies. There is no other state, so a recomputation that restores
 the generator draws the same masks, wherever it starts and stops.

@@ -16,13 +16,13 @@ class PlannedGroup(TensorGroup):
         self._chunks: Any = WeakIdKeyDictionary()
 
     def redistribute(self, local: Tensor, source: Placement, target: Placement, axis: Axis | None = None) -> Tensor:
-        whole = axis.shape_of(local) if axis else local.shape
+        full = axis.shape_of(local) if axis else local.shape
         # An all-reduce is a reduce-scatter and then an all-gather.
         passes = (source in (Placement.PARTIAL, Placement.PARTIAL_MAX)) + (target is Placement.REPLICATED)
-        self.sent += passes * whole.numel() * local.element_size() * (self.size - 1) / self.size
+        self.sent += passes * full.numel() * local.element_size() * (self.size - 1) / self.size
         is_cut = axis and target is Placement.SHARDED
         return local.new_empty(
-            Axis(axis.dim, math.ceil(axis.length / self.size)).shape_of(local) if axis and is_cut else whole
+            Axis(axis.dim, math.ceil(axis.length / self.size)).shape_of(local) if axis and is_cut else full
         )
 
     def wrap(self, chunk: Tensor, axis: Axis) -> Tensor:

@@ -188,13 +188,13 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
                 span, saved = slice(call.left, call.reached), self._saved_by(call, until, recomputed=was_recomputed)
                 held[call.block].append((span, saved))
                 live[span] -= saved * (not was_recomputed)
-        whole, sharded = [], []
+        full, sharded = [], []
         for spans in reversed([*held, []]):
             for span, saved in spans:
                 live[span] += saved
-            whole.append(_peaks(live[record.start :], micro_batch))
+            full.append(_peaks(live[record.start :], micro_batch))
             sharded.append(_peaks((live + waiting)[record.start :], micro_batch))
-        return Activations(whole[::-1], sharded[::-1])
+        return Activations(full[::-1], sharded[::-1])
 
 
 def _peaks(live: np.ndarray, micro_batch: int) -> list[Peak]:

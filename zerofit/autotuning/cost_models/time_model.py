@@ -26,7 +26,7 @@ _DEVIATIONS = {
     "rebinds": 0.7,
 }
 _COMPUTE_DEVIATION = 0.2
-# Ranks that meet in every block wait for the slowest each time. This is that time, as a share of the computation.
+# Ranks that gather in every block wait for the slowest each time. This is that time, as a share of the computation.
 _WAITING = {"cpu": 0.08, "cuda": 0.01}
 # Where nothing could be replayed: a second forward is a third of a pass, and a pass costs a sample more than it has.
 _RECOMPUTING, _FIXED_SAMPLES = 1.3, 1.0

@@ -72,16 +72,16 @@ class _Bench:
     def _new(self, size: int) -> torch.Tensor:
         return allocate(size, torch.float32, self._device).zero_()
 
-    def _gather(self, transport: Transport, whole: torch.Tensor) -> Callable[[], None]:
-        return transport.all_gather(whole, whole.chunk(transport.link.size)[transport.link.rank], _ACTIVITY)
+    def _gather(self, transport: Transport, full: torch.Tensor) -> Callable[[], None]:
+        return transport.all_gather(full, full.chunk(transport.link.size)[transport.link.rank], _ACTIVITY)
 
     def network(self, transport: Transport) -> dict[str, float]:
-        whole = transport.allocate(self._size, torch.float32, self._device).zero_()
+        full = transport.allocate(self._size, torch.float32, self._device).zero_()
         sent = self._size - self._size // transport.link.size
         inbox = self._new(sent) if transport.needs_inbox and not isinstance(transport, SharedTransport) else None
-        latency = self._time(lambda: self._gather(transport, whole[: 32 * transport.link.size])(), repeats=9)
-        gather = self._time(lambda: self._gather(transport, whole)())
-        reduce = self._time(lambda: transport.reduce_scatter(whole, inbox, lambda _: None, _ACTIVITY)())
+        latency = self._time(lambda: self._gather(transport, full[: 32 * transport.link.size])(), repeats=9)
+        gather = self._time(lambda: self._gather(transport, full)())
+        reduce = self._time(lambda: transport.reduce_scatter(full, inbox, lambda _: None, _ACTIVITY)())
         rates = {"gather": gather, "reduce": reduce}
         return {"collectives": latency} | {move: max(time - latency, 0) / (4 * sent) for move, time in rates.items()}
 
@@ -90,9 +90,9 @@ class _Bench:
         return self._time(lambda: transport.all_reduce(values, _ACTIVITY)) / (2 * values.nbytes * (ranks - 1) / ranks)
 
     def overlap(self, transport: Transport) -> float:
-        whole, matrix = self._new(self._size), self._new(1 << (18 if self._device.type == "cpu" else 22))
+        full, matrix = self._new(self._size), self._new(1 << (18 if self._device.type == "cpu" else 22))
         matrix = matrix.view(int(matrix.numel() ** 0.5), -1)
-        alone = self._time(lambda: self._gather(transport, whole)())
+        alone = self._time(lambda: self._gather(transport, full)())
         count = 1 + round(min(2 * alone / self._time(lambda: matrix @ matrix), 1000))
 
         def compute() -> None:
@@ -100,7 +100,7 @@ class _Bench:
                 matrix @ matrix
 
         def both() -> None:
-            wait = self._gather(transport, whole)
+            wait = self._gather(transport, full)
             compute()
             wait()
 

@@ -1,7 +1,7 @@
 """A tensor that was saved in tensor-parallel parts, or is wanted in them.
 
 A part is stored as a tensor of its own, under a key such as `model/w#8x6/8/3:6`: of a tensor of shape 8x6, seen as a
-matrix of 8 rows, the columns 3 to 6. So a part can be read from a whole tensor, or from parts of any other size.
+matrix of 8 rows, the columns 3 to 6. So a part can be read from a full tensor, or from parts of any other size.
 """
 
 import math
@@ -55,14 +55,14 @@ class Part(NamedTuple):
 
     @property
     def width(self) -> int:
-        """Of the whole."""
+        """Of the full tensor."""
         return math.prod(self.shape) // self.rows
 
     def in_full(self, block: Block) -> Block:
         return Block(block.rows, self.columns[block.columns.start : block.columns.stop], self.width)
 
     def overlap(self, block: Block) -> tuple[Block, slice] | None:
-        """What this part has of a block of the whole, and which of the block's columns that is."""
+        """What this part has of a block of the full tensor, and which of the block's columns that is."""
         first, last = max(block.columns.start, self.columns.start), min(block.columns.stop, self.columns.stop)
         own, offset = range(first - self.columns.start, last - self.columns.start), block.columns.start
         return (Block(block.rows, own, len(self.columns)), slice(first - offset, last - offset)) if own else None

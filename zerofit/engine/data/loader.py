@@ -124,7 +124,9 @@ class _Stream(IterableDataset[list[Any]]):
 
 
 @dataclass(eq=False)
-class _Pass:
+class _Epoch:
+    """One pass over the loader."""
+
     epoch: int = 0
     start: int = 0
     position: int = 0
@@ -158,8 +160,8 @@ class ShardedLoader:
         self._generator = torch.Generator()  # so that a pass draws nothing from the global random state
         self._sampler = _BatchSampler(partition)
         self._loader: DataLoader[Any] | None = None
-        self._current = _Pass()
-        self._open_passes: list[_Pass] = []
+        self._current = _Epoch()
+        self._open_passes: list[_Epoch] = []
         self.description = (
             f"{'a stream' if self._streams else f'{len(dataset)} samples'}, shuffle={self._shuffle}, {seed=}"
         )
@@ -197,11 +199,11 @@ class ShardedLoader:
     def epoch(self, epoch: int) -> None:
         self._current.move_to(epoch, 0)
 
-    def _next_pass(self) -> _Pass:
+    def _next_pass(self) -> _Epoch:
         current = self._current
         # A look at the first batches must not use up the place that a checkpoint restored.
         stays = not current.has_begun or (self.trained_to and not current.is_trained_on)
-        this = _Pass(current.epoch, current.start, current.start) if stays else _Pass(current.epoch + 1)
+        this = _Epoch(current.epoch, current.start, current.start) if stays else _Epoch(current.epoch + 1)
         if not (current.is_trained_on and current in self._open_passes):  # else it is a pass inside the training loop
             self._current = this
         return this
@@ -234,7 +236,7 @@ class ShardedLoader:
             self._current.is_trained_on = True
             self.trained_to.update(self.state_dict())
 
-    def _open(self, this: _Pass) -> Iterator[_Collated]:
+    def _open(self, this: _Epoch) -> Iterator[_Collated]:
         epoch_seed = self._seed * 1_000_003 + this.epoch
         self._generator.manual_seed(epoch_seed * self._partition.ranks + self._partition.rank)
         if self._streams:

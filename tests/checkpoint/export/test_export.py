@@ -11,11 +11,11 @@ import torch
 from safetensors.torch import load_file
 
 from tests.checkpoint.test_resuming import EVERYTHING
+from tests.integrations.test_transformers import CASES, language
 from tests.support.models import TiedLanguageModel, Weights, next_token_loss
 from tests.support.parity import Case, Turn, assert_same_bits
 from tests.support.ranks import DEVICE
 from tests.support.saved_runs import SMALL, flip_byte, refusal, shards, started, trained
-from tests.zero.test_transformers import CASES, language
 from zerofit.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore")

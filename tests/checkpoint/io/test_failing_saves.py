@@ -14,7 +14,7 @@ import torch
 from tests.support.parity import assert_same_bits, train_engine
 from tests.support.sampling import slow
 from tests.support.saved_runs import SMALL, refusal, shards, started, state_of, trained
-from tests.zero.test_offload import start_offloaded
+from tests.zero.storage.test_offload import start_offloaded
 from zerofit import CheckpointError
 
 TINY = SMALL.but(model=lambda: torch.nn.Linear(7, 1), steps=1)

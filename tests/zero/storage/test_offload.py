@@ -11,8 +11,7 @@ import psutil
 import pytest
 import torch
 
-from tests.engine.test_precision import train_with_master_weights
-from tests.optim.test_whole_tensors import ADAMW, LayerwiseSGD, Linearised, TextbookShampoo, exact_gradients, with_adamw
+from tests.engine.step.test_precision import train_with_master_weights
 from tests.support.models import Block, Stack, TiedLanguageModel, Weights, next_token_loss
 from tests.support.parity import (
     Case,
@@ -30,6 +29,14 @@ from tests.support.ranks import DEVICE, Raised, after_task, start
 from tests.support.tiers import LateDevice, every_placement, offloading, play_a_gpu
 from tests.support.transports import TRANSPORTS
 from tests.zero import test_autograd, test_diverging_ranks, test_gradients
+from tests.zero.step.test_full_tensors import (
+    ADAMW,
+    LayerwiseSGD,
+    Linearised,
+    TextbookShampoo,
+    exact_gradients,
+    with_adamw,
+)
 from zerofit import ConfigError, ZerofitError
 from zerofit.config import load_config
 from zerofit.device import Transfer

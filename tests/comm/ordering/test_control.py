@@ -37,7 +37,7 @@ def test_steady_step_talks_no_more_for_a_deep_model_than_for_a_shallow_one(two, 
     assert two.run(lambda rank: [exchanges(rank, depth) for depth in (3, 20)]) == [[5 if stage == 3 else 3] * 2] * 2
 
 
-def test_no_rank_can_refuse_and_hang_up_before_the_others_have_connected(two, tmp_path):
+def test_no_rank_can_refuse_and_abort_before_the_others_have_connected(two, tmp_path):
     def connect_slowly(timeout):
         link = Link(timeout)
         time.sleep(0.3 * link.rank)
@@ -52,10 +52,10 @@ def test_no_rank_can_refuse_and_hang_up_before_the_others_have_connected(two, tm
     assert two.run(run) == [2, 2]
 
 
-def test_script_moves_gathers_ahead_and_leaves_reductions():
-    gathers, resident = {1, 2, 3}, ~3
-    script = make_schedule([resident, 13, 2, 12, 1, 11], lambda number: 1 if number in gathers else None)
-    assert [list(step.issues) for step in script] == [[2], [13], [1], [12], [], [11]]
+def test_schedule_moves_gathers_ahead_and_leaves_reductions():
+    gathers, unsharded = {1, 2, 3}, ~3
+    schedule = make_schedule([unsharded, 13, 2, 12, 1, 11], lambda number: 1 if number in gathers else None)
+    assert [list(slot.issues) for slot in schedule] == [[2], [13], [1], [12], [], [11]]
 
 
 @pytest.mark.parametrize(

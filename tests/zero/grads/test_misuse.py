@@ -10,7 +10,7 @@ from tests.support.parity import (
     squares,
     start_case,
 )
-from tests.zero.test_autograd import Adapted, running
+from tests.zero.params.test_autograd import Adapted, running
 
 
 def stale_graph(engine, turn):

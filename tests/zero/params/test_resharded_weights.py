@@ -70,7 +70,7 @@ def test_read_on_rank_0_alone_gives_real_values_or_an_immediate_error(two, trans
     two.run(run)
 
 
-def test_released_parameter_answers_questions_about_itself(two):
+def test_resharded_parameter_answers_questions_about_itself(two):
     def run(rank):
         engine = start_case(Case(), 3, rank, TRANSPORTS[0])
         p = engine.module.head.weight

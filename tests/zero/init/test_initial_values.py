@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from tests.optim.test_whole_tensors import ADAMW, Linearised, exact_gradients, with_adamw
+from tests.integrations import test_transformers
 from tests.support.models import WIDTH, Block, Stack, TiedLanguageModel, next_token_loss
 from tests.support.parity import (
     Case,
@@ -24,8 +24,8 @@ from tests.support.parity import (
 )
 from tests.support.ranks import DEVICE, start
 from tests.support.transports import TRANSPORTS, use_transport
-from tests.zero import test_transformers
-from tests.zero.test_memory import live_tensor_bytes
+from tests.zero.plan.test_memory import live_tensor_bytes
+from tests.zero.step.test_full_tensors import ADAMW, Linearised, exact_gradients, with_adamw
 from zerofit.engine.build import builder
 from zerofit.zero.storage.flat import Flat
 
