@@ -12,6 +12,7 @@ from tests.support.models import Stack
 from tests.support.parity import Case, assert_same_weights, start_case, train_engine, train_plain
 from tests.support.ranks import after_task
 from tests.support.transports import BOTH_KINDS
+from zerofit.zero.build import ModelBuilder
 
 CASE = Case(functools.partial(Stack, depth=3))
 
@@ -63,9 +64,9 @@ class TravelsReversed:
         rows[flat.transport.link.rank] = shard.flip(0)
         return rows
 
-    def after_gather(self, flat, rows):
+    def after_gather(self, flat, rows, shards):
         self.calls += 1
-        flat.full.copy_(rows.flip(1).flatten())
+        shards.copy_(rows.flip(1))
 
 
 @pytest.mark.parametrize("tier", ["none", "nvme"])
@@ -74,7 +75,7 @@ def test_weights_that_travel_through_a_hook_train_like_plain_pytorch(two, tier, 
     case = CASE.but(config={"zero_optimization": offload})
 
     def run(rank):
-        after_task(mock.patch("zerofit.zero.build.gather_hook_for", return_value=(hook := TravelsReversed())))
+        after_task(mock.patch.object(ModelBuilder, "gather_hook_for", return_value=(hook := TravelsReversed())))
         return train_engine(start_case(case, 3, rank, BOTH_KINDS[0]), case), hook.calls
 
     for weights, calls in two.run(run):

@@ -118,7 +118,7 @@ class DeepSpeedEngine(nn.Module):
         return self._engine.config.steps_per_print
 
     def empty_partition_cache(self) -> None:
-        insides_of(self._engine).model.weights.reshard_all()
+        insides_of(self._engine).model.weight_sync.reshard_all()
 
     def deepspeed_io(
         self,
@@ -199,6 +199,6 @@ class DeepSpeedEngine(nn.Module):
         self._is_destroyed, model = True, insides_of(self._engine).model
         with contextlib.ExitStack() as exits:
             if model.triggers and model.mesh.shape.tensor == 1:
-                model.weights.reshard_all()
+                model.weight_sync.reshard_all()
                 exits.enter_context(Registry.of(model.world).init_shards.inheriting(model.table.flats))
             self._engine.destroy()

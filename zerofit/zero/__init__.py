@@ -14,4 +14,14 @@ The words:
 - A **tier** is where memory lies: on the device, on the host or on disk.
 - The **policy** says which kinds of state a rank keeps full and which as a shard, and in which tier.
 - The **plan** lists the units, flats and pools, and so the bytes, before anything is allocated.
+
+And for when things happen:
+
+- A **pass** is one forward or one backward.
+- The **sequencer** (comm/ordering) starts each gather and reduction on all ranks of a group, in one order. A rank
+  **requests** one, and then it is **wanted** there. Ranks that did not want it take part anyway: they **serve**.
+- Requests are made inside a **call**: the sequencer's bracket around a pass, which no rank leaves until all are done.
+  Outside one, ranks wait for each other at a **rendezvous**, such as the step.
+- A unit is **held** while it computes. It is **retained** while it is held or some tensor views its weights, and can
+  then not be resharded. While it is not held, its parameters wear a **guard** that notices any use.
 """

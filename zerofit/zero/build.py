@@ -46,11 +46,6 @@ class Optimization(NamedTuple):
     kernels: Kernels | None
 
 
-def gather_hook_for(plan: Plan, flat: FlatPlan, world: World) -> GatherHook | None:
-    """The place to add a form in which weights travel."""
-    return Int8Gathers(world.device) if plan.quantises(flat, "weights") else None
-
-
 class ModelBuilder:
     """Call it on every rank: each of its steps is a collective, or depends on the ranks' doing the same."""
 
@@ -61,6 +56,7 @@ class ModelBuilder:
         self._policy = replace(plan.policy, shared_memory=self._shared is not None)
         self._plan = replace(plan, policy=self._policy)
         self._transport = self._shared or mesh.group(SHARD_AXES)
+        self._int8_gathers = Int8Gathers(world.device) if self._policy.quantises_weights else None
         self._int8_reductions = None
         if self._policy.quantises_gradients:
             self._int8_reductions = open_reductions(world, mesh.shape, self._transport, plan.adding_up_first)
@@ -81,7 +77,10 @@ class ModelBuilder:
         replicate(table.module, table.unmanaged, world.transport, world.device)
 
         control = Control(world.sequencer, self._number)
-        with ExitStack() as undo:  # a failure must leave no hook on the user's model
+        with ExitStack() as undo:  # a failure must leave no hook on the user's model, and no buffer
+            undo.callback(pools.close)
+            for unit in table.units:
+                undo.callback(unit.close)
             sharded = policy.shard_gradients
             reducer = Reducer(table, mesh, world.sequencer, control, loss_scale, shards_gradients=sharded)
             undo.callback(reducer.close)
@@ -118,9 +117,13 @@ class ModelBuilder:
 
     def _unit(self, index: int, flats: list[Flat], pools: Pools) -> Unit:
         accumulators = {flat: self._accumulator(flat, pools) for flat in flats if flat.plan.trainable}
-        hooks = {flat: hook for flat in flats if (hook := gather_hook_for(self._plan, flat.plan, self._world))}
+        hooks = {flat: hook for flat in flats if (hook := self.gather_hook_for(flat.plan))}
         unit_plan = self._plan.units[index]
         return Unit(index, unit_plan, flats, accumulators, hooks, self._policy, pools, self._guard, self._log)
+
+    def gather_hook_for(self, flat: FlatPlan) -> GatherHook | None:
+        """A new form goes here. Count its buffers in `Plan._packing_bytes`, and its bytes in plan/traffic.py."""
+        return self._int8_gathers if self._plan.quantises(flat, "weights") else None
 
     def _accumulator(self, flat: Flat, pools: Pools) -> Accumulator:
         reductions: Reductions = flat.transport

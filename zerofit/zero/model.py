@@ -75,7 +75,7 @@ class ShardedModel:
     pools: Pools
     triggers: Triggers | None
     """None where weights are never resharded."""
-    weights: WeightSync
+    weight_sync: WeightSync
     reducer: Reducer
     updater: Updater | None
     """None without an optimizer."""
@@ -91,6 +91,7 @@ class ShardedModel:
         ]
 
     def _note_path(self, unit: Unit, module: nn.Module, _args: Any) -> None:
+        """Which blocks ran, and in which order, tells the sequencer which schedule the backward pass will follow."""
         if module.training or torch.is_grad_enabled():
             self.world.sequencer.note_path(f"{self.number} {unit.index}")
 
@@ -112,17 +113,18 @@ class ShardedModel:
         sequencer.end_failed_autograd_call()
         models = [model for _, model in sorted(self._all_models.items())]
         # Stages 0 and 1 reduce once in a step. In its last backward pass, that overlaps with the computing.
-        before_step = before_step and self.world.size > 1
+        reduces = before_step and self.world.size > 1
         with ExitStack() as exits:
             exits.enter_context(self.running())
             exits.callback(sequencer.forget_path)
-            if before_step or any(model.plan.policy.shard_gradients for model in models):
+            if reduces or any(model.plan.policy.shard_gradients for model in models):
+                # The key has all that decides the order of this pass's collectives, so equal keys share a schedule.
                 unsharded = [model.triggers.unsharder.unsharded() for model in models if model.triggers]
-                key = CallKey(f"engine {self.number} backward", f"{sequencer.path} {unsharded} {before_step}")
+                key = CallKey(f"engine {self.number} backward", f"{sequencer.path} {unsharded} {reduces}")
                 exits.enter_context(sequencer.call(key))
-            for model in models:
-                is_due = before_step and model is self
-                exits.enter_context(model.reducer.receiving(self.reducer.loss_scale(), before_step=is_due))
+            for model in models:  # the loss may also flow through other engines, whose steps may come later
+                receiving = model.reducer.receiving(self.reducer.loss_scale(), before_step=reduces and model is self)
+                exits.enter_context(receiving)
             yield
 
     def step(self, weighting: Weighting, clip: float, *, finds_non_finite: bool) -> StepResult:
@@ -132,9 +134,9 @@ class ShardedModel:
         selection = self._finish_gradients(updater)
         try:
             sums = torch.stack([updater.local_sum_squares(selection), *weighting])
-            # The only time in a step that the host waits for the device.
+            # Without offload, the only time in a step that the host waits for the device.
             squares, weight, loss = self.world.add_up(sums, "adding up the gradient norm")
-            weight = weight or 1
+            weight = weight or 1  # no rank had a sample
             # A total is the sum over one group of ranks, while `weight` was added up over all groups.
             groups = self.world.size // self.mesh.shape.shard
             unscale = 1 / (self.reducer.loss_scale() * (weight / groups))
@@ -150,18 +152,19 @@ class ShardedModel:
             self.reducer.clear(set(updater.state.parameters()))
 
     def _finish_gradients(self, updater: Updater) -> Selection:
-        """Reduce what is left, and reshard all that is not pinned. Gives the parameters that this step updates: those
+        """Reduce what is left, and reshard all that is not retained. Gives the parameters that this step updates: those
         in the optimizer that any rank has used."""
         try:
             self.world.sequencer.end_failed_autograd_call()
             optimized = self._check_optimized(updater.state.parameters())
-            self.reducer.flush()
+            self.reducer.send_remaining()
         except Exception as error:
             self.control.report_failure(error)
             raise
         accumulators = self.reducer.accumulators
         masks = [_as_mask(accumulator.used) for accumulator in accumulators.values()]
-        masks_by_rank = self.weights.flush(_STEP, masks).values()
+        # This is the step's rendezvous. Before it, the root unit and the first block are resharded.
+        masks_by_rank = self.weight_sync.flush(_STEP, masks).values()
         self.reducer.average_replicas(_STEP)
 
         selection: Selection = {}
@@ -175,11 +178,11 @@ class ShardedModel:
     def _update(self, updater: Updater, selection: Selection, scale: float) -> None:
         units = self.table.units
         updated = [flat.parameters[position] for flat, positions in selection.items() for position in positions]
-        with self.weights.writing(updated), self.weights.unguarded():
+        with self.weight_sync.writing(updated), self.weight_sync.guards_off():
             _wait_for([wait for unit in units for wait in unit.prepare_update(selection)])
             updater.update(selection, scale)
             _wait_for([wait for unit in units for wait in unit.finish_update(selection)])
-        self.weights.refresh_pinned()
+        self.weight_sync.refresh_retained()
 
     def _check_optimized(self, parameters: list[Tensor]) -> set[Tensor]:
         with torch_internals.unguarded():
@@ -197,7 +200,7 @@ class ShardedModel:
         """Each part takes its hooks off and drops its buffers, which must not wait for the garbage collector."""
         while self._handles:
             self._handles.pop().remove()
-        parts = self.state, self.weights, self.reducer, self.updater, self.triggers, *self.table.units
+        parts = self.state, self.weight_sync, self.reducer, self.updater, self.triggers, *self.table.units
         for part in (self.tiers, *parts, self.pools):  # the tiers first, since the disk may still be using a buffer
             if part:
                 part.close()

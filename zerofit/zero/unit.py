@@ -1,4 +1,9 @@
-"""What happens to one unit in a step. Its methods stand in that order."""
+"""What happens to one unit in a step. At stage 3, with the numbers of the sections below:
+
+forward:   1 unshard, 2 compute, 3 reshard
+backward:  1 unshard, 2 compute, 4 start to reduce, 3 reshard
+step:      5 update
+"""
 
 from collections import deque
 from collections.abc import Container
@@ -29,16 +34,19 @@ class State(Enum):
 class GatherHook(Protocol):
     """Lets a flat's weights travel in another form than they are computed in. build.py chooses one for each flat.
 
-    It applies to the gathers of forward and backward. What the user or a checkpoint reads does not go through it.
+    It applies to stage 3's gathers for forward and backward, and not to what the user or a checkpoint reads. A rank's
+    own shard does not go through it, so with a lossy form the ranks compute with slightly different weights.
     """
 
     def before_gather(self, flat: Flat, shard: Tensor) -> Tensor:
-        """From this rank's shard, on the device: a new tensor with a row for each rank of the group, in which this
-        rank's is filled in. The all-gather fills in the others."""
+        """From this rank's shard: a new tensor with a row for each rank of the group, in which this rank's is filled
+        in. The all-gather fills in the others. With offload, the current stream is the one that brings the shard."""
 
-    def after_gather(self, flat: Flat, rows: Tensor) -> None:
-        """The rows have arrived, and the parameters are views of `flat.full`, which so far holds only this rank's
-        shard. Fill in the rest. It is not called for a gather that this rank discards."""
+    def after_gather(self, flat: Flat, rows: Tensor, shards: Tensor) -> None:
+        """Fill in `shards`, a part of the full weights with one shard in each row, from the `rows` that arrived.
+
+        It is called for the ranks below this one and for those above, once the parameters view the full weights.
+        """
 
 
 class _Gather(NamedTuple):
@@ -150,7 +158,7 @@ class Unit:
                 return _Gather(flat, buffer, None, [wait, copying.wait])
             rows = hook.before_gather(flat, shard)
             wait = flat.transport.all_gather(rows.view(-1), rows[flat.transport.link.rank], self.gather_activity)
-            own_part.copy_(shard)  # it must stay exact, since `reshard` may write it back
+            own_part.copy_(shard)
             return _Gather(flat, buffer, rows, [wait, copying.wait])
 
         # The collective is queued behind that copy, so the host waits for neither.
@@ -161,11 +169,18 @@ class Unit:
             gather.wait()  # on a GPU this only makes the compute stream wait
         with torch_internals.unguarded():
             for flat, buffer, rows, _ in gathers:
-                flat.bind(_with_own_storage(buffer))
+                flat.bind(_with_own_storage(buffer))  # each parameter's `.data` becomes a view of it
                 if rows is not None:
-                    self._gather_hooks[flat].after_gather(flat, rows)
+                    self._fill_in(flat, buffer, rows)
         self._buffers = [gather.buffer for gather in gathers]
         self._log.write(self.name, "unsharded")
+
+    def _fill_in(self, flat: Flat, buffer: Tensor, rows: Tensor) -> None:
+        # The hook never gets this rank's own shard. That must stay exact, since `reshard` writes it back.
+        rank, shards = flat.transport.link.rank, buffer.view(flat.layout.ranks, -1)
+        for others in (slice(0, rank), slice(rank + 1, None)):
+            if len(rows[others]):
+                self._gather_hooks[flat].after_gather(flat, rows[others], shards[others])
 
     # 2. Compute, while the unit is held
 
@@ -202,12 +217,12 @@ class Unit:
     # 3. Reshard
 
     @property
-    def is_pinned(self) -> bool:
+    def is_retained(self) -> bool:
         """Whether it must stay unsharded: something holds it, or has a view of its weights."""
         return self.is_held or any(flat.has_outside_views() for flat in self.flats)
 
     def reshard(self) -> None:
-        """Release the full weights of a unit that is not pinned. Nothing is sent: each rank still has its shard."""
+        """Release the full weights of a unit that is not retained. Nothing is sent: each rank still has its shard."""
         if self._may_be_written:
             self.keep_writes()
         with torch_internals.unguarded():
@@ -245,7 +260,7 @@ class Unit:
             wait()
         self._log.write(self.name, "reduced")
 
-    # 5. Update. Between these two, the updater steps the optimizer, once for all units.
+    # 5. Update. Between `prepare_update` and `finish_update`, step/updater.py runs the optimizer over all units.
 
     def prepare_update(self, updated: Container[Flat]) -> list[Wait]:
         """At stage 0 every rank updates everything, so it needs the other shards of the gradient too."""

@@ -254,10 +254,7 @@ class Sequencer:
         # The others issue all of a schedule before they talk again, so this rank must too.
         self._finish_schedule()
         talks = self._exchanges_intents or mine.state == "rendezvous"
-        spans_world = self._group is self._link
-        for_group = mine._replace(
-            traces=list(self._unsent_traces.items()), payload=mine.payload if spans_world else None
-        )
+        for_group = mine._replace(traces=list(self._unsent_traces.items()))
         self._unsent_traces = {}
         intents = _exchange(self._group, for_group, activity) if talks else {0: for_group}
         self._traces.add([trace for intent in intents.values() for trace in intent.traces])
@@ -266,7 +263,7 @@ class Sequencer:
         if busy and not any(intent.state == "failed" for intent in intents.values()):
             self._serve(busy)
             return intents
-        if talks and not spans_world:
+        if talks and self._group is not self._link:
             intents = _exchange(self._link, mine, activity)
         for rank, intent in intents.items():
             if intent.state == "failed" and intent.failure:

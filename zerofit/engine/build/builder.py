@@ -213,6 +213,7 @@ def build_engine(
         optimizer = make_optimizer(optimizer, model, config)
         scheduler = make_scheduler(lr_scheduler, optimizer, config)
         prepared = _prepare(model, config, optimizer, weights, world, inspect, shard_axes or {}, notices)
+        undo.callback(prepared.tiers.close)
         config, convolutions = prepared.config, channels_last_convolutions(model)
 
         mesh = Mesh(world, prepared.plan.mesh, prepared.plan.shard_groups)

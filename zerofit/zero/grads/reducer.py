@@ -23,9 +23,9 @@ class Reducer:
     """Takes each gradient from autograd as it is made, and decides when a unit's are reduced. It owns the hooks on
     the parameters, and their `.grad`.
 
-    A block is reduced when backward moves on to another block. The last block and the root unit are reduced when
-    backward ends. Where gradients are sharded that is so in every backward pass, and elsewhere only in the last before
-    a step. A gradient that arrives after its unit's turn costs another reduction, and nothing else.
+    A block is reduced when backward moves on to another block. The model's first block and the root unit are
+    reduced when backward ends. Where gradients are sharded that is so in every backward pass, and elsewhere only in
+    the last before a step. A gradient that arrives after its unit's turn only costs another reduction.
 
     What always holds:
     - At most one unit's reduction is under way, while backward computes the next.
@@ -133,9 +133,9 @@ class Reducer:
         if unit:
             unit.wait_for_reduction()
 
-    # Before the gradient is read: `flush`, a rendezvous, and `average_replicas`
+    # Before the gradient is read: `send_remaining`, a rendezvous, and `average_replicas`
 
-    def flush(self) -> None:
+    def send_remaining(self) -> None:
         """Send what is still unsent. A rendezvous must follow, in which the other ranks serve these reductions."""
         self._follow_edits()
         self._reduce_the_rest()

@@ -153,7 +153,9 @@ class InitShards:
             self._holds -= Counter(ordered)
         for parameter in ordered:
             if parameter not in self._holds and _is_viewed(parameter):
-                parameter.data = parameter.data.clone()  # the view stays good, and no longer pins the parameter
+                parameter.data = (
+                    parameter.data.clone()
+                )  # the view stays good, and no longer keeps the parameter unsharded
         self.rendezvous(f"done {name}")
 
     def _values_of_rank(self, source: int, parameter: Tensor) -> Tensor:
@@ -219,11 +221,11 @@ class InitShards:
 
     def _scatter(self, parameter: Tensor) -> None:
         layout = Layout.of_one(parameter.numel(), self._transport.link.size)
-        device = CPU if self.offloads else self._device
-        memory = allocate(layout.shard_size, parameter.dtype, device)
-        store = MemoryStore(self._tiers, memory, "device" if device == self._device else "host")
-        array = ShardedArray(layout, self._transport, store)
+        shard = allocate(layout.shard_size, parameter.dtype, self._device)
+        array = ShardedArray(layout, self._transport, self._tiers.on_device(shard))
         array.scatter({0: 0}, {0: dense(parameter.detach())} if self._rank == 0 else {}, _ACTIVITY)
+        if self.offloads and self._device != CPU:
+            array = ShardedArray(layout, self._transport, MemoryStore(self._tiers, array.store.load("host"), "host"))
         self._homes[parameter] = _Home(array, 0)
 
     def _unshard(self, parameter: Tensor, *, keep: bool) -> None:
@@ -233,7 +235,8 @@ class InitShards:
             if keep:
                 self._guard.take_off([parameter])
                 # A copy, since the backend may refer to what it received for a while yet, and would seem to view it.
-                parameter.data = full.view(parameter.shape).to(parameter.device, parameter.dtype, copy=True)
+                was_received = not array.is_replicated
+                parameter.data = full.view(parameter.shape).to(parameter.device, parameter.dtype, copy=was_received)
                 self._unsharded[parameter] = None
 
 

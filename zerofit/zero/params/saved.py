@@ -31,7 +31,7 @@ class _SavedHere(NamedTuple):
 
 class SavedWeights:
     """Owns the saved-tensor hooks that are active while a unit runs. A weight that autograd saves becomes a note of
-    where it lies, so the graph does not pin the unit, and is unsharded again when backward unpacks it.
+    where it lies, so the graph does not retain the unit, and is unsharded again when backward unpacks it.
 
     This, and not any hook on a module, is what makes backward read the right values.
     """
@@ -104,7 +104,7 @@ class SavedWeights:
     def _weight(self, saved: _SavedWeight) -> Tensor:
         unit, flat, position = saved.ref
         self._ensure_call()
-        self._unsharder.unshard(unit)
+        self._unsharder.ensure_unsharded(unit)
         assert flat.full is not None
         with torch_internals.unguarded():
             if torch_internals.version_of(saved.ref.parameter) != saved.version:
@@ -113,7 +113,7 @@ class SavedWeights:
                     "a forward pass and its backward. Run the backward first, or the forward again."
                 )
         memory = flat.view(flat.full, position).to(saved.dtype, copy=True) if saved.is_cast else flat.full
-        # This view pins the unit for as long as it lives.
+        # This view retains the unit for as long as it lives.
         view = memory.new_empty(0, dtype=saved.dtype)
         return view.set_(memory.untyped_storage(), saved.offset, saved.shape, saved.strides)
 

@@ -22,7 +22,7 @@ class _Report(NamedTuple):
     message: Any
     """The caller's, which travels along to save a rendezvous."""
     written: list[int]
-    pinned_units: list[int]
+    retained_units: list[int]
 
 
 class WeightSync:
@@ -31,7 +31,7 @@ class WeightSync:
 
     1. `flush`, after which the shards hold what the user wrote;
     2. `writing`, around its own writes to them, if it makes any;
-    3. then `refresh_pinned`, so that whoever still looks at full weights sees the new ones.
+    3. then `refresh_retained`, so that whoever still looks at full weights sees the new ones.
     """
 
     def __init__(
@@ -41,30 +41,30 @@ class WeightSync:
         self._table, self._triggers, self._control, self._transport = table, triggers, control, transport
         self._unsharder = triggers.unsharder if triggers else None
         self._writes = Writes(table, mesh)
-        self._pinned: list[Unit] = []
+        self._retained: list[Unit] = []
         """On any rank, at the last flush."""
         if self._unsharder:
-            # For good: the rows of such a table differ by rank until a flush merges them.
+            # An embedding with max_norm stays unsharded, since its rows differ by rank until a flush merges them.
             for unit in dict.fromkeys(table.refs[parameter].unit for parameter in self._writes.merged):
                 self._unsharder.unshard_now([unit])
                 unit.hold(may_write=True)
 
     def reshard_all(self) -> list[int]:
-        """On this rank alone. Gives the indices of the units that are pinned."""
+        """On this rank alone. Gives the indices of the units that are retained."""
         return self._unsharder.reshard_all() if self._unsharder else []
 
     def flush(
         self, name: str, message: Message, *, suspects: Sequence[Tensor] = (), writer: int | None = None
     ) -> dict[int, Message]:
         """A rendezvous, which gives the ranks' messages as `Control.all_gather` does."""
-        pinned = self.reshard_all()
-        reports = self._control.all_gather(name, _Report(message, self._writes.seen(), pinned))
-        pinned_anywhere = {index for report in reports.values() for index in report.pinned_units}
-        self._pinned = [self._table.units[index] for index in sorted(pinned_anywhere)]
+        retained = self.reshard_all()
+        reports = self._control.all_gather(name, _Report(message, self._writes.seen(), retained))
+        retained_anywhere = {index for report in reports.values() for index in report.retained_units}
+        self._retained = [self._table.units[index] for index in sorted(retained_anywhere)]
         self._writes.reconcile({rank: report.written for rank, report in reports.items()}, suspects, writer)
         with self._transport.writing_weights():
             if self._unsharder:
-                self._unsharder.reshard_all()  # again, for what was reconciled in pinned units
+                self._unsharder.reshard_all()  # again, for what was reconciled in retained units
             else:
                 for flat in self._table.flats:
                     flat.keep_writes()
@@ -80,13 +80,13 @@ class WeightSync:
             torch.autograd.graph.increment_version(parameters)
         self._writes.forget()
 
-    def unguarded(self) -> AbstractContextManager[None]:
-        return self._unsharder.unguarded() if self._unsharder else nullcontext()
+    def guards_off(self) -> AbstractContextManager[None]:
+        return self._unsharder.guards_off() if self._unsharder else nullcontext()
 
-    def refresh_pinned(self) -> None:
-        if self._unsharder and self._pinned:
-            # A gather needs all ranks, also those on which the unit is not pinned. They drop it again.
-            self._unsharder.unshard_now(self._pinned)
+    def refresh_retained(self) -> None:
+        if self._unsharder and self._retained:
+            # A gather needs all ranks, also those on which the unit is not retained. They drop it again.
+            self._unsharder.unshard_now(self._retained)
             self._unsharder.reshard_all()
 
     @contextmanager

@@ -42,14 +42,14 @@ class _Frame:
 class Triggers:
     """Owns the hooks on the model's modules, and asks the unsharder for a unit at each of four signs:
 
-    1. A module of the unit is called (`_before_forward`). The unit is held until it returns.
-    2. The gradient of that call's output arrives (`_before_backward`). It is held until backward reaches another unit.
+    1. A module of the unit runs (`_before_forward`). The unit is held until it returns.
+    2. The gradient of its output arrives (`_before_backward`). It is held until backward reaches another unit.
     3. Backward unpacks a weight that autograd saved (saved.py).
     4. Something reads a guarded parameter directly (`_read`).
 
     The first two cover an ordinary model, and prefetch. The last two make any other model right.
 
-    What always holds: each request lies inside a call of the sequencer. The outermost module opens one for its
+    What always holds: each request lies inside one of the sequencer's calls. The outermost module opens one for its
     forward pass, and `ShardedModel.backward` one for backward.
     """
 
@@ -153,10 +153,10 @@ class Triggers:
         if unit is self._in_backward:
             return
         self._ensure_backward_call()
-        # The unit before this one: start its reduction, and let go, so that `unshard` can reshard it.
+        # Backward is done with the block after this one. Start its reduction, and let go, so it can be resharded.
         self._on_backward(unit)
         self._let_go_in_backward()
-        self.unsharder.unshard(unit, prefetch=True)
+        self.unsharder.ensure_unsharded(unit, prefetch=True)
         unit.hold(may_write=False)
         self._in_backward = unit
         self._sequencer.at_end(self._let_go_of_all)
@@ -194,7 +194,7 @@ class Triggers:
                     self._held_to_the_end.append(unit)
                     self._sequencer.at_end(self._let_go_of_all)
             if torch.is_grad_enabled() and not self.saved.are_watched() and not name.endswith("__set__"):
-                # Other hooks may keep what they are given. A view pins the unit; a parameter does not.
+                # Other hooks may keep what they are given. A view retains the unit; a parameter does not.
                 views = {id(parameter): parameter.view_as(parameter) for parameter in parameters}
                 args, kwargs = torch_internals.tree_map(lambda leaf: views.get(id(leaf), leaf), (args, kwargs))
             return function(*args, **kwargs)

@@ -16,7 +16,7 @@ class Unsharder:
     """Unshards the unit that the triggers ask for, and reshards the others. It owns the order of the gathers under way.
 
     Resharding is lazy: a unit stays unsharded after its use, until another is asked for. So the last block stays from
-    its forward to its backward. The root unit stays until the step, and so does a unit for as long as it is pinned.
+    its forward to its backward. The root unit stays until the step, and so does a unit for as long as it is retained.
 
     What always holds: beside the gather that this rank is waiting for, at most `prefetch_depth` are under way, or one
     where that is 0. None is left at the end of a call.
@@ -34,8 +34,11 @@ class Unsharder:
         for unit in units:
             unit.put_guard_on()
 
-    def unshard(self, unit: Unit, *, prefetch: bool = False) -> None:
-        """Inside a call. With `prefetch`, the next gathers start even if this unit needs none."""
+    def ensure_unsharded(self, unit: Unit, *, prefetch: bool = False) -> None:
+        """During a pass: reshard the other blocks, start the gathers that are due, and wait for this unit's.
+
+        With `prefetch`, the next units' gathers start even if this one needs none.
+        """
         needed = unit.state is not State.UNSHARDED
         if not unit.flats or not (needed or prefetch):
             return
@@ -44,7 +47,7 @@ class Unsharder:
         self._awaited = unit if needed else None
         try:
             # This comes back to `start_gather`, on all ranks: for this unit unless it was prefetched, and for the next.
-            self._sequencer.request(self._numbers[unit.index], needed)
+            self._sequencer.request(self._numbers[unit.index], needed=needed)
         finally:
             self._awaited = None
         if needed:
@@ -54,7 +57,7 @@ class Unsharder:
 
     @contextmanager
     def holding(self, unit: Unit, *, prefetch: bool = False) -> Iterator[None]:
-        self.unshard(unit, prefetch=prefetch and not unit.is_held)
+        self.ensure_unsharded(unit, prefetch=prefetch and not unit.is_held)
         unit.hold(may_write=True)
         try:
             yield
@@ -70,7 +73,7 @@ class Unsharder:
                 self._note_unsharded(unit)
 
     def reshard_all(self) -> list[int]:
-        """Bring the shards up to date, and reshard what can be. Gives the indices of the pinned units."""
+        """Bring the shards up to date, and reshard what can be. Gives the indices of the retained units."""
         self._reshard(list(self._unsharded))
         for unit in self._unsharded:
             unit.keep_writes()  # a view can be written at any time
@@ -78,7 +81,7 @@ class Unsharder:
 
     def _reshard(self, units: list[Unit]) -> None:
         for unit in units:
-            if not unit.is_pinned:
+            if not unit.is_retained:
                 storages = _storages_of(unit)
                 unit.reshard()
                 self._unsharded.remove(unit)
@@ -97,7 +100,7 @@ class Unsharder:
         return self._by_storage.get(torch_internals.storage_id(tensor))
 
     @contextmanager
-    def unguarded(self) -> Iterator[None]:
+    def guards_off(self) -> Iterator[None]:
         """For the optimizer, which points the parameters at their shards for a moment."""
         for unit in self._units:
             unit.take_guard_off()
@@ -114,14 +117,15 @@ class Unsharder:
     # What the sequencer calls
 
     def start_gather(self, unit: Unit) -> None:
-        # What other ranks ask for, and wrong prefetches, must not pile up: the oldest make room.
-        spare, room = list(self._gathering), self._prefetch_depth - 1
-        if self._awaited in spare:
-            spare.remove(self._awaited)
-        elif unit is self._awaited:
-            room += 1
-        while len(spare) > max(room, 0):
-            self._discard(spare.pop(0))
+        """Prefetches, and gathers for other ranks, must not pile up. So the oldest make room for this one."""
+        optional = [*self._gathering, unit]
+        if self._awaited in optional:
+            optional.remove(self._awaited)
+        surplus = len(optional) - self._prefetch_depth
+        is_optional = unit is not self._awaited or unit in self._gathering
+        older = optional[:-1] if is_optional else optional  # the new one starts in any case
+        for other in older[: max(surplus, 0)]:
+            self._discard(other)
         unit.unshard()
         self._gathering.append(unit)
 

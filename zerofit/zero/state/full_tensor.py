@@ -54,7 +54,7 @@ class FullTensor:
         return full.div_(state.gradient_scale) if self._kind == "gradient" else full
 
     def write(self, value: Tensor) -> None:
-        """Rank 0's counts."""
+        """It takes rank 0's value."""
         state, (_, flat, position) = self._state, self._ref
         unsharded_shape = None if self._kind == "gradient" else self._first_holder()[1].shape
         split = flat.splits[position]

@@ -57,7 +57,7 @@ class ShardedState:
     control: Control
     tiers: Tiers
     _policy: Policy
-    _weights: WeightSync
+    _weight_sync: WeightSync
     _reducer: Reducer
     per_parameter: dict[str, PerParameterState] = field(default_factory=dict)
 
@@ -73,14 +73,14 @@ class ShardedState:
 
     def flush_weights(self, name: str, message: Any = None) -> dict[int, Any]:
         """A rendezvous, after which the master weights have what the user wrote. Gives the ranks' messages."""
-        return self._weights.flush(name, message)
+        return self._weight_sync.flush(name, message)
 
     def flush_gradients(self, name: str, describe: Callable[[], Message]) -> dict[int, Message]:
         """The same, and the gradient so far is complete too. `describe` makes the message, once this rank's own
         gradients are in."""
-        self._reducer.flush()
+        self._reducer.send_remaining()
         self._reducer.show_placeholders()
-        messages = self._weights.flush(name, describe())
+        messages = self._weight_sync.flush(name, describe())
         self._reducer.average_replicas(name)
         return messages
 
@@ -106,7 +106,7 @@ class ShardedState:
 
     def gathered(self, things: Iterable[Any], writer: int | None = None) -> AbstractContextManager[None]:
         """With a `writer`, that rank's values count, whoever else wrote."""
-        return self._weights.gathered(self.table.sharded_among(things, "engine.gathered()"), writer)
+        return self._weight_sync.gathered(self.table.sharded_among(things, "engine.gathered()"), writer)
 
     def full_state_dict(
         self, *, rank0_only: bool, rounded: bool = False, exclude_frozen: bool = False
@@ -138,7 +138,7 @@ class ShardedState:
     @contextmanager
     def writing_weights(self) -> Iterator[None]:
         """Inside, each rank may write its shard of any master weights. Afterwards all ranks compute with them."""
-        with self._weights.writing(list(self.table.refs)):
+        with self._weight_sync.writing(list(self.table.refs)):
             yield
         for unit in self.table.units:
             for flat in unit.flats:
@@ -146,10 +146,10 @@ class ShardedState:
                     flat.master.complete_replicas(f"sharing what was loaded for {flat.names[0]}")
             for wait in unit.share_weights(unit.flats):
                 wait()
-        self._weights.refresh_pinned()
+        self._weight_sync.refresh_retained()
 
     def set_weight(self, flat: Flat, position: int, values: Tensor) -> None:
-        with self._weights.writing([flat.parameters[position]]):
+        with self._weight_sync.writing([flat.parameters[position]]):
             flat.set_weight(position, values)
 
     def gradient_to_write(self, flat: Flat, positions: Collection[int] = ()) -> ShardedArray:

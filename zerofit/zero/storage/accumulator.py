@@ -55,7 +55,7 @@ class Accumulator(ABC):
 
     @abstractmethod
     def send(self, wanted: bool, activity: str) -> Wait:
-        """Start the reduce-scatter. If it is not `wanted`, this rank only serves the others."""
+        """Start the reduce-scatter. It is `wanted` unless only other ranks have requested it."""
 
     @property
     def total(self) -> ShardedArray:
@@ -224,6 +224,7 @@ class FullAccumulator(Accumulator):
         self.used.add(position)
 
     def send(self, wanted: bool, activity: str) -> Wait:
+        # Wanted or not, all that is here goes: the reduction works in this very buffer. What comes later is sent later.
         self._reopen()
         self._zero_all_but(self._unsent, self._full)
         self._unsent.clear()

@@ -76,12 +76,14 @@ class ShardedArray:
 
     def all_gather_one(self, position: int, activity: str) -> Tensor:
         """A copy of one parameter's values. Nothing else travels."""
-        if self.is_replicated:
-            return self.load()[self.layout.span(position)].clone()
-        if len(self.layout.sizes) == 1:
+        if len(self.layout.sizes) == 1 and not self.is_replicated:
             return self.all_gather(activity)[self.layout.span(position)]
-        values = self.load()
-        full = values.new_empty(self.layout.sizes[position])
+        # From the host, only this parameter's fragment is copied to the device.
+        on_host = None if self.rounded else self.store.memory_in("host")
+        values = self.load() if on_host is None else on_host
+        full = torch.empty(self.layout.sizes[position], dtype=self.dtype, device=self.store.compute_device)
+        if self.is_replicated:
+            return full.copy_(values[self.layout.span(position)])
         for rank in self.layout.holders(position):
             fragment = self.layout.fragment(position, self.layout.shard(rank))
             assert fragment

@@ -38,7 +38,7 @@ class Flat:
         tiers: Tiers,
         values: Mapping[Tensor, Tensor],
     ) -> None:
-        """Call it on every rank. A parameter that is not in `values` starts from its own. Rank 0's count."""
+        """Call it on every rank. A parameter that is not in `values` starts from its own, as rank 0 has them."""
         self.plan, self.layout, self._mesh, self._tiers = plan, plan.layout, mesh, tiers
         self.transport = transport
         """Among the ranks that share its shards."""

@@ -66,7 +66,7 @@ class Pools:
         self._pools = {key: Pool(each, transport, device, reserved=reserved) for key, each in plan.pools().items()}
 
     def find(self, flat: FlatPlan, purpose: Purpose) -> Pool | None:
-        """None if the plan has no such flat borrow for this purpose."""
+        """None if this flat needs no buffer for that purpose."""
         return self._pools.get(PoolKey.of(flat, purpose))
 
     def of(self, flat: FlatPlan, purpose: Purpose) -> Pool:

@@ -37,11 +37,8 @@ class Int8Gathers:
         self._ops.quantise(shard, rows[flat.transport.link.rank])
         return rows
 
-    def after_gather(self, flat: Flat, rows: Tensor) -> None:
-        assert flat.full is not None
-        rank, shards = flat.transport.link.rank, flat.full.view(flat.layout.ranks, -1)
-        for others in (slice(0, rank), slice(rank + 1, None)):
-            self._ops.dequantise(rows[others].view(-1), shards[others].view(-1))
+    def after_gather(self, flat: Flat, rows: Tensor, shards: Tensor) -> None:
+        self._ops.dequantise(rows.view(-1), shards.view(-1))
 
 
 class Int8Reductions:

@@ -74,6 +74,10 @@ class Store(ABC):
     def _start(self, start: int, tensor: Tensor, *, writes: bool) -> Transfer: ...
 
     @property
+    def compute_device(self) -> torch.device:
+        return self._tiers.device.compute
+
+    @property
     def nbytes(self) -> int:
         """For memory that of its storage, so that a small view that keeps a large buffer alive counts for all."""
         return self.size * self.dtype.itemsize if self.memory is None else self.memory.untyped_storage().nbytes()
@@ -110,10 +114,10 @@ class Store(ABC):
         return self.memory
 
     def load(self, tier: Tier = "device") -> Tensor:
-        """All of it, for the paths where speed does not matter. It is a copy unless the store lies in `tier`."""
+        """All of it. Where the store lies in `tier` this is its own memory, at no cost, and elsewhere a slow copy."""
         if (memory := self.memory_in(tier)) is not None:
             return memory
-        device = CPU if tier == "host" else self._tiers.device.compute
+        device = CPU if tier == "host" else self.compute_device
         copy = allocate(self.size, self.dtype, device)
         self.read(0, copy).wait()
         return copy
