@@ -1,5 +1,6 @@
 """The ranks of a job as a grid with named axes. Pure arithmetic."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable
@@ -50,15 +51,15 @@ class MeshShape:
             groups[self.index(rank, self.axes - axes)].append(rank)
         return list(groups.values())
 
-    @property
+    @functools.cached_property
     def shard(self) -> int:
         return self.size(SHARD_AXES)
 
-    @property
+    @functools.cached_property
     def tensor(self) -> int:
         return self.size(TENSOR_AXES)
 
-    @property
+    @functools.cached_property
     def data_parallel(self) -> int:
         return self.size(self.data_axes)
 

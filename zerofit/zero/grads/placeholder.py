@@ -62,22 +62,21 @@ class Placeholders:
 
     def __init__(self, refs: list[ParamRef]) -> None:
         with torch_internals.unguarded():
-            self._entries = [(ref, GradientPlaceholder(ref.parameter, ref.name)) for ref in refs]
+            self._entries = [(ref, ref.parameter, GradientPlaceholder(ref.parameter, ref.name)) for ref in refs]
         self._are_shown = False
 
     def show(self) -> None:
         self._are_shown = True
         with torch_internals.unguarded():
-            for ref, placeholder in self._entries:
+            for _, parameter, placeholder in self._entries:
                 placeholder.zeroed = False
-                ref.parameter.grad = placeholder
+                parameter.grad = placeholder
 
     def take_edits(self) -> Edits:
         """It leaves None in `.grad`."""
         edits = Edits([], [])
         with torch_internals.unguarded():
-            for ref, placeholder in self._entries:
-                parameter = ref.parameter
+            for ref, parameter, placeholder in self._entries:
                 found, parameter.grad = parameter.grad, None
                 if found is placeholder and not placeholder.zeroed:
                     continue
@@ -92,7 +91,6 @@ class Placeholders:
         """After a step, a parameter that was not `optimized` keeps its own, so a second optimizer gets an error."""
         self._are_shown = False
         with torch_internals.unguarded():
-            for ref, placeholder in self._entries:
-                parameter = ref.parameter
+            for _, parameter, placeholder in self._entries:
                 stays = optimized is not None and parameter not in optimized and parameter.requires_grad
                 parameter.grad = placeholder if stays else None
