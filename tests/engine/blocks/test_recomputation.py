@@ -1,10 +1,11 @@
 import pytest
 import torch
 
+from tests.integrations import test_transformers
 from tests.support.models import Block, Stack
 from tests.support.parity import Case, Turn, assert_matches, assert_same_bits, every_stage, start_case, train_engine
 from tests.support.transports import TRANSPORTS
-from tests.zero import test_autograd, test_modules, test_transformers
+from tests.zero.params import test_autograd, test_modules
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 ON = {"activation_checkpointing": {"enabled": True}}

@@ -28,7 +28,9 @@ from tests.support.parity import (
 from tests.support.ranks import DEVICE, Raised, after_task, start
 from tests.support.tiers import LateDevice, every_placement, offloading, play_a_gpu
 from tests.support.transports import TRANSPORTS
-from tests.zero import test_autograd, test_diverging_ranks, test_gradients
+from tests.zero import test_diverging_ranks
+from tests.zero.grads import test_gradients
+from tests.zero.params import test_autograd
 from tests.zero.step.test_full_tensors import (
     ADAMW,
     LayerwiseSGD,
