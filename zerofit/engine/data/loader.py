@@ -165,9 +165,9 @@ class ShardedLoader:
         self.description = (
             f"{'a stream' if self._streams else f'{len(dataset)} samples'}, shuffle={self._shuffle}, {seed=}"
         )
-        self.trained_to: dict[str, int] = {}
+        self.mark: dict[str, int] = {}
         """The state after the last batch that was trained on. A loader that only evaluates has none."""
-        self.before_resumed_pass: Callable[[], None] = lambda: None
+        self.before_pass_from_mark: Callable[[], None] = lambda: None
 
     def _check(self, options: dict[str, Any]) -> None:
         if given := [name for name in _SET_BY_THE_LOADER if name in options]:
@@ -202,7 +202,7 @@ class ShardedLoader:
     def _next_pass(self) -> _Epoch:
         current = self._current
         # A look at the first batches must not use up the place that a checkpoint restored.
-        stays = not current.has_begun or (self.trained_to and not current.is_trained_on)
+        stays = not current.has_begun or (self.mark and not current.is_trained_on)
         this = _Epoch(current.epoch, current.start, current.start) if stays else _Epoch(current.epoch + 1)
         if not (current.is_trained_on and current in self._open_passes):  # else it is a pass inside the training loop
             self._current = this
@@ -210,8 +210,8 @@ class ShardedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         self._open_passes.append(this := self._next_pass())
-        if (this.epoch, this.position) == (self.trained_to.get("epoch"), self.trained_to.get("position")):
-            self.before_resumed_pass()
+        if (this.epoch, this.position) == (self.mark.get("epoch"), self.mark.get("position")):
+            self.before_pass_from_mark()
         try:
             while not this.has_begun:
                 this.has_begun = True
@@ -223,18 +223,18 @@ class ShardedLoader:
         finally:
             self._open_passes.remove(this)
         this.move_to(this.epoch + 1, 0)
-        if self.trained_to and this is self._current:
-            self.trained_to.update(self.state_dict())
+        if self.mark and this is self._current:
+            self.mark.update(self.state_dict())
 
-    def return_to(self, position: dict[str, int]) -> None:
-        self.trained_to.update(position)
-        self.load_state_dict(position)
+    def return_to(self, mark: dict[str, int]) -> None:
+        self.mark.update(mark)
+        self.load_state_dict(mark)
 
-    def note_backward(self) -> None:
+    def move_mark(self) -> None:
         if self._open_passes:
             self._current = self._open_passes[-1]
             self._current.is_trained_on = True
-            self.trained_to.update(self.state_dict())
+            self.mark.update(self.state_dict())
 
     def _open(self, this: _Epoch) -> Iterator[_Collated]:
         epoch_seed = self._seed * 1_000_003 + this.epoch
@@ -273,8 +273,8 @@ class ShardedLoader:
         is_over = not self._streams and state["position"] >= len(self.dataset) - self._partition.largest_rest
         if is_over and self._current not in self._open_passes:  # a script would count an empty pass as an epoch
             self._current.move_to(state["epoch"] + 1, 0)
-        if self.trained_to:
-            self.trained_to.update(self.state_dict())
+        if self.mark:
+            self.mark.update(self.state_dict())
         if self._splits_stream and state["position"] and state.get("turn") != self._partition.turn:
             _log.warning(
                 "zerofit: a stream that several workers read resumes exactly only with the same samples in a turn "

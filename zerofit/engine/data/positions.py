@@ -26,10 +26,10 @@ class LoaderPositions:
     def add(self, loader: ShardedLoader) -> ShardedLoader:
         names = (f"{loader.description}, number {number}" for number in itertools.count(1))
         name = next(name for name in names if name not in self._live)
-        self._live[name], self._positions[name] = loader, loader.trained_to
+        self._live[name], self._positions[name] = loader, loader.mark
         if name in self._unclaimed:
             loader.return_to(self._unclaimed.pop(name))
-            loader.before_resumed_pass = self._resume
+            loader.before_pass_from_mark = self._resume
         return loader
 
     def note_backward(self) -> None:
@@ -37,10 +37,9 @@ class LoaderPositions:
             self._resume()
         self.when_training_resumes = None
         for loader in self._live.values():
-            loader.note_backward()
-        if not self._has_warned and (
-            lost := [name for name, position in self._unclaimed.items() if position["position"]]
-        ):
+            loader.move_mark()
+        lost = [name for name, saved in self._unclaimed.items() if saved["position"]]
+        if lost and not self._has_warned:
             self._has_warned = True
             _log.warning(
                 "zerofit: the checkpoint was saved in the middle of a pass over a loader (%s), but this run has made "
@@ -58,7 +57,7 @@ class LoaderPositions:
 
     def load_state_dict(self, positions: dict[str, LoaderPosition]) -> None:
         self._unclaimed, self._has_warned = dict(positions), False
-        self._positions = {name: loader.trained_to for name, loader in self._live.items()}
+        self._positions = {name: loader.mark for name, loader in self._live.items()}
         for name, loader in self._live.items():
-            if name in positions or loader.trained_to:
+            if name in positions or loader.mark:
                 loader.return_to(self._unclaimed.pop(name, {"epoch": 0, "position": 0}))
