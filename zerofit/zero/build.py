@@ -65,7 +65,7 @@ class ModelBuilder:
     def build(
         self, values: InitialValues, optimization: Optimization | None, loss_scale: Callable[[], float]
     ) -> ShardedModel:
-        plan, policy, world, mesh, tiers = self._plan, self._policy, self._world, self._mesh, self._tiers
+        plan, world = self._plan, self._world
         values.leave_the_meta_device()
         with self._transport.writing_weights():
             flats_by_unit = [self._shard_weights(unit, values) for unit in plan.units]
@@ -76,28 +76,53 @@ class ModelBuilder:
             values.fill_the_rest(table.unmanaged, makes_them=world.rank == 0)
         replicate(table.module, table.unmanaged, world.transport, world.device)
 
-        control = Control(world.sequencer, self._number)
-        with ExitStack() as undo:  # a failure must leave no hook on the user's model, and no buffer
-            undo.callback(pools.close)
-            for unit in table.units:
-                undo.callback(unit.close)
-            sharded = policy.shard_gradients
-            reducer = Reducer(table, mesh, world.sequencer, control, loss_scale, shards_gradients=sharded)
-            undo.callback(reducer.close)
-            triggers = self._triggers(table, reducer) if policy.reshards_weights else None
-            if triggers:
-                undo.callback(triggers.close)
-            weights = WeightSync(table, triggers, control, mesh, self._transport)
-            undo.callback(weights.close)
-            updater = self._updater(table, reducer, optimization) if optimization else None
-            undo.pop_all()
-        state = ShardedState(table, updater.state if updater else None, mesh, control, tiers, policy, weights, reducer)
-        parts = table, tiers, pools, triggers, weights, reducer, updater, state
-        model = ShardedModel(self._number, plan, world, mesh, control, *parts, self._registry.models)
+        model = self._assemble(table, pools, optimization, loss_scale)
         self._registry.models[self._number] = model
-        if policy.maps_weights:
+        if self._policy.maps_weights:
             self._log.write("all units", "their weights lie in shared memory, so none is gathered or resharded")
         return model
+
+    def _assemble(
+        self, table: ParameterTable, pools: Pools, optimization: Optimization | None, loss_scale: Callable[[], float]
+    ) -> ShardedModel:
+        """Makes the parts that drive the units. A failure closes those made so far, so no hook stays on the model."""
+        policy, mesh, tiers, sequencer = self._policy, self._mesh, self._tiers, self._world.sequencer
+        control = Control(sequencer, self._number)
+        triggers, updater = None, None
+        with ExitStack() as parts:
+            parts.callback(pools.close)
+            for unit in table.units:
+                parts.callback(unit.close)
+            reducer = Reducer(table, mesh, sequencer, control, loss_scale, shards_gradients=policy.shard_gradients)
+            parts.callback(reducer.close)
+            if policy.reshards_weights:
+                triggers = self._triggers(table, reducer)
+                parts.callback(triggers.close)
+            weight_sync = WeightSync(table, triggers, control, mesh, self._transport)
+            parts.callback(weight_sync.close)
+            if optimization:
+                updater = self._updater(table, reducer, optimization)
+                parts.callback(updater.close)
+            optimizer_state = updater.state if updater else None
+            state = ShardedState(table, optimizer_state, mesh, control, tiers, policy, weight_sync, reducer)
+            parts.callback(state.close)
+            return ShardedModel(
+                number=self._number,
+                plan=self._plan,
+                world=self._world,
+                mesh=mesh,
+                control=control,
+                table=table,
+                tiers=tiers,
+                pools=pools,
+                triggers=triggers,
+                weight_sync=weight_sync,
+                reducer=reducer,
+                updater=updater,
+                state=state,
+                _all_models=self._registry.models,
+                _parts=parts.pop_all(),
+            )
 
     def _shard_weights(self, unit: UnitPlan, values: InitialValues) -> list[Flat]:
         """One unit at a time, so that a model which starts without values is never in memory in full."""

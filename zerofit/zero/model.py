@@ -82,13 +82,14 @@ class ShardedModel:
     state: ShardedState
     _all_models: Mapping[int, "ShardedModel"]
     """Those of this process, this one included. A loss may flow through any of them."""
+    _parts: ExitStack
+    """Closes them, the last made first."""
 
     def __post_init__(self) -> None:
-        self._handles = [
-            unit.module.register_forward_pre_hook(ModuleHook(functools.partial(self._note_path, unit), boundary=False))
-            for unit in self.table.units
-            if self.world.size > 1 and takes_hooks(unit.module)
-        ]
+        for unit in self.table.units:
+            if self.world.size > 1 and takes_hooks(unit.module):
+                hook = ModuleHook(functools.partial(self._note_path, unit), boundary=False)
+                self._parts.enter_context(unit.module.register_forward_pre_hook(hook))
 
     def _note_path(self, unit: Unit, module: nn.Module, _args: Any) -> None:
         """Which blocks ran, and in which order, tells the sequencer which schedule the backward pass will follow."""
@@ -198,12 +199,8 @@ class ShardedModel:
 
     def close(self) -> None:
         """Each part takes its hooks off and drops its buffers, which must not wait for the garbage collector."""
-        while self._handles:
-            self._handles.pop().remove()
-        parts = self.state, self.weight_sync, self.reducer, self.updater, self.triggers, *self.table.units
-        for part in (self.tiers, *parts, self.pools):  # the tiers first, since the disk may still be using a buffer
-            if part:
-                part.close()
+        self.tiers.close()  # first, since the disk may still be using a buffer
+        self._parts.close()
 
 
 def _wait_for(waits: list[Wait]) -> None:
