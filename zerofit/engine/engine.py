@@ -220,10 +220,10 @@ class Engine(nn.Module):
         size = batch_size or (self._share_of_batch() if self._splitter else self.train_micro_batch_size_per_gpu())
         if drop_last is None:
             drop_last = self.config.dataloader_drop_last is not False
-        share = BatchPartition(self.data_parallel_rank, self.data_parallel_size, size, drop_last, repeat)
+        partition = BatchPartition(self.data_parallel_rank, self.data_parallel_size, size, drop_last, repeat)
         if self._autosave:
             options["worker_init_fn"] = functools.partial(outlive_sigterm, options.get("worker_init_fn"))
-        loader = ShardedLoader(dataset, share, self.device, shuffle=shuffle, seed=seed, **options)
+        loader = ShardedLoader(dataset, partition, self.device, shuffle=shuffle, seed=seed, **options)
         return self._progress.loaders.add(loader)
 
     def save_checkpoint(

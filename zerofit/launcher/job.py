@@ -92,6 +92,5 @@ class Job:
         agents = [f"{host.name}: {shlex.join(self.route.command(host))}" for host in hosts]
         port = f"port {self.master_port}" if self.master_port else "a free port"
         rendezvous = f"The ranks meet at {self.rendezvous_address([])}, on {port}."
-        return "\n".join(
-            [*lines, "", rendezvous, f"Variables: {', '.join(self.variables) or 'none'}", "Agents:", *agents]
-        )
+        variables = f"Variables: {', '.join(self.variables) or 'none'}"
+        return "\n".join([*lines, "", rendezvous, variables, "Agents:", *agents])

@@ -1,1 +1,1 @@
-"""Optimizers and schedules, and how one optimizer step is run on operands of parameters."""
+"""Optimizers and schedules, and how one optimizer step is run on fragments of parameters."""

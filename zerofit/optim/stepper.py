@@ -1,7 +1,7 @@
 """Runs the user's optimizer on this rank's fragments of the parameters.
 
 The optimizer keeps the model's own parameters in its groups and as the keys of its state, so group options,
-schedulers and `zero_grad` work as ever. Only during a step does each parameter stand for its operand.
+schedulers and `zero_grad` work as ever. Only during a step does each parameter stand for its fragment.
 """
 
 from collections.abc import Iterator, Mapping

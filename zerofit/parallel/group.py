@@ -84,9 +84,8 @@ class TensorGroup:
         self, tensor: Tensor, redistribution: Redistribution, axis: Axis | None = None, known: Tensor | None = None
     ) -> Tensor:
         """`known` is the result, if another redistribution has brought it already."""
-        moved: Tensor = _outside_graphs(_Move.apply)(
-            tensor, self, redistribution, axis, None if known is None else [known]
-        )
+        in_a_list = None if known is None else [known]  # so that autograd does not take it for an input
+        moved: Tensor = _outside_graphs(_Move.apply)(tensor, self, redistribution, axis, in_a_list)
         return moved
 
     def _as_dtensor(self, local: Tensor, placement: Placement, axis: Axis | None) -> Any:
@@ -100,11 +99,9 @@ class TensorGroup:
         dtensors = torch_internals.dtensors()
         if placement is Placement.SHARDED and axis:
             return dtensors.Shard(axis.dim % local.dim())
-        return (
-            dtensors.Replicate()
-            if placement is Placement.REPLICATED
-            else dtensors.Partial("sum" if placement is Placement.PARTIAL else "max")
-        )
+        if placement is Placement.REPLICATED:
+            return dtensors.Replicate()
+        return dtensors.Partial("sum" if placement is Placement.PARTIAL else "max")
 
     def redistribute(self, local: Tensor, source: Placement, target: Placement, axis: Axis | None = None) -> Tensor:
         with self._link.blaming(None, "moving activations in its tensor-parallel group"), torch.no_grad():

@@ -16,9 +16,8 @@ class _TokenLosses(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, logits: Tensor, targets: Tensor, group: Any, first: int) -> Tensor:
         wide = logits.to(torch.promote_types(logits.dtype, torch.float32), copy=True)
-        wide -= (
-            largest := group.redistribute(wide.amax(-1, keepdim=True), Placement.PARTIAL_MAX, Placement.REPLICATED)
-        )
+        largest = group.redistribute(wide.amax(-1, keepdim=True), Placement.PARTIAL_MAX, Placement.REPLICATED)
+        wide -= largest
         places = (targets - first).unsqueeze(-1)
         is_here, places = (places >= 0) & (places < wide.shape[-1]), places.clamp(0, wide.shape[-1] - 1)
         mine = torch.stack([torch.where(is_here, wide.gather(-1, places), 0), wide.exp_().sum(-1, keepdim=True)])

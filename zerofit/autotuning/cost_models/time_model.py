@@ -71,9 +71,8 @@ class TimeModel:
         self._curves = self._compute_curves(profile)
         # What the replay cannot account for is the script's own work, such as loading data. No rate may take the blame.
         self._unexplained = 0.0
-        self._unexplained = max(
-            profile.step_seconds - (1 + _COMPUTE_DEVIATION) * self._prior(self._profiled).value, 0.0
-        )
+        explained = (1 + _COMPUTE_DEVIATION) * self._prior(self._profiled).value
+        self._unexplained = max(profile.step_seconds - explained, 0.0)
         self._lowest_share = min(profile.step_seconds / self._prior(self._profiled).value, 1.0)
         """Of its prior, that any trial has taken."""
         observations = []
@@ -136,11 +135,8 @@ class TimeModel:
         return float(seconds[-1] + min(max(slope, per_sample / 2), per_sample) * (size - sizes[-1]))
 
     def _prior(self, candidate: Candidate) -> Prior:
-        size, passes, footprint = (
-            candidate.micro_batch or 1,
-            candidate.accumulation,
-            self._footprints[candidate.sharding],
-        )
+        size, passes = candidate.micro_batch or 1, candidate.accumulation
+        footprint = self._footprints[candidate.sharding]
         share = count_recomputed(candidate.recomputation, self._blocks) / max(self._blocks, 1)
         plain = self._pass_seconds(size, recomputes=False)
         again = share * (self._pass_seconds(size, recomputes=True) - plain)
@@ -154,9 +150,8 @@ class TimeModel:
         time.add("the script", self._unexplained * candidate.samples / self._profiled.samples, 0.5)
         time.add("recomputation", passes * again, 0.25)
         time.add_deviation("recomputing at all", 0.02 * passes * plain * share)
-        time.add_deviation(
-            f"micro-batch {size}", (0.05 if size <= max(self._curves[False]) < 2**20 else 0.1) * passes * plain
-        )
+        is_on_the_curve = size <= max(self._curves[False]) < 2**20
+        time.add_deviation(f"micro-batch {size}", (0.05 if is_on_the_curve else 0.1) * passes * plain)
         time.add_deviation(str(candidate.sharding), 0.02 * time.value)
         return time
 

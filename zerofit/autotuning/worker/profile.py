@@ -48,7 +48,10 @@ class Profile:
     @property
     def is_traced(self) -> bool:
         """On all ranks, at the end of a step."""
-        return all(self._model.control.all_gather(_RENDEZVOUS, self._passes >= _TRACED_PASSES).values())
+        return self._on_all_ranks(self._passes >= _TRACED_PASSES)
+
+    def _on_all_ranks(self, is_true: bool) -> bool:
+        return all(self._model.control.all_gather(_RENDEZVOUS, is_true).values())
 
     def _keep(self, _module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled():
@@ -79,11 +82,9 @@ class Profile:
         def fits(size: int, recomputes: bool) -> bool:
             recomputed, sharded = survey.blocks * recomputes, footprint.shards_gradients
             need = activation_bytes(activations, size, recomputed, sharded=sharded, device=survey.device).value
-            return all(self._model.control.all_gather(_RENDEZVOUS, bool(at_rest + 1.2 * need < self._limit)).values())
+            return self._on_all_ranks(bool(at_rest + 1.2 * need < self._limit))
 
-        if all(
-            self._model.control.all_gather(_RENDEZVOUS, bool(self._inputs and survey.candidate.micro_batch)).values()
-        ):
+        if self._on_all_ranks(bool(self._inputs and survey.candidate.micro_batch)):
             assert self._inputs
             passes: list[Pass] = []
             sizes = {

@@ -70,9 +70,8 @@ class Inventory:
             return Item(tensor, kind, Spec(tensor.dtype, list(tensor.shape)), sharded=False)
         split = ref.flat.splits[ref.position]
         spec = Spec(ref.flat.master.dtype, list(split.shape if split else tensor.shape))
-        return Item(
-            tensor, "trainable" if ref.flat.plan.trainable or tensor.requires_grad else kind, spec, sharded=True
-        )
+        trains = ref.flat.plan.trainable or tensor.requires_grad
+        return Item(tensor, "trainable" if trains else kind, spec, sharded=True)
 
     def entries(self) -> dict[str, ModelEntry]:
         tensors = ((name, item) for item in self.items.values() for name in item.names)

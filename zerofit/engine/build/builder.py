@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import nn
@@ -15,7 +15,7 @@ from zerofit.comm.ordering.sequencer import Needs
 from zerofit.comm.world import START_UP, World
 from zerofit.config import Config
 from zerofit.config.mesh import Axes
-from zerofit.device import CPU, Device, open_device
+from zerofit.device import CPU, open_device
 from zerofit.engine.blocks.changes import ModuleChanges
 from zerofit.engine.blocks.compiling import check_backend
 from zerofit.engine.blocks.memory_formats import ChannelsLastInput, channels_last_convolutions
@@ -100,27 +100,6 @@ class _Prepared:
     tiers: Tiers
 
 
-def _sizing(
-    model: nn.Module,
-    optimizer: Optimizer | None,
-    world: World,
-    device: Device,
-    per_host: int | None,
-    plan: TensorPlan,
-) -> Sizing:
-    return Sizing(
-        model,
-        {part: reach_of(part) for part in parts_of(optimizer)} if optimizer else {},
-        world.size,
-        world.rank,
-        has_host_tier=device.has_host_tier,
-        can_share=world.device.type == "cpu",
-        needs_inbox=world.transport.needs_inbox,
-        ranks_per_host=per_host,
-        splits=plan.splits,
-    )
-
-
 def _prepare(
     model: nn.Module,
     config: Config,
@@ -137,8 +116,19 @@ def _prepare(
     neighbours, hosts_are_alike = world.count_neighbours()
     section = config.tensor_parallel
     tensor_plan = make_tensor_plan(model, section, world.rank % section.size, hugging_face_plans)
-    sizing = _sizing(model, optimizer, world, device, neighbours if hosts_are_alike else None, tensor_plan)
-    sizing, reaches = replace(sizing, shard_axes=shard_axes), sizing.reaches
+    reaches = {part: reach_of(part) for part in parts_of(optimizer)} if optimizer else {}
+    sizing = Sizing(
+        model,
+        reaches,
+        world.size,
+        world.rank,
+        has_host_tier=device.has_host_tier,
+        can_share=world.device.type == "cpu",
+        needs_inbox=world.transport.needs_inbox,
+        ranks_per_host=neighbours if hosts_are_alike else None,
+        splits=tensor_plan.splits,
+        shard_axes=shard_axes,
+    )
     for part, reach in reaches.items():
         if reach is Reach.MODEL and world.size > 1:
             name = type(part).__name__

@@ -153,9 +153,8 @@ class InitShards:
             self._holds -= Counter(ordered)
         for parameter in ordered:
             if parameter not in self._holds and _is_viewed(parameter):
-                parameter.data = (
-                    parameter.data.clone()
-                )  # the view stays good, and no longer keeps the parameter unsharded
+                # The view stays good, and no longer keeps the parameter unsharded.
+                parameter.data = parameter.data.clone()
         self.rendezvous(f"done {name}")
 
     def _values_of_rank(self, source: int, parameter: Tensor) -> Tensor:

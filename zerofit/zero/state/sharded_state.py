@@ -36,8 +36,7 @@ class PerParameterState(NamedTuple):
         for flat, array in self.arrays.items():
             with array.editing() as values:
                 if self.fill is None:
-                    master = flat.master.load()
-                    values.copy_(master[flat.shard] if flat.master.is_replicated else master)
+                    values.copy_(flat.master.shard_of(flat.master.load()))
                 else:
                     values.fill_(self.fill)
 
@@ -165,12 +164,10 @@ class ShardedState:
 
     def add_per_parameter(self, kind: str, dtype: torch.dtype | None, fill: float | None) -> PerParameterState:
         """It has no values until it is reset or loaded."""
-        arrays = {
-            flat: flat.array(
-                self.tiers.new(flat.layout.shard_size, dtype or flat.master.dtype, self._policy.state_tier)
-            )
-            for flat in self.table.trainable_flats
-        }
+        arrays = {}
+        for flat in self.table.trainable_flats:
+            store = self.tiers.new(flat.layout.shard_size, dtype or flat.master.dtype, self._policy.state_tier)
+            arrays[flat] = flat.array(store)
         self.per_parameter[kind] = PerParameterState(arrays, fill)
         return self.per_parameter[kind]
 

@@ -52,4 +52,4 @@ def for_each_shard(
 def _open_shard(state: ShardedState, flat: Flat, kind: str, exits: ExitStack, *, writes: bool) -> Tensor:
     array = state.gradient_to_write(flat) if writes and kind == "gradient" else state.array(flat, kind)
     values = exits.enter_context(array.editing()) if writes else array.load()
-    return values[array.shard] if array.is_replicated else values
+    return array.shard_of(values)

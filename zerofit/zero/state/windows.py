@@ -92,9 +92,8 @@ class Windows:
             yield from ((part, values[part.span]) for part in parts)
             keyed.store.write(window.start, values).wait()
             if keyed.rounded:
-                keyed.rounded.write(
-                    window.start, self._buffer(keyed.rounded, window, is_rounded=True).copy_(values)
-                ).wait()
+                rounded = self._buffer(keyed.rounded, window, is_rounded=True).copy_(values)
+                keyed.rounded.write(window.start, rounded).wait()
 
     def _open(self, keyed: KeyedStore, window: slice) -> Tensor:
         values = self._on_host(keyed.store, window, is_rounded=False)

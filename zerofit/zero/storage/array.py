@@ -49,6 +49,10 @@ class ShardedArray:
         if self.rounded:
             self.rounded.write(0, values.to(self.rounded.dtype)).wait()
 
+    def shard_of(self, values: Tensor) -> Tensor:
+        """This rank's shard of what `load` or `editing` gave."""
+        return values[self.shard] if self.is_replicated else values
+
     def fragments(self) -> list[Fragment]:
         """Those in this rank's shard, with their spans in the store. Over the group they cover each element once."""
         return [self._in_store(fragment) for fragment in self.layout.fragments(self.shard)]
