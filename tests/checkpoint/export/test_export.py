@@ -115,11 +115,12 @@ print(peak() - before)
 
 
 @pytest.mark.slow
-def test_an_export_needs_less_memory_than_one_tensor(one, tmp_path):
+@pytest.mark.parametrize(("flags", "mib"), [([], 128), (["--dtype", "bf16"], 64)])
+def test_an_export_needs_less_memory_than_one_tensor(one, tmp_path, flags, mib):
     one.run(lambda rank: started(rank, Case(partial(Weights, big=1 << 25)), 0).save_checkpoint(tmp_path / "run"))
-    arguments = [sys.executable, "-c", PEAK_OF_AN_EXPORT, tmp_path / "run", tmp_path / "out"]
+    arguments = [sys.executable, "-c", PEAK_OF_AN_EXPORT, tmp_path / "run", tmp_path / "out", *flags]
     extra_mib = int(subprocess.check_output(arguments, text=True).split()[-1])
-    assert (tmp_path / "out/model.safetensors").stat().st_size > 128 << 20 and extra_mib < 64
+    assert (tmp_path / "out/model.safetensors").stat().st_size > mib << 20 and extra_mib < 64
 
 
 def test_inspect_and_verify(two, tmp_path, capsys):

@@ -7,6 +7,7 @@ import torch
 from zerofit.checkpoint.export.writer import Export, Source
 from zerofit.checkpoint.format.tensor_file import Spec, dtype_named
 from zerofit.checkpoint.io.reader import Reader
+from zerofit.device import CPU, allocate
 from zerofit.zero.state.windows import WINDOW
 
 
@@ -17,10 +18,13 @@ def export_checkpoint(reader: Reader, directory: Path, dtype: torch.dtype | None
     has_extra = any(entry.kind == "extra" for entry in manifest.model.values())
     source = Source(manifest.model, specs, reader.record(0)["extra_state"] if has_extra else {}, manifest.hugging_face)
     export = Export(directory, source, dtype, exclude_frozen or bool(manifest.left_out))
+    # Reused, since a new tensor for each window would leave holes in malloc's heap.
+    windows = {stored: allocate(WINDOW, stored, CPU) for stored in {spec.dtype for spec in specs.values()}}
     try:
         for key in (key for key in export.targets if key in specs):
-            for start in range(0, size := manifest.tensors[key].size, WINDOW):
-                values = torch.empty(min(WINDOW, size - start), dtype=specs[key].dtype, device="cpu")
+            size = manifest.tensors[key].size
+            for start in range(0, size, WINDOW):
+                values = windows[specs[key].dtype][: size - start]
                 reader.verify(key, start, start + len(values))
                 reader.read_into(key, start, values)
                 export.write(key, start, values)

@@ -15,7 +15,6 @@ from zerofit.checkpoint.format.tensor_file import CODES, Spec, TensorFile, bytes
 from zerofit.checkpoint.io.staging import sync_folder, write_synced
 from zerofit.device import dense
 from zerofit.errors import CheckpointError, some_of
-from zerofit.zero.state.windows import WINDOW
 
 LARGEST_FILE_BYTES = 5 * 10**9
 _INDEX, _ADAPTER = "model.safetensors.index.json", "adapter_model.safetensors"
@@ -25,6 +24,8 @@ _OF_A_MODEL = re.compile(
 # Under the usual name, `from_pretrained` would fill the gaps with random weights.
 _PARTIAL = "trainable.safetensors"
 _log = logging.getLogger("zerofit")
+# In elements. A cast and its check make several temporaries, and large ones would leave holes in malloc's heap.
+_CAST_AT_ONCE = 1 << 18
 
 
 @dataclass(frozen=True)
@@ -97,12 +98,12 @@ class Export:
     def write(self, key: str, start: int, values: Tensor) -> None:
         self._directory.mkdir(parents=True, exist_ok=True)
         dtype = self._specs[key].dtype
-        for index, part in enumerate(values.detach().reshape(-1).split(WINDOW)):
+        for index, part in enumerate(values.detach().reshape(-1).split(_CAST_AT_ONCE)):
             cast = dense(part.to("cpu", dtype))
             if dtype != part.dtype and cast.float().isinf().sum() > part.isinf().sum().cpu():
                 raise CheckpointError(f"{key} has values too large for {dtype_name(dtype)}. Use bf16 or fp32.")
             for file, offset in self.targets[key]:
-                file.write(offset + (start + index * WINDOW) * dtype.itemsize, bytes_of(cast))
+                file.write(offset + (start + index * _CAST_AT_ONCE) * dtype.itemsize, bytes_of(cast))
 
     def finish(self) -> None:
         self._directory.mkdir(parents=True, exist_ok=True)
