@@ -254,7 +254,10 @@ class Sequencer:
         # The others issue all of a schedule before they talk again, so this rank must too.
         self._finish_schedule()
         talks = self._exchanges_intents or mine.state == "rendezvous"
-        for_group = mine._replace(traces=list(self._unsent_traces.items()))
+        spans_world = self._group is self._link
+        # Only the world's exchange delivers a payload, which can be large.
+        payload = mine.payload if spans_world else None
+        for_group = mine._replace(traces=list(self._unsent_traces.items()), payload=payload)
         self._unsent_traces = {}
         intents = _exchange(self._group, for_group, activity) if talks else {0: for_group}
         self._traces.add([trace for intent in intents.values() for trace in intent.traces])
@@ -263,7 +266,7 @@ class Sequencer:
         if busy and not any(intent.state == "failed" for intent in intents.values()):
             self._serve(busy)
             return intents
-        if talks and self._group is not self._link:
+        if talks and not spans_world:
             intents = _exchange(self._link, mine, activity)
         for rank, intent in intents.items():
             if intent.state == "failed" and intent.failure:
