@@ -48,10 +48,7 @@ class Profile:
     @property
     def is_traced(self) -> bool:
         """On all ranks, at the end of a step."""
-        return self._on_all_ranks(self._passes >= _TRACED_PASSES)
-
-    def _on_all_ranks(self, is_true: bool) -> bool:
-        return all(self._model.control.all_gather(_RENDEZVOUS, is_true).values())
+        return self._model.control.all_true(_RENDEZVOUS, self._passes >= _TRACED_PASSES)
 
     def _keep(self, _module: nn.Module, args: Any, kwargs: Any) -> None:
         if torch.is_grad_enabled():
@@ -82,9 +79,9 @@ class Profile:
         def fits(size: int, recomputes: bool) -> bool:
             recomputed, sharded = survey.blocks * recomputes, footprint.shards_gradients
             need = activation_bytes(activations, size, recomputed, sharded=sharded, device=survey.device).value
-            return self._on_all_ranks(bool(at_rest + 1.2 * need < self._limit))
+            return self._model.control.all_true(_RENDEZVOUS, bool(at_rest + 1.2 * need < self._limit))
 
-        if self._on_all_ranks(bool(self._inputs and survey.candidate.micro_batch)):
+        if self._model.control.all_true(_RENDEZVOUS, bool(self._inputs and survey.candidate.micro_batch)):
             assert self._inputs
             passes: list[Pass] = []
             sizes = {

@@ -63,7 +63,7 @@ class _Bench:
                 exits.callback(opened.close)
                 opened.reserve(memory.nbytes)
                 swap = opened
-            if not all(self._model.control.all_gather(_ACTIVITY, swap is not None).values()) or not swap:
+            if not self._model.control.all_true(_ACTIVITY, swap is not None) or not swap:
                 return 0.0
             seconds = self._time(lambda: swap.start(0, memory, writes=True).wait())
             seconds += self._time(lambda: swap.start(0, memory, writes=False).wait())

@@ -51,7 +51,7 @@ def _warms_up(engine: Engine, inputs: Inputs) -> bool:
     with contextlib.suppress(Exception):
         _one_pass(engine, inputs)
         has_run = True
-    return all(model.control.all_gather(_RENDEZVOUS, has_run).values())
+    return model.control.all_true(_RENDEZVOUS, has_run)
 
 
 def _time_a_pass(engine: Engine, inputs: Inputs, gauge: Gauge, wanted_pace: float) -> float:
@@ -76,7 +76,7 @@ def replay(
     model, given = insides_of(engine).model, engine.train_micro_batch_size_per_gpu()
     for size in sizes:
         resized = _resized(inputs, given, size)
-        if not all(model.control.all_gather(_RENDEZVOUS, resized is not None).values()) or not resized:
+        if not model.control.all_true(_RENDEZVOUS, resized is not None) or not resized:
             return
         for recomputes in (False, True) if len(model.table.units) > 1 else (False,):
             if not fits(size, recomputes):

@@ -45,6 +45,9 @@ class Control:
         intents = self._sequencer.rendezvous(name + self._suffix, message)
         return {rank: received_like(message, intent.payload) for rank, intent in intents.items()}
 
+    def all_true(self, name: str, condition: bool) -> bool:
+        return all(self.all_gather(name, condition).values())
+
     def barrier(self, name: str) -> None:
         self.all_gather(name, None)
 

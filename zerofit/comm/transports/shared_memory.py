@@ -98,5 +98,5 @@ def map_together(world: World, size: int) -> Mapping | None:
             with contextlib.suppress(OSError), Path(path).open("r+b") as file:
                 mapping = Mapping(file.fileno(), size)
         # Rank 0 keeps the file open until all have answered.
-        all_mapped = all(world.control.all_gather(START_UP, mapping is not None).values())
+        all_mapped = world.control.all_true(START_UP, mapping is not None)
         return mapping if all_mapped else None
