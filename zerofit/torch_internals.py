@@ -3,13 +3,15 @@
 docs/architecture.md lists the undocumented behaviour that other files rely on.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils import _python_dispatch, _pytree
 
 SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]
@@ -37,6 +39,11 @@ def is_scripted(module: torch.nn.Module) -> bool:
     return isinstance(module, getattr(torch.jit, "ScriptModule", ()))
 
 
+def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The very dicts of its own parameters and its children. TorchScript has none, and cannot change them."""
+    return ({}, {}) if is_scripted(module) else (module._parameters, module._modules)
+
+
 def allocates_outputs(operation: Any) -> bool:
     """False for a view, and for an operation in place."""
     return all(result.alias_info is None for result in operation._schema.returns)
@@ -60,9 +67,9 @@ def storage_id(tensor: torch.Tensor) -> int | None:
     return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
 
 
-def is_held_by_torch(tensor: torch.Tensor) -> bool:
-    """Whether anything beside its Python object refers to it, such as a graph."""
-    return bool(tensor._use_count() > 1)  # type: ignore[attr-defined]
+def holders_of(tensor: torch.Tensor) -> int:
+    """One for its Python object, and one for each reference inside torch, such as a graph's."""
+    return int(tensor._use_count())  # type: ignore[attr-defined]
 
 
 def storage_users(tensor: torch.Tensor) -> int:
@@ -70,9 +77,21 @@ def storage_users(tensor: torch.Tensor) -> int:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
 
 
+def shares_storage(tensor: torch.Tensor) -> bool:
+    return storage_users(tensor) > _ALONE
+
+
+_ALONE = storage_users(torch.empty(1, device="cpu"))
+
+
 def version_of(tensor: torch.Tensor) -> int:
     """How often the tensor was changed in place, as far as autograd knows."""
     return tensor._version
+
+
+def keeping_versions(tensors: list[torch.Tensor]) -> AbstractContextManager[None]:
+    """Autograd does not learn of writes to them inside."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
 
 
 def base_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -127,8 +146,17 @@ def node_number(node: torch.autograd.graph.Node) -> int:
     return node._sequence_nr()
 
 
-def step_hook_count(optimizer: torch.optim.Optimizer) -> int:
-    return len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+def step_hooks(optimizer: torch.optim.Optimizer | None) -> tuple[dict[int, Any], dict[int, Any]]:
+    """The very tables of its pre-hooks and post-hooks, or of those for all optimizers."""
+    if optimizer is None:
+        return _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    return optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+
+
+def has_replaced_step(optimizer: torch.optim.Optimizer) -> bool:
+    """Whether something other than one of torch's schedulers has assigned to `optimizer.step`."""
+    step: Any = vars(optimizer).get("step")
+    return step is not None and not (hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step)
 
 
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -137,6 +165,24 @@ def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
 
 def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
+
+
+def observe_collectives(observers: Mapping[str, Callable[[Any], None]]) -> Callable[[], None]:
+    """Before each c10d operator, its observer gets the process group. Gives the function that ends this."""
+    # Every call passes this dispatch key, whatever its device and its mode, and these operators have no use for it.
+    later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
+
+    def kernel(operator: Any, at: int, observer: Callable[[Any], None], keys: Any, *args: Any, **kwargs: Any) -> Any:
+        observer(dist.ProcessGroup.unbox(args[at]))
+        return operator.redispatch(keys & later_keys, *args, **kwargs)
+
+    library = torch.library.Library("c10d", "IMPL")
+    for name, observer in observers.items():
+        operator = getattr(torch.ops.c10d, name).default
+        at = [argument.name for argument in operator._schema.arguments].index("process_group")
+        uncompiled = torch.compiler.disable(kernel)
+        library.impl(name, functools.partial(uncompiled, operator, at, observer), "BackendSelect", with_keyset=True)
+    return library._destroy
 
 
 def new_nccl_group(timeout: timedelta, ranks: list[int] | None = None) -> Any:

@@ -62,7 +62,7 @@ class Link:
     def __init__(self, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.timeout = timeout
-        self._groups: list[Any] = []
+        self.groups: list[Any] = []
         self.group: Any = self.new_group(None)
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._store: Any = dist.PrefixStore(f"zerofit/{attempt}", self.group.get_group_store())
@@ -74,8 +74,8 @@ class Link:
         if ranks and self.rank not in ranks:
             return dist.new_group(ranks, backend="gloo")
         with reachable_gloo(), _new_threads_do_not_preempt():
-            self._groups.append(dist.new_group(ranks, backend="gloo", timeout=self.timeout))
-        return self._groups[-1]
+            self.groups.append(dist.new_group(ranks, backend="gloo", timeout=self.timeout))
+        return self.groups[-1]
 
     def peers(self) -> list[int]:
         return _following(self.rank, self.size)
@@ -147,14 +147,14 @@ class Link:
     def abort(self) -> None:
         """Close all connections, so that no peer goes on waiting for this rank."""
         # gloo's abort() does nothing, but a receive that times out closes every socket of its group.
-        for group in self._groups:
+        for group in self.groups:
             for peer in (peer for peer in range(group.size()) if peer != group.rank()):
                 with contextlib.suppress(RuntimeError):
                     group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
     def close(self) -> None:
-        while self._groups:
-            destroy_group(self._groups.pop())
+        while self.groups:
+            destroy_group(self.groups.pop())
         self.group = None
 
     def _fail(self, peer: int | None, activity: str, error: RuntimeError) -> NoReturn:

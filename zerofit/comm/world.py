@@ -15,6 +15,7 @@ import torch.distributed as dist
 from zerofit import torch_internals
 from zerofit.comm.bootstrap import ensure_process_group, find_rank_info, select_device
 from zerofit.comm.link import GroupLink, Link, destroy_group
+from zerofit.comm.ordering import user_collectives
 from zerofit.comm.ordering.control import Control, FirstFailure
 from zerofit.comm.ordering.sequencer import Needs, Sequencer
 from zerofit.comm.transports.base import Transport
@@ -59,6 +60,7 @@ class World:
         # closed socket, and not the error that both are about to raise.
         self.control.barrier(START_UP)
         self.transport = self._open_transport()
+        self._watch_user_collectives()
         atexit.register(self._at_exit)
 
     @classmethod
@@ -97,6 +99,11 @@ class World:
         mine = _Host(socket.gethostname(), self.rank)
         hosts = Counter(host.name for host in self.control.all_gather(START_UP, mine).values())
         return hosts[mine.name], len(set(hosts.values())) == 1
+
+    def _watch_user_collectives(self) -> None:
+        if self.size > 1:
+            own_groups = self.link.groups, self._device_groups
+            user_collectives.watch(self.sequencer, lambda group: any(group in groups for groups in own_groups))
 
     # Groups
 
@@ -170,6 +177,7 @@ class World:
                 self.link.record_error(error)
             return
         atexit.unregister(self._at_exit)
+        user_collectives.stop_watching(self.sequencer)
         self._abort(error)
         if self._of_process_group.get(dist.group.WORLD or self) is self:
             del self._of_process_group[dist.group.WORLD]

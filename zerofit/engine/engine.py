@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -36,6 +36,18 @@ from zerofit.zero.state.full_tensor import FullTensor
 from zerofit.zero.state.shards import for_each_shard
 
 LossFunction = Callable[["Engine", Any], Tensor | tuple[Tensor, Tensor | float]]
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+
+
+def _on_every_rank(method: _Method) -> _Method:
+    call = f"engine.{method.__name__}()"
+
+    @functools.wraps(method)
+    def run(engine: "Engine", /, *args: Any, **kwargs: Any) -> Any:
+        with engine._model().alone(call):
+            return method(engine, *args, **kwargs)
+
+    return cast(_Method, run)
 
 
 class Engine(nn.Module):
@@ -106,6 +118,7 @@ class Engine(nn.Module):
         with self._phases.during("forward"), self._model().running(), autocast:
             return self.module(*args, **kwargs)
 
+    @_on_every_rank
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Add the gradient of `loss`, divided by the accumulation steps unless `scale_wrt_gas` is false."""
         if self._splitter and self.gradient_accumulation_steps() > 1:
@@ -118,6 +131,7 @@ class Engine(nn.Module):
         self._losses.append(loss.detach().reshape(()).to(self.device, torch.float64) * weight)
         return loss
 
+    @_on_every_rank
     def step(self) -> None:
         """Call it after every micro-batch. It updates the weights at each accumulation boundary."""
         self._optimizer_step()
@@ -143,15 +157,20 @@ class Engine(nn.Module):
             with self._phases.during("forward"):
                 return loss_fn(self, micro_batch)
 
+        def backward(loss: Tensor, weight: Tensor, before_step: bool) -> None:
+            with model.alone("engine.train_batch()"):
+                self._backward(loss, weight, before_step)
+
         scaled_passes = self.gradient_accumulation_steps if self._scaler.enabled else None
-        weighted = WeightedPasses(model.control, self.device, loss_of, self._backward, scaled_passes)
+        weighted = WeightedPasses(model.control, self.device, loss_of, backward, scaled_passes)
         passes = functools.partial(weighted.run, batch, samples)
         with model.running():
             if self._splitter:
                 weighting = self._splitter.run(model, passes)
             else:
                 weighting = passes(self._batch_sizes.micro or math.ceil(samples / self._batch_sizes.accumulation) or 1)
-        return self._update(weighting).mean_loss
+        with model.alone("engine.train_batch()"):
+            return self._update(weighting).mean_loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients so far. `step` does this itself."""
@@ -226,6 +245,7 @@ class Engine(nn.Module):
         loader = ShardedLoader(dataset, partition, self.device, shuffle=shuffle, seed=seed, **options)
         return self._progress.loaders.add(loader)
 
+    @_on_every_rank
     def save_checkpoint(
         self,
         save_dir: PathLike,
@@ -254,6 +274,7 @@ class Engine(nn.Module):
         """Returns when a save in the background is published, and raises if it failed."""
         self._checkpoints.background.wait()
 
+    @_on_every_rank
     def load_checkpoint(
         self,
         load_dir: PathLike,
@@ -268,6 +289,7 @@ class Engine(nn.Module):
         options = LoadOptions(load_module_strict, load_optimizer_states, load_lr_scheduler_states)
         return self._checkpoints.load(load_dir, tag, None if load_module_only else options, load_module_strict)
 
+    @_on_every_rank
     def export(
         self, directory: PathLike, *, dtype: torch.dtype | None = None, exclude_frozen_parameters: bool = False
     ) -> None:
@@ -278,10 +300,12 @@ class Engine(nn.Module):
         """Full weights, all by default, for all ranks at once. Writes reach the shards and the master copy."""
         return self._model().state.gathered(modules_or_parameters or [self.module])
 
+    @_on_every_rank
     def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, Any]:
         """Call it on every rank. Full CPU tensors under the model's own names, from the master weights."""
         return self._model().state.full_state_dict(rank0_only=rank0_only)
 
+    @_on_every_rank
     def full_tensor(self, parameter: Tensor | str, kind: str = "weight") -> Tensor | None:
         """Call it on every rank. A copy of the master "weight", the "gradient", or state such as "exp_avg".
 
@@ -289,6 +313,7 @@ class Engine(nn.Module):
         """
         return FullTensor(self._model().state, parameter, kind, "engine.full_tensor()").read()
 
+    @_on_every_rank
     def set_full_tensor(self, parameter: Tensor | str, kind: str, value: Tensor) -> None:
         """Call it on every rank. Replaces what `full_tensor` gives with rank 0's `value`."""
         FullTensor(self._model().state, parameter, kind, "engine.set_full_tensor()").write(value)
@@ -296,10 +321,12 @@ class Engine(nn.Module):
     def memory_report(self) -> MemoryReport:
         return memory_report(self._model())
 
+    @_on_every_rank
     def freeze_and_free(self, *modules_or_parameters: nn.Module | Tensor | Iterable[Any]) -> None:
         """Call it on every rank, between steps. Freezes them, and frees their optimizer state and gradients."""
         freeze(self._model(), modules_or_parameters)
 
+    @_on_every_rank
     def for_each_shard(self, function: Callable[..., Any], *kinds: str, writes: Iterable[str] = ()) -> None:
         """Call it on every rank. Calls `function(shard, *values)` for this rank's part of each trainable parameter.
 
@@ -309,6 +336,7 @@ class Engine(nn.Module):
         with model.running():
             for_each_shard(model.state, function, kinds, [writes] if isinstance(writes, str) else [*writes])
 
+    @_on_every_rank
     def add_companion(self, kind: str, *, dtype: torch.dtype | None = None, fill: float | None = None) -> None:
         """Call it on every rank. A value for each trainable weight, sharded and checkpointed; by default its copy."""
         self._model()
@@ -322,10 +350,12 @@ class Engine(nn.Module):
         """Call it on every rank. Checkpoints hold its `state_dict()`, and it gets its part of one that was loaded."""
         self._checkpoints.attachments.add_state(name, stateful)
 
+    @_on_every_rank
     def gather_from_ranks(self, value: Any, to: int | None = None) -> list[Any]:
         """Call it on every rank. Each rank's tensor or JSON value, by rank; with `to`, the other ranks get []."""
         return collectives.gather(self._model().world, self._model().control, value, to)
 
+    @_on_every_rank
     def sum_over_ranks(self, tensor: Tensor) -> Tensor:
         """Call it on every rank."""
         return collectives.add_up(self._model().world, self._model().control, tensor)
@@ -366,6 +396,12 @@ class Engine(nn.Module):
             if name.startswith("_") or name == "module":
                 raise
         return getattr(self.module, name)
+
+    def __deepcopy__(self, _memo: Any) -> NoReturn:
+        raise ZerofitError(
+            "An engine cannot be copied, since it owns connections and shards. Copy engine.module, at stage 3 inside "
+            "`with engine.gathered():`."
+        )
 
     def _model(self) -> ShardedModel:
         if self._live_model is None:

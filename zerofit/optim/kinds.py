@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from zerofit import torch_internals
 from zerofit.errors import ZerofitError
 from zerofit.optim.lamb import Lamb
 from zerofit.optim.lion import Lion
@@ -43,6 +44,8 @@ def reach_of(optimizer: Optimizer) -> Reach:
             "LBFGS couples all parameters and runs the model itself, so its work cannot be shared among ranks. "
             "Use an optimizer that needs no closure, such as AdamW."
         )
+    if torch_internals.has_replaced_step(optimizer):  # what that does cannot be tried out on a copy
+        return Reach.MODEL
     if type(optimizer) in _ELEMENTWISE:
         return Reach.ELEMENT
     if type(optimizer) in _TENSORWISE:
@@ -92,7 +95,7 @@ def cost_of_update(optimizer: Optimizer, shape: torch.Size) -> float:
 
 def steps_in_parts(optimizer: Optimizer) -> bool:
     """Whether stepping it once for each of some subsets of its parameters is the same as stepping it once."""
-    return type(optimizer) in _ELEMENTWISE | _TENSORWISE
+    return type(optimizer) in _ELEMENTWISE | _TENSORWISE and not torch_internals.has_replaced_step(optimizer)
 
 
 def state_bytes(optimizers: Iterable[Optimizer], bf16_moments: bool) -> dict[Tensor, int]:

@@ -19,6 +19,7 @@ from zerofit.ops import fallback
 from zerofit.ops.kernels import Kernels
 from zerofit.ops.tables import Segment
 from zerofit.optim.rules import Prepare, rule_for
+from zerofit.optim.step_hooks import refuse_direct_step, without_hooks
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +41,10 @@ class Stepper:
     def __init__(self, optimizer: Optimizer, kernels: Kernels | None) -> None:
         self.optimizer = optimizer
         self._kernels = kernels
-        self._stepping = False
+        self.is_stepping = False
+        self._calls_own_step = torch_internals.has_replaced_step(optimizer)
         self._handles = [
-            optimizer.register_step_pre_hook(self._refuse_direct_step),
+            optimizer.register_step_pre_hook(refuse_direct_step),
             optimizer.register_state_dict_pre_hook(_refuse_state_dict),
             optimizer.register_load_state_dict_pre_hook(_refuse_state_dict),
         ]
@@ -50,14 +52,19 @@ class Stepper:
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
+    def check_step_is_as_it_was(self) -> None:
+        if not self._calls_own_step and torch_internals.has_replaced_step(self.optimizer):
+            raise ZerofitError(
+                "optimizer.step was replaced after zerofit.initialize, and the new one would see only this rank's "
+                "fragments of the weights. Use optimizer.register_step_pre_hook() or register_step_post_hook()."
+            )
+
     @torch.no_grad()
     def step(self, operands: Operands, scale: float) -> None:
         """Update the operands with their gradients times `scale`. The gradients may be overwritten."""
         mapping = rule_for(self.optimizer)
-        # A user's step hook expects to find the gradients on the parameters.
-        watched = torch_internals.step_hook_count(self.optimizer) > 1
         all_fp32 = all(operand.master.dtype is torch.float32 for operand in operands.values())
-        if self._kernels and mapping and all_fp32 and not watched:
+        if self._kernels and mapping and all_fp32 and not self._calls_own_step:
             rule, prepare = mapping
             self._kernels.update(rule, self._segments(prepare, operands), scale)
             operands = {}  # an empty step still tells torch's schedulers that there was one
@@ -76,37 +83,48 @@ class Stepper:
             fallback.adopt_written_weights(master, copy)
         if operands and scale != 1:
             torch_internals.scale_all([operand.gradient for operand in operands.values()], scale)
-        with self._standing_for(operands):
+        masters = {parameter: operand.master for parameter, operand in operands.items()}
+        with self.standing_for(masters), self._showing_gradients(operands), without_hooks(self.optimizer):
             self.optimizer.step()
         for master, copy in copies:
             copy.copy_(master)
 
     @contextmanager
-    def _standing_for(self, operands: Operands) -> Iterator[None]:
+    def standing_for(self, masters: Mapping[Tensor, Tensor]) -> Iterator[None]:
+        """Inside, the optimizer has only these parameters, and each has its master's values."""
         groups = self.optimizer.param_groups
         members = [group["params"] for group in groups]
-        weights = {parameter: parameter.data for parameter in operands}
-        wants_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
-        self._stepping = True
+        weights = {parameter: parameter.data for parameter in masters}
+        self.is_stepping = True
         try:
             for group in groups:
-                group["params"] = [parameter for parameter in group["params"] if parameter in operands]
-                if group.get("fused"):
-                    self._move_step_counts(group["params"], operands)
-            for parameter, operand in operands.items():
-                parameter.data = operand.master
-                parameter.grad = operand.gradient.to_sparse(1) if wants_sparse else operand.gradient
+                group["params"] = [parameter for parameter in group["params"] if parameter in masters]
+            for parameter, master in masters.items():
+                parameter.data = master
             yield
-            for parameter, operand in operands.items():
-                if parameter.data_ptr() != operand.master.data_ptr():  # the optimizer assigned to `.data`
-                    operand.master.copy_(parameter)
+            for parameter, master in masters.items():
+                if parameter.data_ptr() != master.data_ptr():  # the optimizer assigned to `.data`
+                    master.copy_(parameter.detach())
         finally:
-            self._stepping = False
+            self.is_stepping = False
             for group, parameters in zip(groups, members, strict=True):
                 group["params"] = parameters
             for parameter, original in weights.items():
-                parameter.grad = None
                 parameter.data = original
+
+    @contextmanager
+    def _showing_gradients(self, operands: Operands) -> Iterator[None]:
+        wants_sparse = isinstance(self.optimizer, torch.optim.SparseAdam)
+        try:
+            for group in self.optimizer.param_groups:
+                if group.get("fused"):
+                    self._move_step_counts(group["params"], operands)
+            for parameter, operand in operands.items():
+                parameter.grad = operand.gradient.to_sparse(1) if wants_sparse else operand.gradient
+            yield
+        finally:
+            for parameter in operands:
+                parameter.grad = None
 
     def _move_step_counts(self, parameters: list[Tensor], operands: Operands) -> None:
         # The kernels count steps on the host; torch's fused optimizers want the count beside the weights.
@@ -114,12 +132,6 @@ class Stepper:
             state = self.optimizer.state.get(parameter, {})
             if "step" in state:
                 state["step"] = state["step"].to(operands[parameter].master.device)
-
-    def _refuse_direct_step(self, *_: Any) -> None:
-        if not self._stepping:
-            raise ZerofitError(
-                "optimizer.step() was called directly, but the gradients are in the engine. Call engine.step()."
-            )
 
     def close(self) -> None:
         for handle in self._handles:

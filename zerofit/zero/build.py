@@ -16,12 +16,14 @@ from zerofit.config.mesh import SHARD_AXES
 from zerofit.device import release_free_heap
 from zerofit.ops.kernels import Kernels
 from zerofit.optim.kinds import Reaches
+from zerofit.optim.step_hooks import StepHooks
 from zerofit.zero.debug_log import DebugLog
 from zerofit.zero.grads.reducer import Reducer
 from zerofit.zero.guard import Guard, ShardedByEngine
 from zerofit.zero.init.initial_values import InitialValues
 from zerofit.zero.init.replicated import replicate
 from zerofit.zero.model import ShardedModel
+from zerofit.zero.params.early_views import EarlyViews
 from zerofit.zero.params.sync import WeightSync
 from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.params.unsharder import Unsharder
@@ -38,6 +40,7 @@ from zerofit.zero.storage.quantised import Int8Gathers, open_reductions
 from zerofit.zero.storage.stores import Tiers
 from zerofit.zero.table import ParameterTable
 from zerofit.zero.unit import GatherHook, Unit
+from zerofit.zero.user_hooks import UserHooks
 
 
 class Optimization(NamedTuple):
@@ -66,6 +69,8 @@ class ModelBuilder:
         self, values: InitialValues, optimization: Optimization | None, loss_scale: Callable[[], float]
     ) -> ShardedModel:
         plan, world = self._plan, self._world
+        with world.refusing_on_all_ranks():
+            early_views = EarlyViews(plan, world.device)
         values.leave_the_meta_device()
         with self._transport.writing_weights():
             flats_by_unit = [self._shard_weights(unit, values) for unit in plan.units]
@@ -78,6 +83,7 @@ class ModelBuilder:
 
         model = self._assemble(table, pools, optimization, loss_scale)
         self._registry.models[self._number] = model
+        early_views.follow()
         if self._policy.maps_weights:
             self._log.write("all units", "their weights lie in shared memory, so none is gathered or resharded")
         return model
@@ -119,6 +125,7 @@ class ModelBuilder:
                 weight_sync=weight_sync,
                 reducer=reducer,
                 updater=updater,
+                user_hooks=UserHooks(state, reducer, StepHooks(optimization.optimizer)) if optimization else None,
                 state=state,
                 _all_models=self._registry.models,
                 _parts=parts.pop_all(),

@@ -12,11 +12,17 @@ from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
+from zerofit.comm.ordering import signals
 from zerofit.comm.ordering.control import Control
 from zerofit.comm.ordering.sequencer import CallKey
 from zerofit.comm.transports.base import Wait
 from zerofit.comm.world import World
 from zerofit.errors import ZerofitError
+from zerofit.optim.kinds import Reach
+from zerofit.optim.methods import Methods
+from zerofit.optim.stepper import Stepper
+from zerofit.zero.additions import Additions
+from zerofit.zero.grads.history import Digest
 from zerofit.zero.grads.reducer import Reducer
 from zerofit.zero.hooks import ModuleHook, takes_hooks
 from zerofit.zero.params.sync import WeightSync
@@ -29,6 +35,7 @@ from zerofit.zero.storage.pool import Pools
 from zerofit.zero.storage.stores import Tiers
 from zerofit.zero.table import ParameterTable, check_in_model
 from zerofit.zero.unit import Unit
+from zerofit.zero.user_hooks import Present, UserHooks
 
 _STEP = "engine.step()"
 
@@ -50,6 +57,24 @@ class StepResult(NamedTuple):
     @property
     def skipped(self) -> bool:
         return not math.isfinite(self.norm)
+
+
+class _Report(NamedTuple):
+    """One rank's, at the step's rendezvous."""
+
+    used: list[str]
+    """A mask for each flat."""
+    history: Digest
+    hooks: Present
+    backwards: int
+
+
+class _Agreed(NamedTuple):
+    with_gradient: set[Tensor]
+    """On any rank."""
+    hooks: Present
+    backwards: int
+    """The most that a rank has run, where hooks make it matter."""
 
 
 @dataclass(eq=False)
@@ -79,13 +104,21 @@ class ShardedModel:
     reducer: Reducer
     updater: Updater | None
     """None without an optimizer."""
+    user_hooks: UserHooks | None
     state: ShardedState
     _all_models: Mapping[int, "ShardedModel"]
     """Those of this process, this one included. A loss may flow through any of them."""
     _parts: ExitStack
     """Closes them, the last made first."""
+    is_half_updated: bool = False
+    """From the start of an update to its end, which an error may have prevented."""
 
     def __post_init__(self) -> None:
+        self._additions = Additions(self.table)
+        for stepper, reach in self.updater.steppers.items() if self.updater else ():
+            if reach is not Reach.ELEMENT:
+                methods = Methods(stepper, functools.partial(self._lend_to_optimizer, stepper))
+                self._parts.callback(methods.close)
         for unit in self.table.units:
             if self.world.size > 1 and takes_hooks(unit.module):
                 hook = ModuleHook(functools.partial(self._note_path, unit), boundary=False)
@@ -95,6 +128,13 @@ class ShardedModel:
         """Which blocks ran, and in which order, tells the sequencer which schedule the backward pass will follow."""
         if module.training or torch.is_grad_enabled():
             self.world.sequencer.note_path(f"{self.number} {unit.index}")
+
+    @contextmanager
+    def alone(self, call: str) -> Iterator[None]:
+        """Around a call that all ranks make together. Neither another thread nor a signal's handler gets in between."""
+        self.world.sequencer.end_failed_autograd_call()
+        with signals.deferred(), self.world.sequencer.threads.alone(call):
+            yield
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -130,62 +170,106 @@ class ShardedModel:
 
     def step(self, weighting: Weighting, clip: float, *, finds_non_finite: bool) -> StepResult:
         """Call it on every rank. It updates the weights, unless the gradient is not finite, and drops the gradient."""
-        updater = self.updater
-        assert updater
-        selection = self._finish_gradients(updater)
+        updater, user_hooks = self.updater, self.user_hooks
+        assert updater and user_hooks
+        optimized = set(updater.state.parameters())
+        with_gradient, hooks, backwards = self._finish_gradients(updater, optimized, user_hooks.present())
         try:
+            if hooks.after_accumulation:
+                weight, *_ = self.world.add_up(torch.stack(weighting), "adding up the micro-batches' weights")
+                self.reducer.rescale(self._unscale(weight))
+                user_hooks.after_accumulation(with_gradient, backwards)
+            selection = self._select(with_gradient & optimized)
             sums = torch.stack([updater.local_sum_squares(selection), *weighting])
-            # Without offload, the only time in a step that the host waits for the device.
+            # Without offload or hooks, the only time in a step that the host waits for the device.
             squares, weight, loss = self.world.add_up(sums, "adding up the gradient norm")
-            weight = weight or 1  # no rank had a sample
-            # A total is the sum over one group of ranks, while `weight` was added up over all groups.
-            groups = self.world.size // self.mesh.shape.shard
-            unscale = 1 / (self.reducer.loss_scale() * (weight / groups))
-            result = StepResult(math.sqrt(squares) * unscale, loss / weight)
-            if not result.skipped:
-                clipping = min(1.0, clip / (result.norm + 1e-6)) if clip else 1.0
-                self._update(updater, selection, unscale * clipping)
-            elif finds_non_finite:
-                names = self.control.all_gather(_STEP, updater.first_non_finite(selection)).values()
-                result = result._replace(non_finite=next(filter(None, names), "the whole model"))
+            unscale = 1.0 if hooks.after_accumulation else self._unscale(weight)
+            result = StepResult(math.sqrt(squares) * unscale, loss / (weight or 1))
+            if result.skipped:
+                return self._name_non_finite(result, updater, selection) if finds_non_finite else result
+
+            scale = unscale * (min(1.0, clip / (result.norm + 1e-6)) if clip else 1.0)
+            self.is_half_updated = True
+            if hooks.before_update or hooks.after_update:
+                self.reducer.rescale(scale)
+                scale = 1.0
+            if hooks.before_update:
+                user_hooks.before_update(with_gradient)
+                selection = self._select(with_gradient & optimized)
+            self._update(updater, selection, scale)
+            if hooks.after_update:
+                user_hooks.after_update(with_gradient)
+            self.is_half_updated = False
             return result
         finally:
-            self.reducer.clear(set(updater.state.parameters()))
+            self.reducer.clear(optimized)
 
-    def _finish_gradients(self, updater: Updater) -> Selection:
-        """Reduce what is left, and reshard all that is not retained. Gives the parameters that this step updates: those
-        in the optimizer that any rank has used."""
+    def _finish_gradients(self, updater: Updater, optimized: set[Tensor], hooks: Present) -> _Agreed:
+        """Reduce what is left, and reshard all that is not retained."""
         try:
             self.world.sequencer.end_failed_autograd_call()
-            optimized = self._check_optimized(updater.state.parameters())
+            self._check_trainable(updater)
             self.reducer.send_remaining()
         except Exception as error:
             self.control.report_failure(error)
             raise
-        accumulators = self.reducer.accumulators
+        accumulators, history = self.reducer.accumulators, self.reducer.history
         masks = [_as_mask(accumulator.used) for accumulator in accumulators.values()]
-        # This is the step's rendezvous. Before it, the root unit and the first block are resharded.
-        masks_by_rank = self.weight_sync.flush(_STEP, masks).values()
+        mine = _Report(masks, history.digest(optimized), hooks, history.backwards if hooks.after_accumulation else 0)
+        try:
+            # This is the step's rendezvous. Before it, the root unit and the first block are resharded.
+            reports = self.weight_sync.flush(_STEP, mine)
+            history.check(_STEP, {rank: report.history for rank, report in reports.items()})
+        except ZerofitError:
+            self.reducer.show_placeholders()  # so that the model's zero_grad() is noticed
+            raise
         self.reducer.average_replicas(_STEP)
 
+        masks_by_rank, _, hooks_by_rank, backwards = zip(*reports.values(), strict=True)
+        with_gradient = {
+            flat.parameters[position]
+            for flat, *masks_of_flat in zip(accumulators, *masks_by_rank, strict=True)
+            for position in _positions_in(masks_of_flat)
+        }
+        return _Agreed(with_gradient, Present(*map(any, zip(*hooks_by_rank, strict=True))), max(backwards))
+
+    def _select(self, parameters: set[Tensor]) -> Selection:
+        """For the update. The ranks of a tensor-parallel group get the same gradient for them."""
         selection: Selection = {}
-        for flat, *masks_of_flat in zip(accumulators, *masks_by_rank, strict=True):
-            used = _positions_in(masks_of_flat)
-            if positions := [position for position in used if flat.parameters[position] in optimized]:
+        for flat in self.reducer.accumulators:
+            if positions := [at for at, parameter in enumerate(flat.parameters) if parameter in parameters]:
                 selection[flat] = positions
         self.reducer.agree_in_tensor_group(selection)
         return selection
 
+    def _unscale(self, weight: float) -> float:
+        """From a total to the mean gradient. `weight` is all ranks' together, and 0 if none had a sample."""
+        groups = self.world.size // self.mesh.shape.shard  # a total is the sum over one group of ranks
+        return 1 / (self.reducer.loss_scale() * ((weight or 1) / groups))
+
+    def _name_non_finite(self, result: StepResult, updater: Updater, selection: Selection) -> StepResult:
+        names = self.control.all_gather(_STEP, updater.first_non_finite(selection)).values()
+        return result._replace(non_finite=next(filter(None, names), "the whole model"))
+
     def _update(self, updater: Updater, selection: Selection, scale: float) -> None:
         units = self.table.units
         updated = [flat.parameters[position] for flat, positions in selection.items() for position in positions]
-        with self.weight_sync.writing(updated), self.weight_sync.guards_off():
+        past_part_guards = torch_internals.unguarded() if self.mesh.shape.tensor > 1 else nullcontext()
+        with self.weight_sync.writing(updated), self.weight_sync.guards_off(), past_part_guards:
             _wait_for([wait for unit in units for wait in unit.prepare_update(selection)])
             updater.update(selection, scale)
             _wait_for([wait for unit in units for wait in unit.finish_update(selection)])
         self.weight_sync.refresh_retained()
 
-    def _check_optimized(self, parameters: list[Tensor]) -> set[Tensor]:
+    @contextmanager
+    def _lend_to_optimizer(self, stepper: Stepper, call: str) -> Iterator[None]:
+        assert self.updater
+        with self.alone(call), self.running():
+            self.state.flush_weights(call)
+            with self.state.writing_weights(), self.weight_sync.guards_off(), self.updater.on_owners(stepper):
+                yield
+
+    def _check_trainable(self, updater: Updater) -> None:
         with torch_internals.unguarded():
             for flat in (flat for flat in self.table.flats if not flat.plan.trainable):
                 for name, parameter in zip(flat.names, flat.parameters, strict=True):
@@ -194,8 +278,10 @@ class ShardedModel:
                             f"{name} was frozen at zerofit.initialize and is trainable now. Leave it trainable for "
                             "that call and freeze it afterwards; requires_grad_() then works both ways."
                         )
-        check_in_model(parameters, self.table)
-        return set(parameters)
+        self._additions.check()
+        check_in_model(updater.state.parameters(), self.table)
+        for stepper in updater.steppers:
+            stepper.check_step_is_as_it_was()
 
     def close(self) -> None:
         """Each part takes its hooks off and drops its buffers, which must not wait for the garbage collector."""

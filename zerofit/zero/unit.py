@@ -138,6 +138,8 @@ class Unit:
         if self._buffers:
             for flat, buffer in zip(self.flats, self._buffers, strict=True):
                 self._all_gather(flat, buffer, None).wait()
+                if flat.full is not None and flat.full.data_ptr() != buffer.data_ptr():  # share_memory() has moved it
+                    flat.full.copy_(buffer)
         else:
             self._bind([self._all_gather(flat, self._borrow(flat, briefly=False), None) for flat in self.flats])
 
@@ -188,12 +190,12 @@ class Unit:
     def is_held(self) -> bool:
         return self._holds > 0
 
-    def hold(self, *, may_write: bool) -> None:
+    def hold(self) -> None:
         """Keep it unsharded, and let its parameters be used like any others. Holds nest."""
         self._holds += 1
         if self._holds == 1:
             self.take_guard_off()
-        if may_write and not self._may_be_written:
+        if not self._may_be_written:
             self._may_be_written = True
             for flat in self.flats:
                 # Writing offloaded weights back after every forward pass would cost as much as reading them.
@@ -221,10 +223,16 @@ class Unit:
         """Whether it must stay unsharded: something holds it, or has a view of its weights."""
         return self.is_held or any(flat.has_outside_views() for flat in self.flats)
 
-    def reshard(self) -> None:
-        """Release the full weights of a unit that is not retained. Nothing is sent: each rank still has its shard."""
+    def prepare_to_reshard(self) -> bool:
+        """Keeps what was written. False if it is retained."""
+        if self.is_retained:
+            return False
         if self._may_be_written:
             self.keep_writes()
+        return not self.is_retained  # until now, a parameter whose `.data` was assigned hid a view from the count
+
+    def reshard(self) -> None:
+        """Release the full weights. Nothing is sent: each rank still has its shard."""
         with torch_internals.unguarded():
             for flat, buffer in zip(self.flats, self._buffers, strict=True):
                 flat.unbind()
@@ -233,8 +241,8 @@ class Unit:
         self._log.write(self.name, "resharded")
 
     def keep_writes(self) -> None:
-        """Copy this rank's part of the full weights back to its shard. A forward pass may have written to them, and
-        through `.data` that leaves no trace."""
+        """Copy this rank's part of the full weights back to its shard. A pass may have written to them, and through
+        `.data` that leaves no trace."""
         self._may_be_written = self.is_held
         with torch_internals.unguarded():
             for flat in self.flats:

@@ -69,6 +69,6 @@ class Control:
                     raise worded
                 raise worded from (None if isinstance(own, ZerofitError) else own)
 
-    def report_failure(self, error: Exception) -> None:
+    def report_failure(self, error: BaseException) -> None:
         """On the failing rank alone, for a body that itself waits for other ranks: they raise wherever they wait."""
         self._sequencer.report_failure(error)

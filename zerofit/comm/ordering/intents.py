@@ -1,6 +1,7 @@
 """What ranks tell each other in a round of the sequencer."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from zerofit.comm.ordering.schedule import Trace
@@ -18,7 +19,7 @@ class Failure(NamedTuple):
     """What to tell a user, inside a message that says what was being done."""
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: BaseException) -> "Failure":
         if isinstance(error, OSError) and error.strerror:
             reason = f"{error.filename or 'A file'}: {error.strerror}. Check that disk's space and permissions."
         else:
@@ -26,10 +27,20 @@ class Failure(NamedTuple):
         return cls(type(error).__name__, summarize(error), reason)
 
 
+class UserCollective(NamedTuple):
+    """One that a rank is about to start, in the user's code."""
+
+    name: str
+    ranks: list[int] | None = None
+    """Of its group. None is the whole world."""
+    sender: int | None = None
+    """Only with `ranks`, so that those ranks' intents do not merge, and can be counted."""
+
+
 class Intent(NamedTuple):
     """What one rank needs next. `state` says which of the other fields are set."""
 
-    state: Literal["busy", "done", "rendezvous", "failed"]
+    state: Literal["busy", "done", "collective", "rendezvous", "failed"]
 
     entry: int = 0
     """Busy: the operation that it requests, as in a trace."""
@@ -37,6 +48,8 @@ class Intent(NamedTuple):
     """Busy: what to gather now, ahead of need or not. None if it requests a reduction."""
     call: str | None = None
     """Busy: the key of its call, at the first request in it."""
+
+    collective: UserCollective | None = None
 
     rendezvous: str | None = None
     """The name of the one that it waits at."""
@@ -50,4 +63,17 @@ class Intent(NamedTuple):
     @classmethod
     def from_json(cls, fields: list[Any]) -> "Intent":
         intent = cls(*fields)
+        if intent.collective:
+            return intent._replace(collective=UserCollective(*intent.collective))
         return intent._replace(failure=Failure(*intent.failure)) if intent.failure else intent
+
+
+def ready_collectives(intents: Iterable[Intent]) -> list[UserCollective]:
+    """Those whose ranks have all arrived, among the world's intents."""
+    waiting = [intent.collective for intent in intents]
+    arrived = Counter(tuple(each.ranks) for each in waiting if each and each.ranks)
+    ready = [each for each in waiting if each and each.ranks and arrived[tuple(each.ranks)] == len(each.ranks)]
+    if ready or None in waiting:
+        return ready
+    # All ranks are at one. If their groups differ even so, they do not block: ranks may start those in any order.
+    return [each for each in waiting if each]

@@ -4,14 +4,17 @@ A **trace** lists the requests that a rank made in one call. A **schedule** is m
 to issue at each of those requests: the same ones, with the gathers moved ahead as prefetches.
 
 An **entry** of a trace is an operation's number. It is the complement, `~number`, for a gather that the rank did not
-need because it still had the weights. Such an entry only marks the moment to prefetch.
+need because it still had the weights. Such an entry only marks the moment to prefetch. `PAUSE` marks a collective
+of the user's, at which the ranks talk before they go on with the schedule.
 """
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 Trace = list[int]
 
+PAUSE = 0
 _MOST_TRACES = 64
 
 
@@ -26,9 +29,12 @@ def number_of(entry: int) -> int:
 
 def make_schedule(trace: Trace, prefetch_depth: Callable[[int], int | None]) -> list[Slot]:
     """`prefetch_depth(number)` is None for a reduction, which stays where it was requested."""
-    gathers = [entry for entry in trace if entry >= 0 and prefetch_depth(entry) is not None]
+    gathers = [entry for entry in trace if entry > 0 and prefetch_depth(entry) is not None]
     schedule, requested, issued = [], 0, 0
     for entry in trace:
+        if entry == PAUSE:
+            schedule.append(Slot(entry, []))
+            continue
         depth = prefetch_depth(number_of(entry))
         if depth is None:
             schedule.append(Slot(entry, [entry]))
@@ -38,6 +44,33 @@ def make_schedule(trace: Trace, prefetch_depth: Callable[[int], int | None]) -> 
         schedule.append(Slot(entry, gathers[issued : requested + depth]))
         issued = max(issued, requested + depth)
     return schedule
+
+
+class Schedule:
+    """What is left of the one that the ranks have agreed on. A rank goes through it up to the next pause."""
+
+    def __init__(self, slots: Sequence[Slot] = ()) -> None:
+        self._parts: deque[deque[Slot]] = deque([deque()])
+        for slot in slots:
+            if slot.entry == PAUSE:
+                self._parts.append(deque())
+            else:
+                self._parts[-1].append(slot)
+
+    def has(self, entry: int) -> bool:
+        return any(slot.entry == entry for slot in self._parts[0])
+
+    def take(self, last_entry: int | None = None) -> Iterator[int]:
+        """The operations up to this entry's slot, or else up to the pause."""
+        while self._parts[0]:
+            slot = self._parts[0].popleft()
+            yield from slot.issues
+            if slot.entry == last_entry:
+                return
+
+    def pass_pause(self) -> None:
+        if len(self._parts) > 1:
+            self._parts.popleft()
 
 
 class Traces:

@@ -3,16 +3,16 @@
 import itertools
 import weakref
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from zerofit import torch_internals
 from zerofit.comm.link import GroupLink, Link
-from zerofit.comm.ordering import exchange
-from zerofit.comm.ordering.intents import Failure, Intent
-from zerofit.comm.ordering.schedule import Slot, Trace, Traces, make_schedule, number_of
+from zerofit.comm.ordering import exchange, signals
+from zerofit.comm.ordering.intents import Failure, Intent, UserCollective, ready_collectives
+from zerofit.comm.ordering.schedule import PAUSE, Schedule, Trace, Traces, make_schedule, number_of
+from zerofit.comm.ordering.threads import Threads
 from zerofit.errors import RankError, ZerofitError
 
 _REPORTED = "reported_to_ranks"
@@ -65,7 +65,7 @@ class Sequencer:
 
     What always holds: the ranks of a group issue the same operations in the same order. A rank serves the others only
     while it is in here. So it stays in a **call**, such as a forward pass, until no rank needs anything, and at a
-    **rendezvous** until all have arrived.
+    **rendezvous**, or before a collective of the user's, until all have arrived.
 
     Each group goes at its own pace. The groups talk to each other only when they have nothing left to issue, so that
     a rendezvous and a failure reach the whole world.
@@ -76,6 +76,7 @@ class Sequencer:
 
     def __init__(self, link: Link) -> None:
         self._link = link
+        self.threads = Threads()
         self._needs: dict[int, Needs] = {}
         self._members: tuple[int, ...] | None = None
         self._group: Link | GroupLink = link
@@ -92,7 +93,7 @@ class Sequencer:
         self._depth = 0
         self._key: CallKey | None = None
         self._trace: Trace = []
-        self._schedule: deque[Slot] = deque()
+        self._schedule = Schedule()
         self._wanted: int | None = None
         self._at_end: dict[Callable[[], None], None] = {}
         self._autograd_call = ExitStack()
@@ -144,28 +145,44 @@ class Sequencer:
     @contextmanager
     def call(self, key: CallKey | None) -> Iterator[None]:
         """Calls nest. One without a key, like `generate`, lets each call inside it have a schedule of its own."""
-        is_traced = key is not None and self._key is None
-        if is_traced:
-            self._finish_schedule()
-            self._key, self._trace = key, []
-        self._depth += 1
-        try:
-            yield
-            if is_traced:
-                self._keep_trace()
-            if self._depth == 1:
-                while any(intent.state == "busy" for intent in self._round(Intent("done")).values()):
-                    pass
-        except Exception as error:
-            if self._depth == 1:
-                self.report_failure(error)
-            raise
-        finally:
-            self._depth -= 1
-            if is_traced:
-                self._key = None
-            if not self._depth:
-                self._end()
+        with self.threads.in_call():
+            with self.threads.lock:
+                is_traced = key is not None and self._key is None
+                if is_traced:
+                    self._issue(self._schedule.take())
+                    self._key, self._trace = key, []
+                self._depth += 1
+            try:
+                yield
+            except BaseException as error:
+                self._leave_call(is_traced, error)
+                raise
+            self._leave_call(is_traced, None)
+
+    def _leave_call(self, is_traced: bool, error: BaseException | None) -> None:
+        with signals.deferred(), self.threads.lock:
+            try:
+                if is_traced and not error:
+                    self._keep_trace()
+                # A GeneratorExit is the garbage collector's, at a moment that the other ranks do not share.
+                if self._depth == 1 and not isinstance(error, GeneratorExit):
+                    if error:
+                        self.report_failure(error)
+                    else:
+                        self._serve_until_all_are_done()
+            finally:
+                self._depth -= 1
+                if is_traced:
+                    self._key = None
+                if not self._depth:
+                    self._end()
+
+    def _serve_until_all_are_done(self) -> None:
+        while True:
+            intents = self._round(Intent("done")).values()
+            # Ranks that go on to a collective may need more afterwards.
+            if not any(intent.state == "busy" for intent in intents) and not ready_collectives(intents):
+                return
 
     def call_until_autograd_ends(self, key: CallKey) -> None:
         """From inside a backward pass that no engine started, such as that of torch.autograd.grad."""
@@ -197,13 +214,25 @@ class Sequencer:
                 if not self._follow_schedule(entry):
                     self._round(Intent("busy", entry, self._gathers_for(entry), call), operation.activity)
                     call = None
-                    if self._schedule:  # the ranks have just agreed on one
-                        continue
+                    self._follow_schedule(entry)  # if the ranks have just agreed on one
                 # A round may have served only another rank's request.
                 if not (needed and operation.is_due()):
                     return
         finally:
             self._wanted = None
+
+    def wait_for_collective(self, collective: UserCollective) -> None:
+        """Inside a call: wait, serving, until all ranks of this collective are about to start it."""
+        if not self._exchanges_intents:
+            return
+        with self.threads.lock:
+            if self._key and self._trace:
+                self._trace.append(PAUSE)
+            mine, activity = Intent("collective", collective=collective), f"the model's own {collective.name}"
+            while True:
+                intents = self._round(mine, activity).values()
+                if all(intent.state != "busy" for intent in intents) and collective in ready_collectives(intents):
+                    return
 
     def rendezvous(self, name: str, payload: Any = None, failure: Failure | None = None) -> dict[int, Intent]:
         """Wait, serving, until every rank of the world is here. Gives the distinct intents, by their lowest sender."""
@@ -224,7 +253,7 @@ class Sequencer:
                 )
         return intents
 
-    def report_failure(self, error: Exception) -> None:
+    def report_failure(self, error: BaseException) -> None:
         """Make every other rank raise in its next round. They stay in step, so all can catch the error and go on."""
         self._link.record_error(error)
         if isinstance(error, RankError) or self._link.failure or not self._exchanges_intents:
@@ -251,8 +280,16 @@ class Sequencer:
 
     def _round(self, mine: Intent, activity: str = "the engine call") -> dict[int, Intent]:
         """Gives the group's intents if it was served, and else those of the world."""
-        # The others issue all of a schedule before they talk again, so this rank must too.
-        self._finish_schedule()
+        try:
+            return self._talk_and_serve(mine, activity)
+        except (KeyboardInterrupt, SystemExit) as error:  # from a signal's handler, at any line
+            if self._link.size > 1 and not self._link.failure:
+                self._link.abort_after(error, "was interrupted while it talked to the others, which ends the engine")
+            raise
+
+    def _talk_and_serve(self, mine: Intent, activity: str) -> dict[int, Intent]:
+        # The others issue a schedule up to its next pause before they talk again, so this rank must too.
+        self._issue(self._schedule.take())
         talks = self._exchanges_intents or mine.state == "rendezvous"
         spans_world = self._group is self._link
         # Only the world's exchange delivers a payload, which can be large.
@@ -268,8 +305,14 @@ class Sequencer:
             return intents
         if talks and not spans_world:
             intents = _exchange(self._link, mine, activity)
+        if ready_collectives(intents.values()):
+            self._schedule.pass_pause()
+        else:
+            self._schedule = Schedule()
+            _check_none_skipped_a_collective(intents)
         for rank, intent in intents.items():
             if intent.state == "failed" and intent.failure:
+                self._schedule = Schedule()
                 raise RankError(f"Rank {rank} failed with {intent.failure.summary}")
         return intents
 
@@ -278,7 +321,7 @@ class Sequencer:
         trace = self._traces.get(busy[0].call)
         gathers = [intent.gathers for intent in busy if intent.gathers is not None]
         if all(intent.call == busy[0].call and intent.entry in trace for intent in busy):
-            self._schedule = deque(make_schedule(trace, lambda number: self._operation(number).prefetch_depth))
+            self._schedule = Schedule(make_schedule(trace, lambda number: self._operation(number).prefetch_depth))
         elif gathers:
             self._issue(dict.fromkeys(itertools.chain(*gathers)))
         else:
@@ -303,7 +346,7 @@ class Sequencer:
             self.at_end(operation.finish)
             try:
                 operation.issue(number == self._wanted)
-            except Exception as error:
+            except BaseException as error:
                 if self._link.size > 1 and not self._link.failure:  # the others have started it, and cannot go back
                     self._link.abort_after(error, f"could not start {operation.activity}")
                 raise
@@ -317,24 +360,28 @@ class Sequencer:
 
     def _follow_schedule(self, entry: int) -> bool:
         """Issue all up to the entry's slot. False if the schedule has no such slot left."""
-        if not any(slot.entry == entry for slot in self._schedule):
+        if not self._schedule.has(entry):
             return False
-        while True:
-            slot = self._schedule.popleft()
-            self._issue(slot.issues)
-            if slot.entry == entry:
-                return True
-
-    def _finish_schedule(self) -> None:
-        while self._schedule:
-            self._issue(self._schedule.popleft().issues)
+        self._issue(self._schedule.take(entry))
+        return True
 
     def _keep_trace(self) -> None:
         if self._key and self._trace:
             self._unsent_traces[str(self._key)] = self._trace
-            numbers = map(number_of, self._trace)
+            numbers = [number_of(entry) for entry in self._trace if entry != PAUSE]
             gathers = [number for number in numbers if self._operations[number].prefetch_depth is not None]
             self._next_gather[self._key.kind] = dict(itertools.pairwise(gathers))
+
+
+def _check_none_skipped_a_collective(intents: dict[int, Intent]) -> None:
+    """Ranks at a collective that is not ready, and all others at a rendezvous, would wait for each other."""
+    ranks = {intent.state: rank for rank, intent in reversed(intents.items())}
+    if ranks.keys() == {"collective", "rendezvous"} and (collective := intents[ranks["collective"]].collective):
+        raise RankError(
+            f"Rank {ranks['collective']} is in the model's own {collective.name} while rank {ranks['rendezvous']} has "
+            f"gone on to {intents[ranks['rendezvous']].rendezvous}. A collective must not be in a branch that only "
+            "some of its ranks take."
+        )
 
 
 def _exchange(link: Link | GroupLink, mine: Intent, activity: str) -> dict[int, Intent]:

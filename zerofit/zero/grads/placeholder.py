@@ -32,6 +32,9 @@ class GradientPlaceholder(Tensor):
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<the gradient of {self.owner}, held by the engine>"
 
+    def share_memory_(self) -> "GradientPlaceholder":
+        return self  # a module's share_memory() comes here too, and torch's own would crash
+
     @classmethod
     def __torch_dispatch__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         found = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]

@@ -12,6 +12,8 @@ from zerofit.comm.mesh import Mesh
 from zerofit.comm.ordering.control import Control
 from zerofit.comm.ordering.sequencer import Sequencer
 from zerofit.errors import ZerofitError
+from zerofit.zero.grads.accumulate_hooks import AccumulateHooks
+from zerofit.zero.grads.history import History
 from zerofit.zero.grads.placeholder import PLAIN_BACKWARD, Placeholders
 from zerofit.zero.plan.units import ROOT
 from zerofit.zero.storage.flat import Selection
@@ -53,14 +55,20 @@ class Reducer:
         self._reduces_now = shards_gradients
         self._rescale: float | None = None
         """None outside `engine.backward()`."""
+        self._received: list[ParamRef] = []
+        """In the running backward pass."""
+        self.history = History(mesh, control)
 
         with torch_internals.unguarded():
-            refs = [ref for parameter, ref in table.refs.items() if parameter.requires_grad]
-            self._handles = [
-                ref.parameter.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, ref))
-                for ref in refs
-            ]
-        self._placeholders = Placeholders(refs)
+            self._refs = [ref for parameter, ref in table.refs.items() if parameter.requires_grad]
+            self._handles = {
+                ref.parameter: ref.parameter.register_post_accumulate_grad_hook(
+                    functools.partial(self._on_gradient, ref)
+                )
+                for ref in self._refs
+            }
+        self.accumulate_hooks = AccumulateHooks(self._handles)
+        self._placeholders = Placeholders(self._refs)
 
     @property
     def total_scale(self) -> float:
@@ -76,10 +84,16 @@ class Reducer:
         try:
             self._follow_edits()
             self._rescale = self.loss_scale() / loss_scale
-            yield
+            with self.accumulate_hooks.held_back():
+                yield
             if self._reduces_now:
                 self._reduce_the_rest()
+        except BaseException:
+            self.history.note_cut(self._received)
+            raise
         finally:
+            self.history.backwards += bool(self._received)
+            self._received = []
             self._rescale = self._current = None
             self._reduces_now = self._shards_gradients
             self.show_placeholders()
@@ -91,6 +105,7 @@ class Reducer:
             return
         if self._rescale is None:
             raise ZerofitError(f"{ref.name} {PLAIN_BACKWARD}")
+        self._received.append(ref)
         self._add(ref, gradient, self._rescale)
 
     def _add(self, ref: ParamRef, gradient: Tensor, factor: float) -> None:
@@ -125,6 +140,7 @@ class Reducer:
     def start(self, unit: Unit, wanted: bool) -> None:
         self.wait()  # the two would need the same buffers
         unit.reduce(wanted)
+        self.history.note_reduction(unit)
         self._in_flight = unit
 
     def wait(self) -> None:
@@ -155,6 +171,13 @@ class Reducer:
             accumulator, replicas = replicated[at]
             accumulator.average(replicas)
 
+    def rescale(self, factor: float) -> None:
+        for accumulator in self.accumulators.values():
+            if accumulator.has_total and factor != 1:
+                with accumulator.total.editing() as total:
+                    total.mul_(factor)
+                accumulator.known_squares = None
+
     def agree_in_tensor_group(self, selection: Selection) -> None:
         if self._mesh.shape.tensor > 1:
             for flat in selection:
@@ -168,11 +191,16 @@ class Reducer:
             accumulator.clear()
         self._current = None
         self._placeholders.remove(optimized)
+        if optimized is None:
+            self.history.note_drop(self._refs)
+            self.history.backwards = 0
+        else:
+            self.history.reset()
 
     def close(self) -> None:
         self._placeholders.remove()
         self._operations.clear()
-        for handle in self._handles:
+        for handle in self._handles.values():
             handle.remove()
 
     # What the user sees
@@ -184,6 +212,7 @@ class Reducer:
     def _follow_edits(self) -> None:
         """Do to the real gradients what the user did to `.grad`: zero_grad(), or assigning a tensor."""
         edits, dropped = self._placeholders.take_edits(), defaultdict(set)
+        self.history.note_drop(edits.dropped)
         for _, flat, position in edits.dropped:
             dropped[flat].add(position)
         for flat, positions in dropped.items():

@@ -241,7 +241,4 @@ class InitShards:
 
 def _is_viewed(parameter: Tensor) -> bool:
     """Or saved for a backward pass, which keeps the parameter itself."""
-    return torch_internals.storage_users(parameter) > _ALONE or torch_internals.is_held_by_torch(parameter)
-
-
-_ALONE = torch_internals.storage_users(torch.empty(1, device="cpu"))
+    return torch_internals.shares_storage(parameter) or torch_internals.holders_of(parameter) > 1

@@ -1,7 +1,9 @@
 """Keeps weights out of the autograd graph."""
 
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -29,6 +31,19 @@ class _SavedHere(NamedTuple):
     version: int
 
 
+@dataclass
+class _SavedCast:
+    """A converted copy of a weight. It is kept, unless it turns out to be autocast's."""
+
+    saved: _SavedHere | _SavedWeight
+
+
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.casts: list[tuple[_SavedCast, Tensor, _SavedWeight]] = []
+        """Those of the running unit, each with the copy that it views and the note that can replace it."""
+
+
 class SavedWeights:
     """Owns the saved-tensor hooks that are active while a unit runs. A weight that autograd saves becomes a note of
     where it lies, so the graph does not retain the unit, and is unsharded again when backward unpacks it.
@@ -36,13 +51,19 @@ class SavedWeights:
     This, and not any hook on a module, is what makes backward read the right values.
     """
 
-    def __init__(self, unsharder: Unsharder, table: ParameterTable, ensure_call: Callable[[], None]) -> None:
-        self._unsharder, self._refs, self._ensure_call = unsharder, table.refs, ensure_call
-        self._innermost: Callable[[Tensor], Any] | None = None
+    def __init__(
+        self,
+        unsharder: Unsharder,
+        table: ParameterTable,
+        ensure_call: Callable[[], None],
+        lock: AbstractContextManager[Any],
+    ) -> None:
+        self._unsharder, self._refs, self._ensure_call, self._lock = unsharder, table.refs, ensure_call, lock
+        self._of_thread = _OfThread()
 
     def are_watched(self) -> bool:
         hooks = torch_internals.innermost_saved_tensor_hooks()
-        return hooks is not None and hooks[0] is self._innermost
+        return hooks is not None and getattr(hooks[0], "watcher", None) is self
 
     def has_other_hooks(self) -> bool:
         return torch_internals.innermost_saved_tensor_hooks() is not None and not self.are_watched()
@@ -56,17 +77,43 @@ class SavedWeights:
         pack_other, unpack_other = torch_internals.innermost_saved_tensor_hooks() or (_keep, _give_back)
 
         def pack(tensor: Tensor) -> Any:
-            return self._note(tensor) or (pack_other(tensor),)
+            note = self._note(tensor)
+            if note and not note.is_cast:
+                return note
+            if note and pack_other is _keep:
+                cast = _SavedCast(_keep(tensor))
+                self._of_thread.casts.append((cast, torch_internals.base_of(tensor), note))
+                return cast
+            return (pack_other(tensor),)
 
         def unpack(saved: Any) -> Tensor:
-            return self._weight(saved) if isinstance(saved, _SavedWeight) else unpack_other(saved[0])
+            if isinstance(saved, _SavedCast):
+                saved = saved.saved if isinstance(saved.saved, _SavedWeight) else (saved.saved,)
+            if not isinstance(saved, _SavedWeight):
+                return unpack_other(saved[0])
+            with self._lock:
+                return self._weight(saved)
 
-        outer, self._innermost = self._innermost, pack
+        vars(pack)["watcher"] = self
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
                 yield
         finally:
-            self._innermost = outer
+            self._of_thread.casts.clear()
+
+    def drop_autocast_copies(self) -> None:
+        """When a unit has run. Its cache and the graph would otherwise keep a copy of every unit's weights.
+
+        Only autocast's copies can be made again: the model may have edited one of its own, and through `.data` that
+        leaves no trace. They are those that lose a holder with the cache.
+        """
+        casts, self._of_thread.casts = self._of_thread.casts, []
+        holders = [torch_internals.holders_of(copy) for _, copy, _ in casts]
+        torch.clear_autocast_cache()
+        were_cached = [torch_internals.holders_of(copy) < n for (_, copy, _), n in zip(casts, holders, strict=True)]
+        for (cast, _, note), was_cached in zip(casts, were_cached, strict=True):
+            if was_cached:
+                cast.saved = note
 
     def _note(self, tensor: Tensor) -> _SavedWeight | None:
         """None for a tensor that is no weight."""

@@ -1,6 +1,6 @@
 """Keeps the shards and the parameters that the user sees in agreement, outside a pass."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from zerofit.comm.transports.base import Transport
 from zerofit.errors import ZerofitError
 from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.params.writes import Writes
+from zerofit.zero.storage.views import Views
 from zerofit.zero.table import ParameterTable
 from zerofit.zero.unit import Unit
 
@@ -47,7 +48,7 @@ class WeightSync:
             # An embedding with max_norm stays unsharded, since its rows differ by rank until a flush merges them.
             for unit in dict.fromkeys(table.refs[parameter].unit for parameter in self._writes.merged):
                 self._unsharder.unshard_now([unit])
-                unit.hold(may_write=True)
+                unit.hold()
 
     def reshard_all(self) -> list[int]:
         """On this rank alone. Gives the indices of the units that are retained."""
@@ -61,23 +62,27 @@ class WeightSync:
         reports = self._control.all_gather(name, _Report(message, self._writes.seen(), retained))
         retained_anywhere = {index for report in reports.values() for index in report.retained_units}
         self._retained = [self._table.units[index] for index in sorted(retained_anywhere)]
-        self._writes.reconcile({rank: report.written for rank, report in reports.items()}, suspects, writer)
-        with self._transport.writing_weights():
+        with torch_internals.unguarded():
+            self._writes.reconcile({rank: report.written for rank, report in reports.items()}, suspects, writer)
+        with self._transport.writing_weights(), torch_internals.unguarded():
             if self._unsharder:
                 self._unsharder.reshard_all()  # again, for what was reconciled in retained units
             else:
+                views = Views()
                 for flat in self._table.flats:
-                    flat.keep_writes()
+                    flat.keep_writes(views=views)
         return {rank: received_like(message, report.message) for rank, report in reports.items()}
 
     @contextmanager
-    def writing(self, parameters: list[Tensor]) -> Iterator[None]:
+    def writing(self, parameters: Iterable[Tensor]) -> Iterator[None]:
         """Around code in which each rank writes its shards of these parameters."""
         with self._transport.writing_weights():
             yield
+        for flat in self._table.flats:
+            flat.after_writing()
         with torch_internals.unguarded():
             # Autograd can then tell that a graph from before is stale.
-            torch.autograd.graph.increment_version(parameters)
+            torch.autograd.graph.increment_version(list(parameters))
         self._writes.forget()
 
     def guards_off(self) -> AbstractContextManager[None]:
@@ -107,7 +112,7 @@ class WeightSync:
                 exits.callback(self.reshard_all)
                 self._triggers.unsharder.unshard_now(units)
                 for unit in units:
-                    unit.hold(may_write=True)
+                    unit.hold()
                     exits.callback(unit.let_go)
                 exits.enter_context(self._triggers.saved.watching())
             try:

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from zerofit import torch_internals
+from zerofit.comm.ordering import signals
 from zerofit.comm.ordering.sequencer import CallKey, Sequencer
 from zerofit.errors import ZerofitError
 from zerofit.zero.guard import Guard, name_of
@@ -39,6 +41,11 @@ class _Frame:
     recursions: int = 0
 
 
+class _OfThread(threading.local):
+    def __init__(self) -> None:
+        self.frames: list[_Frame] = []
+
+
 class Triggers:
     """Owns the hooks on the model's modules, and asks the unsharder for a unit at each of four signs:
 
@@ -50,7 +57,8 @@ class Triggers:
     The first two cover an ordinary model, and prefetch. The last two make any other model right.
 
     What always holds: each request lies inside one of the sequencer's calls. The outermost module opens one for its
-    forward pass, and `ShardedModel.backward` one for backward.
+    forward pass, and `ShardedModel.backward` one for backward. Blocks may run on several threads, so each sign is
+    handled under the sequencer's lock.
     """
 
     def __init__(
@@ -65,14 +73,18 @@ class Triggers:
         """`on_backward` hears of each unit that backward reaches, before that is unsharded."""
         self._label, self._table, self._guard, self._sequencer = label, table, guard, sequencer
         self.unsharder, self._on_backward = unsharder, on_backward
-        self.saved = SavedWeights(unsharder, table, self._ensure_backward_call)
-        self._frames: list[_Frame] = []
+        self._lock, self._of_thread = sequencer.threads.lock, _OfThread()
+        self.saved = SavedWeights(unsharder, table, self._ensure_backward_call, self._lock)
         self._in_backward: Unit | None = None
         self._held_to_the_end: list[Unit] = []
         self._gives_stand_ins = self._is_closed = False
         self._handles: list[Handle] = []
         guard.set_reader(self._read)
         self._add_hooks()
+
+    @property
+    def _frames(self) -> list[_Frame]:
+        return self._of_thread.frames
 
     def _add_hooks(self) -> None:
         unit_of = {module: unit for unit in self._table.units for module in unit.module.modules()}
@@ -100,10 +112,11 @@ class Triggers:
             if module is outer.module:
                 outer.recursions += 1
             return
-        with ExitStack() as exits:
+        with self._lock, ExitStack() as exits:
             if torch_internals.inside_autograd():  # a recomputation
                 self._ensure_backward_call()
             elif not outer:
+                exits.enter_context(signals.deferred())
                 exits.enter_context(self._call(f"{name} {module.training} {torch.is_grad_enabled()}"))
             # A checkpoint inside a block must see the same saved tensors when it runs a part of the block again.
             if module is unit.module or not self.saved.has_other_hooks():
@@ -126,15 +139,20 @@ class Triggers:
         error = sys.exc_info()[1]
         if error is not None and error is not frame.error_before:
             _explain_torch_func(error, frame.unit)
-            frame.exits.__exit__(type(error), error, error.__traceback__)
+            self._close_frame(frame, error)
             return
-        torch.clear_autocast_cache()  # it would keep a copy of every unit's weights
+        self.saved.drop_autocast_copies()
         if frame.unit.index != ROOT:
             for node in {tensor.grad_fn for tensor in tensors_in(output)}:
                 # An older node's tensor was only passed through, and its gradient comes long after this unit's turn.
                 if node is not None and torch_internals.node_number(node) >= frame.first_node:
                     node.register_prehook(functools.partial(self._before_backward, frame.unit))
-        frame.exits.close()  # lets go of the unit, which is resharded when the next is asked for
+        self._close_frame(frame, None)
+
+    def _close_frame(self, frame: _Frame, error: BaseException | None) -> None:
+        """Lets go of the unit, which is resharded when the next is asked for."""
+        with self._lock:
+            frame.exits.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
     @contextmanager
     def unwinding(self) -> Iterator[None]:
@@ -144,7 +162,7 @@ class Triggers:
             yield
         except BaseException as error:
             while len(self._frames) > depth:
-                self._frames.pop().exits.__exit__(type(error), error, error.__traceback__)
+                self._close_frame(self._frames.pop(), error)
             raise
 
     # Backward
@@ -152,14 +170,15 @@ class Triggers:
     def _before_backward(self, unit: Unit, _gradients: Any) -> None:
         if unit is self._in_backward:
             return
-        self._ensure_backward_call()
-        # Backward is done with the block after this one. Start its reduction, and let go, so it can be resharded.
-        self._on_backward(unit)
-        self._let_go_in_backward()
-        self.unsharder.ensure_unsharded(unit, prefetch=True)
-        unit.hold(may_write=False)
-        self._in_backward = unit
-        self._sequencer.at_end(self._let_go_of_all)
+        with self._lock:
+            self._ensure_backward_call()
+            # Backward is done with the block after this one. Start its reduction, and let go, so it can be resharded.
+            self._on_backward(unit)
+            self._let_go_in_backward()
+            self.unsharder.ensure_unsharded(unit, prefetch=True)
+            unit.hold()
+            self._in_backward = unit
+            self._sequencer.at_end(self._let_go_of_all)
 
     def _let_go_in_backward(self) -> None:
         if self._in_backward:
@@ -185,12 +204,12 @@ class Triggers:
         stand_ins = [parameter for parameter in parameters if guard.is_stand_in(parameter)]
         if stand_ins or not parameters or not self._sequencer.in_call:
             self._refuse(stand_ins or parameters)
-        with ExitStack() as exits:
+        with self._lock, ExitStack() as exits:
             # An operation's other weights are held too, or unsharding one could reshard another.
             for unit in dict.fromkeys(self._table.refs[parameter].unit for parameter in parameters):
                 exits.enter_context(self.unsharder.holding(unit))
                 if name in _RAW_ACCESS:
-                    unit.hold(may_write=True)
+                    unit.hold()
                     self._held_to_the_end.append(unit)
                     self._sequencer.at_end(self._let_go_of_all)
             if torch.is_grad_enabled() and not self.saved.are_watched() and not name.endswith("__set__"):

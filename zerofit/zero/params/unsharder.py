@@ -58,7 +58,7 @@ class Unsharder:
     @contextmanager
     def holding(self, unit: Unit, *, prefetch: bool = False) -> Iterator[None]:
         self.ensure_unsharded(unit, prefetch=prefetch and not unit.is_held)
-        unit.hold(may_write=True)
+        unit.hold()
         try:
             yield
         finally:
@@ -81,7 +81,7 @@ class Unsharder:
 
     def _reshard(self, units: list[Unit]) -> None:
         for unit in units:
-            if not unit.is_retained:
+            if unit.prepare_to_reshard():
                 storages = _storages_of(unit)
                 unit.reshard()
                 self._unsharded.remove(unit)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from zerofit.comm.mesh import Mesh
-from zerofit.comm.ordering.control import Control, Message
+from zerofit.comm.ordering.control import Control, Message, received_like
 from zerofit.zero.grads.reducer import Reducer
 from zerofit.zero.params.sync import WeightSync
 from zerofit.zero.plan.policy import Policy
@@ -79,9 +79,11 @@ class ShardedState:
         gradients are in."""
         self._reducer.send_remaining()
         self._reducer.show_placeholders()
-        messages = self._weight_sync.flush(name, describe())
+        mine, history = describe(), self._reducer.history
+        reports = self._weight_sync.flush(name, (mine, history.digest()))
+        history.check(name, {rank: digest for rank, (_, digest) in reports.items()})
         self._reducer.average_replicas(name)
-        return messages
+        return {rank: received_like(mine, message) for rank, (message, _) in reports.items()}
 
     def array(self, flat: Flat, kind: str) -> ShardedArray:
         """`kind` is "weight" for the master weights, "gradient", or the name of some per-parameter state."""
@@ -135,15 +137,20 @@ class ShardedState:
     # Writing
 
     @contextmanager
-    def writing_weights(self) -> Iterator[None]:
-        """Inside, each rank may write its shard of any master weights. Afterwards all ranks compute with them."""
-        with self._weight_sync.writing(list(self.table.refs)):
+    def writing_weights(self, written: list[Flat] | None = None) -> Iterator[None]:
+        """Inside, each rank may write its shard of any master weights. Afterwards all ranks compute with them.
+
+        With a list, only the flats that are in it at the end have been written.
+        """
+        flats = self.table.flats if written is None else written
+        with self._weight_sync.writing(parameter for flat in flats for parameter in flat.parameters):
             yield
         for unit in self.table.units:
-            for flat in unit.flats:
+            written_here = [flat for flat in unit.flats if flat in flats]
+            for flat in written_here:
                 if flat.master.rounded:  # else the master weights are the compute weights, which follow
                     flat.master.complete_replicas(f"sharing what was loaded for {flat.names[0]}")
-            for wait in unit.share_weights(unit.flats):
+            for wait in unit.share_weights(written_here):
                 wait()
         self._weight_sync.refresh_retained()
 
@@ -159,8 +166,12 @@ class ShardedState:
     def replacing_gradients(self) -> Iterator[None]:
         """The gradients so far are dropped, and those that are written inside take their place."""
         self._reducer.clear()
+        self._reducer.history.reset()
         yield
         self._reducer.show_placeholders()
+        for unit in self.table.units:
+            if any(accumulator.has_total for accumulator in unit.accumulators.values()):
+                self._reducer.history.note_reduction(unit)
 
     def add_per_parameter(self, kind: str, dtype: torch.dtype | None, fill: float | None) -> PerParameterState:
         """It has no values until it is reset or loaded."""

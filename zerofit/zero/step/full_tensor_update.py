@@ -1,5 +1,8 @@
 """The step of an optimizer that needs full tensors, such as Muon."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from torch import Tensor
 
 from zerofit.optim.stepper import Operand, Stepper
@@ -25,26 +28,35 @@ class FullTensorUpdate:
             self._step(stepper, selection, scale, idle)
 
     def _step(self, stepper: Stepper, selection: Selection, scale: float, idle: bool) -> None:
-        owners, masters, operands = {}, {}, {}
+        with self.on_owners(stepper, selection) as masters:
+            operands = {}
+            for flat, positions in selection.items():
+                gradients = self._gather(flat, self._accumulators[flat].total, self._owners(flat, positions))
+                operands |= {parameter: Operand(masters[parameter], each) for parameter, each in gradients.items()}
+            if not idle:
+                stepper.step(operands, scale)
+
+    @contextmanager
+    def on_owners(self, stepper: Stepper, selection: Selection) -> Iterator[dict[Tensor, Tensor]]:
+        """On every rank. The full master weights of what this rank owns, to change, with their state at hand."""
+        masters: dict[Tensor, Tensor] = {}
         for flat, positions in selection.items():
-            owners[flat] = {position: self._state.owner_of(flat.parameters[position]) for position in positions}
-            masters[flat] = self._gather(flat, flat.master, owners[flat])
-            for position, gradient in self._gather(flat, self._accumulators[flat].total, owners[flat]).items():
-                operands[flat.parameters[position]] = Operand(masters[flat][position], gradient)
-
+            masters |= self._gather(flat, flat.master, self._owners(flat, positions))
         entries = stepper.optimizer.state
-        homes = {parameter: self._state.bring_in(entries.get(parameter, {})) for parameter in operands}
-        if not idle:
-            stepper.step(operands, scale)
-        for parameter in operands:
+        homes = {parameter: self._state.bring_in(entries.get(parameter, {})) for parameter in masters}
+        yield masters
+        for parameter in masters:
             self._state.put_away(entries.get(parameter, {}), homes[parameter])
+        for flat, positions in selection.items():
+            mine = {at: masters.pop(flat.parameters[at]) for at in positions if flat.parameters[at] in masters}
+            flat.master.scatter(self._owners(flat, positions), mine, _activity(flat))
 
-        for flat in selection:
-            flat.master.scatter(owners[flat], masters.pop(flat), _activity(flat))
+    def _owners(self, flat: Flat, positions: list[int]) -> Owners:
+        return {position: self._state.owner_of(flat.parameters[position]) for position in positions}
 
-    def _gather(self, flat: Flat, array: ShardedArray, owners: Owners) -> dict[int, Tensor]:
+    def _gather(self, flat: Flat, array: ShardedArray, owners: Owners) -> dict[Tensor, Tensor]:
         fulls = array.gather(owners, _activity(flat))
-        return {position: full.view(flat.shapes[position]).to(self._state.device) for position, full in fulls.items()}
+        return {flat.parameters[at]: full.view(flat.shapes[at]).to(self._state.device) for at, full in fulls.items()}
 
 
 def _activity(flat: Flat) -> str:

@@ -1,6 +1,7 @@
 """Runs the user's optimizer on this rank's share of the weights."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -44,10 +45,10 @@ class Updater:
         self.state, self.kernels = state, kernels
         self._accumulators, self._policy, self._device = accumulators, plan.policy, tiers.device.compute
         self._is_first_in_group = is_first_in_group
-        self._steppers = {Stepper(part, kernels): reach for part, reach in state.reaches.items()}
+        self.steppers = {Stepper(part, kernels): reach for part, reach in state.reaches.items()}
         if isinstance(state.optimizer, Combined):  # it updates nothing, but a scheduler waits for its step
-            self._steppers[Stepper(state.optimizer, None)] = Reach.ELEMENT
-        self._on_owners = FullTensorUpdate(state, accumulators, plan.policy)
+            self.steppers[Stepper(state.optimizer, None)] = Reach.ELEMENT
+        self._full_tensors = FullTensorUpdate(state, accumulators, plan.policy)
         self.streamed = StreamedUpdate(state, accumulators, plan, tiers) if plan.policy.streams_update else None
         # These two are kept, because a step would otherwise spend its time slicing.
         self._operands: dict[Flat, dict[int, Operand]] = {}
@@ -58,15 +59,25 @@ class Updater:
 
     def update(self, selection: Selection, scale: float) -> None:
         """With the gradients times `scale`, which may overwrite them."""
-        for stepper, reach in self._steppers.items():
+        for stepper, reach in self.steppers.items():
             part = _part_for(stepper, selection)
             if reach is not Reach.ELEMENT:
                 is_idle = reach is Reach.MODEL and not self._is_first_in_group
-                self._on_owners.step(stepper, part, scale, idle=is_idle)
+                self._full_tensors.step(stepper, part, scale, idle=is_idle)
             elif self.streamed:
                 self.streamed.step(stepper, part, scale)
             else:
                 stepper.step(dict(self._operands_of(part)), scale)
+
+    @contextmanager
+    def on_owners(self, stepper: Stepper) -> Iterator[None]:
+        """On every rank. Inside, an optimizer that needs full tensors has those that this rank owns, as in a step."""
+        everything = {flat: list(range(len(flat.parameters))) for flat in self._accumulators}
+        with (
+            self._full_tensors.on_owners(stepper, _part_for(stepper, everything)) as masters,
+            stepper.standing_for(masters),
+        ):
+            yield
 
     def _operands_of(self, selection: Selection) -> Iterator[tuple[Tensor, Operand]]:
         for flat, positions in selection.items():
@@ -126,7 +137,7 @@ class Updater:
             self._accumulators[flat].free()
 
     def close(self) -> None:
-        for stepper in self._steppers:
+        for stepper in self.steppers:
             stepper.close()
         self._operands.clear()
         self.state.close()

@@ -129,7 +129,7 @@ class Accumulator(ABC):
         if not self.has_total:
             with self.total.editing() as total:
                 total.zero_()
-        self.has_total, self.known_squares = True, None
+        self.has_total, self.is_averaged, self.known_squares = True, False, None
         self.used.update(positions)
         return self.total
 

@@ -16,6 +16,7 @@ from zerofit.zero.plan.policy import Policy
 from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.parts import join_parts, scatter_parts
 from zerofit.zero.storage.stores import Store, Tiers
+from zerofit.zero.storage.views import Views
 
 Selection = dict["Flat", list[int]]
 """Some parameters, by their flats and their positions there."""
@@ -55,8 +56,9 @@ class Flat:
         self.shard = self.layout.shard(transport.link.rank)
         self.local = self.shard if policy.shard_optimizer else slice(0, self.layout.size)
         self.full: Tensor | None = None
-        self._addresses: list[int] = []
-        self._storage_users = 0
+        self._offsets: list[int] = []
+        """Of the parameters' memory in `full`, in bytes."""
+        self._storage_users = self._users_at_last_search = 0
 
         exact = self._receive(values, policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype)
         weights = self._place(exact, policy)
@@ -110,8 +112,12 @@ class Flat:
             self.full = full
             for position, parameter in enumerate(self.parameters):
                 parameter.data = self.view(full, position)
-        self._addresses = [parameter.data_ptr() for parameter in self.parameters]
-        self._storage_users = torch_internals.storage_users(full)
+        self._offsets = self._current_offsets(full)
+        self._storage_users = self._users_at_last_search = torch_internals.storage_users(full)
+
+    def _current_offsets(self, full: Tensor) -> list[int]:
+        start = full.data_ptr()
+        return [parameter.data_ptr() - start for parameter in self.parameters]
 
     def unbind(self) -> None:
         # Code that gets past the guard then reads NaN, and not a buffer that another unit has borrowed.
@@ -123,16 +129,16 @@ class Flat:
         """Whether any tensor but the parameters still looks into `full`."""
         return self.full is not None and torch_internals.storage_users(self.full) > self._storage_users
 
-    def keep_writes(self, clean: Tensor | None = None) -> None:
+    def keep_writes(self, clean: Tensor | None = None, views: Views | None = None) -> None:
         """Take into `weights` what was written to the parameters, in place or by assigning `.data`.
 
         With a `clean` copy of the shard as it arrived, an unchanged one is not written back.
         """
         if self.full is None:
             return
-        for position, parameter in enumerate(self.parameters):
-            if parameter.data_ptr() != self._addresses[position]:
-                self._take_back(self.full, position, parameter)
+        if (offsets := self._current_offsets(self.full)) != self._offsets:
+            assigned = [position for position, offset in enumerate(offsets) if offset != self._offsets[position]]
+            self._take_back(self.full, assigned, views or Views())
         # Compared as integers, because a NaN differs from itself.
         if clean is None or not torch.equal(clean.view(torch.int64), self.full[self.local].view(torch.int64)):
             self._write_back(self.full)
@@ -140,7 +146,17 @@ class Flat:
     def _write_back(self, full: Tensor) -> None:
         self.weights.store.write(0, full[self.local]).wait()
 
-    def _take_back(self, full: Tensor, position: int, parameter: Tensor) -> None:
+    def _take_back(self, full: Tensor, assigned: list[int], views: Views) -> None:
+        if torch_internals.storage_users(full) + len(assigned) > self._users_at_last_search:
+            # After `old = p.data; p.data = new`, `old` must keep its values, and they are about to be overwritten.
+            for view in [view for position in assigned for view in views.of(self.view(full, position))]:
+                if torch_internals.base_of(view) is not torch_internals.base_of(full):  # those are the engine's
+                    view.data = view.detach().clone()
+        for position in assigned:
+            self._rebind(full, position, self.parameters[position])
+        self._offsets, self._users_at_last_search = self._current_offsets(full), torch_internals.storage_users(full)
+
+    def _rebind(self, full: Tensor, position: int, parameter: Tensor) -> None:
         view = self.view(full, position)
         found, expected = ((tuple(each.shape), each.dtype, each.device) for each in (parameter, view))
         if found != expected:
@@ -149,6 +165,9 @@ class Flat:
                 "Resize, cast and move the model before that call."
             )
         parameter.data = view.copy_(parameter.detach())
+
+    def after_writing(self) -> None:
+        """When all ranks have written their shards."""
 
     # Parameters as the user knows them: in their shapes, and with tensor-parallel parts joined
 
@@ -178,6 +197,8 @@ class MappedFlat(Flat):
 
     So an update reaches every rank with no copy, while a user's write stays on its rank, as on any other
     transport: `p.mul_(2)` on each of two ranks must not make it four times as large.
+
+    `share_memory()`, or sending the model to another process, moves `full` out of the mapping. It is then a copy.
     """
 
     transport: SharedTransport
@@ -185,12 +206,23 @@ class MappedFlat(Flat):
     def _place(self, exact: Tensor, policy: Policy) -> Store:
         shared, private = self.transport.allocate_weights(self.layout.size, self.plan.dtype)
         self.bind(private)
+        self._shared, self._address = shared, private.data_ptr()
         return self._tiers.on_device(shared[self.local].copy_(exact[self.local]))
 
     def _write_back(self, full: Tensor) -> None:
-        if self.transport.weights.was_written(full):
+        if full.data_ptr() != self._address:
+            super()._write_back(full)
+        elif self.transport.weights.was_written(full):
             super()._write_back(full)
             self.transport.weights.discard_writes(full)
+
+    def after_writing(self) -> None:
+        if self.full is not None and self.full.data_ptr() != self._address:
+            self.full.copy_(self._shared)
+
+    def close(self) -> None:
+        super().close()
+        del self._shared
 
     def set_weight(self, position: int, values: Tensor) -> None:
         self.master.assign(position, values)

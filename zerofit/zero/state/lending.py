@@ -1,0 +1,168 @@
+"""Lets the user's code use parameters and their `.grad` as in one process, while both are sharded."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zerofit import torch_internals
+from zerofit.errors import ZerofitError
+from zerofit.zero.guard import Guard
+from zerofit.zero.state.sharded_state import ShardedState
+from zerofit.zero.storage.flat import Flat
+from zerofit.zero.table import ParamRef
+
+Kind = Literal["weight", "gradient"]
+
+
+class _Lent:
+    __slots__ = ()
+
+
+class _Loan(NamedTuple):
+    values: Tensor
+    as_gathered: Tensor
+
+
+class Edits(NamedTuple):
+    """Numbers of parameters, in the order of the table."""
+
+    weights: list[int]
+    gradients: list[int]
+    not_just_zeroed: list[int]
+    """Among the `gradients`."""
+    dropped: list[int]
+
+
+class _Request(NamedTuple):
+    wanted: tuple[int, Kind] | None
+    edits: Edits | None = None
+    """Once this rank wants nothing more."""
+
+
+class Lender:
+    """Each parameter wears a guard, and so does a stand-in in its `.grad`. At a use, all ranks gather the full fp32
+    tensor, and the function gets that. Each rank takes its shard of an edit, and drops the tensor when the next is
+    asked for, unless something still views it. So code that goes through the parameters needs memory for one.
+    """
+
+    def __init__(self, state: ShardedState) -> None:
+        self._state, self.refs = state, list(state.table.refs.values())
+        self._guard = Guard(_Lent)
+        self._guard.set_reader(self._read)
+        self._name = ""
+        self._keys: dict[Tensor, tuple[int, Kind]] = {}
+        self._loans: dict[tuple[int, Kind], _Loan] = {}
+        self._edits = Edits([], [], [], [])
+
+    @contextmanager
+    def lending(self, name: str, with_gradient: set[Tensor]) -> Iterator[Edits]:
+        """On every rank, once the gradient is complete. The edits are known at the end, and the same on all ranks."""
+        self._name, self._edits, written = name, Edits([], [], [], []), []
+        with self._state.writing_weights(written):
+            try:
+                with self._guarding(with_gradient):
+                    yield self._edits
+            except BaseException as error:
+                self._state.control.report_failure(error)
+                raise
+            finally:
+                self._keys, self._loans = {}, {}
+            written += self._agree_on_edits()
+        self._state.flush_weights(name)  # for what was written through a view, past the guard
+
+    @contextmanager
+    def _guarding(self, with_gradient: set[Tensor]) -> Iterator[None]:
+        parameters = [ref.parameter for ref in self.refs]
+        classes, stand_ins = [type(parameter) for parameter in parameters], {}
+        with torch_internals.unguarded():
+            for number, (ref, parameter) in enumerate(zip(self.refs, parameters, strict=True)):
+                self._keys[parameter] = number, "weight"
+                if parameter in with_gradient:
+                    nan = torch.full((), torch.nan, dtype=ref.flat.master.dtype, device=parameter.device)
+                    parameter.grad_dtype = nan.dtype  # type: ignore[attr-defined]
+                    parameter.grad = stand_ins[number] = nan.expand(parameter.shape)
+                    self._keys[stand_ins[number]] = number, "gradient"
+        self._guard.put_on(self._keys)
+        try:
+            yield
+            for number in (number for number, ref in enumerate(self.refs) if ref.flat.plan.trainable):
+                self._take_assigned(number, stand_ins.get(number))
+            self._take_edits()
+        finally:
+            with torch_internals.unguarded():
+                for number, (parameter, cls) in enumerate(zip(parameters, classes, strict=True)):
+                    parameter.__class__, parameter.grad = cls, None
+                    if number in stand_ins:
+                        parameter.grad_dtype = parameter.dtype  # type: ignore[attr-defined]
+
+    def _read(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        guarded = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if self._guard.is_on(leaf)]
+        if any(tensor not in self._keys for tensor in guarded):
+            raise ZerofitError("This .grad was kept from a hook, and has values only there. Keep a clone of it.")
+        needed = [self._keys[tensor] for tensor in guarded]
+        for key in needed:
+            if key not in self._loans:
+                self._exchange(_Request(key), keep=needed)
+        lent = {id(tensor): self._loans[key].values for tensor, key in zip(guarded, needed, strict=True)}
+        args, kwargs = torch_internals.tree_map(lambda leaf: lent.get(id(leaf), leaf), (args, kwargs))
+        result = function(*args, **kwargs)
+        return next((tensor for tensor in guarded if lent[id(tensor)] is result), result)
+
+    def _exchange(self, mine: _Request, keep: list[tuple[int, Kind]]) -> dict[int, _Request]:
+        """A rank gathers whatever any rank wants, so one alone may read."""
+        self._take_edits()
+        self._loans = {
+            key: loan for key, loan in self._loans.items() if key in keep or torch_internals.shares_storage(loan.values)
+        }
+        requests = self._state.control.all_gather(self._name, mine)
+        for number, kind in sorted({tuple(request.wanted) for request in requests.values() if request.wanted}):
+            _, flat, position = self.refs[number]
+            full = flat.full_tensor(self._state.array(flat, kind), position, self._name)
+            if (number, kind) == mine.wanted:
+                self._loans[number, kind] = _Loan(full.clone(), full)
+        return requests
+
+    def _take_edits(self) -> None:
+        for (number, kind), (values, before) in self._loans.items():
+            is_same = (values == before) | (values.isnan() & before.isnan())
+            if not is_same.all():
+                self._write(number, kind, values, just_zeroed=bool((is_same | (values == 0)).all()))
+                before.copy_(values)
+
+    def _take_assigned(self, number: int, stand_in: Tensor | None) -> None:
+        assigned = self.refs[number].parameter.grad
+        if assigned is None and stand_in is not None:
+            self._edits.dropped.append(number)
+        elif assigned is not None and assigned is not stand_in:
+            values = assigned.detach().to_dense()
+            if stand_in is None:
+                self._write(number, "gradient", values, just_zeroed=False)
+            else:
+                stand_in.copy_(values)
+
+    def _write(self, number: int, kind: Kind, values: Tensor, *, just_zeroed: bool) -> None:
+        _, flat, position = self.refs[number]
+        array = flat.master if kind == "weight" else self._state.gradient_to_write(flat, [position])
+        split = flat.splits[position]
+        array.assign(position, split.take(values) if split and values.shape == split.shape else values)
+        (self._edits.weights if kind == "weight" else self._edits.gradients).append(number)
+        if kind == "gradient" and not just_zeroed:
+            self._edits.not_just_zeroed.append(number)
+
+    def _agree_on_edits(self) -> list[Flat]:
+        """Serves until no rank wants anything. Gives the flats whose weights were edited."""
+        for numbers in self._edits:
+            numbers[:] = sorted(set(numbers))
+        requests = self._exchange(_Request(None, self._edits), keep=[])
+        while any(request.wanted for request in requests.values()):
+            requests = self._exchange(_Request(None, self._edits), keep=[])
+        if len(requests) > 1:
+            raise ZerofitError(
+                f"Ranks {list(requests)} changed different weights or gradients in {self._name}, and each rank keeps "
+                "only its shard of a change. A hook that changes something must run on every rank."
+            )
+        edited: list[ParamRef] = [self.refs[number] for number in self._edits.weights]
+        return list(dict.fromkeys(ref.flat for ref in edited))
