@@ -5,7 +5,7 @@ from torch import nn
 from zerofit.config.compiling import CompileConfig
 from zerofit.config.offload import count_recomputed
 from zerofit.engine.blocks.compiling import compile_block
-from zerofit.engine.blocks.recomputation import recompute
+from zerofit.engine.blocks.recomputation import Recomputation
 from zerofit.zero.hooks import Handle
 
 
@@ -30,7 +30,7 @@ class ModuleChanges:
             self._handles.remove(handle)
             handle.remove()
         chosen = self._blocks[: count_recomputed(fraction, len(self._blocks))]
-        self._recomputing = [recompute(block) for block in chosen]
+        self._recomputing = [Recomputation(block) for block in chosen]
         self._handles += self._recomputing
         return len(chosen)
 

@@ -9,33 +9,29 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from zerofit.engine.blocks.buffers import buffers_of, copied, install
-from zerofit.integrations.hugging_face.recomputation import own_switch
-from zerofit.zero.hooks import Handle, WrappedMethod
+from zerofit.engine.blocks.replay import Replay, WrittenTensors
+from zerofit.integrations.hugging_face.recomputation import switch_on
+from zerofit.zero.hooks import WrappedMethod
 
 
-def _recomputed(block: nn.Module, forward: Callable[..., Any]) -> Callable[..., Any]:
-    def run(*args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
+class Recomputation:
+    def __init__(self, block: nn.Module) -> None:
+        self._block, self._written, self._switch = block, WrittenTensors(), switch_on(block)
+        self._wrapper = WrappedMethod(block, "forward", lambda forward: functools.partial(self._run, forward))
+
+    def _run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled() or (self._switch and not self._switch.is_ours_and_on()):
             return forward(*args, **kwargs)
-        before, passes = copied(buffers_of(block)), itertools.count()
+        replay, passes = Replay(self._block, self._written), itertools.count()
 
         def once(keywords: dict[str, Any], *positional: Any) -> Any:
-            if not next(passes):
+            with replay.second_pass() if next(passes) else replay.first_pass():
                 return forward(*positional, **keywords)
-            # A forward may change its buffers. The second must see what the first saw, and leave no trace.
-            live = buffers_of(block)
-            install(copied(before))
-            try:
-                return forward(*positional, **keywords)
-            finally:
-                install(live)
 
         # torch keeps the random state of the devices that it finds among the arguments, so the keywords are one.
         return checkpoint(once, kwargs, *args, use_reentrant=False)
 
-    return run
-
-
-def recompute(block: nn.Module) -> Handle:
-    return own_switch(block) or WrappedMethod(block, "forward", functools.partial(_recomputed, block))
+    def remove(self) -> None:
+        self._wrapper.remove()
+        if self._switch:
+            self._switch.remove()
