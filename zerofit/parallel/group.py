@@ -62,7 +62,7 @@ class _Move(torch.autograd.Function):
         return _Move.apply(gradient, *context.back), None, None, None, None
 
 
-def _outside_graphs(function: Callable[..., Any]) -> Any:
+def outside_graphs(function: Callable[..., Any]) -> Any:
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
@@ -85,7 +85,7 @@ class TensorGroup:
     ) -> Tensor:
         """`known` is the result, if another redistribution has brought it already."""
         in_a_list = None if known is None else [known]  # so that autograd does not take it for an input
-        moved: Tensor = _outside_graphs(_Move.apply)(tensor, self, redistribution, axis, in_a_list)
+        moved: Tensor = outside_graphs(_Move.apply)(tensor, self, redistribution, axis, in_a_list)
         return moved
 
     def _as_dtensor(self, local: Tensor, placement: Placement, axis: Axis | None) -> Any:
@@ -124,7 +124,7 @@ class TensorGroup:
         return tensor.redistribute(placements=[self._placement(Placement.SHARDED, tensor, axis)]).to_local(), axis
 
     def enter_own_randomness(self) -> None:
-        _outside_graphs(randomness.enter_own)(self.index, self._device)
+        outside_graphs(randomness.enter_own)(self.index, self._device)
 
     def leave_own_randomness(self) -> None:
-        _outside_graphs(randomness.leave_own)(self.index, self._device)
+        outside_graphs(randomness.leave_own)(self.index, self._device)

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
 from zerofit.parallel import group as moves
-from zerofit.parallel.group import Axis, Placement, TensorGroup
+from zerofit.parallel.group import Axis, Placement, TensorGroup, outside_graphs
+from zerofit.parallel.part_guard import PartGuard
 from zerofit.parallel.plan import COLUMNS, LanguageModel, TensorPlan, is_inside
 from zerofit.zero.hooks import WrappedMethod
 
@@ -34,6 +35,7 @@ def _with_hidden(args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable
 class SplitLayers:
     def __init__(self, model: nn.Module, plan: TensorPlan, group: TensorGroup) -> None:
         self._plan, self._group, self._exits = plan, group, ExitStack()
+        self._parts = PartGuard({p: name for name, p in model.named_parameters() if p in plan.splits})
         self._sequence: Axis | None = None
         """That of the block that is running."""
         self._entered: dict[Tensor, Tensor] | None = None
@@ -91,6 +93,10 @@ class SplitLayers:
             self._wrap(module, self._columns)
         else:
             self._wrap(module, self._joined_columns, axis, style == "vocabulary" and not self._plan.language_models)
+        self._wrap(module, self._with_own_parts)
+
+    def _with_own_parts(self, _module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        return outside_graphs(self._parts.in_own_layer)(forward, *args, **kwargs)
 
     def _add_up_gradients(self, parameters: list[nn.Parameter]) -> None:
         def add_up(gradient: Tensor) -> Tensor:

@@ -164,7 +164,10 @@ def _change_modules(
     for convolution in convolutions:
         changes.add(convolution.register_forward_pre_hook(ChannelsLastInput()))
     if prepared.tensor_plan.styles:
-        tensor_parallel.split_layers(model.table.module, prepared.tensor_plan, model.mesh, model.world.device, changes)
+        with model.weight_sync.guards_off():  # the guard of a split weight goes under that of a resharded one
+            tensor_parallel.split_layers(
+                model.table.module, prepared.tensor_plan, model.mesh, model.world.device, changes
+            )
     if config.compile and config.compile.is_on:
         changes.compile(config.compile)
     section = config.activation_checkpointing
