@@ -30,13 +30,13 @@ def _versions() -> Iterator[Row]:
 
 def _devices() -> Iterator[Row]:
     import cpuinfo
-    import psutil
     import torch
 
+    from zerofit.launcher.memory import total_host_bytes
     from zerofit.launcher.resources import usable_cores
 
     name = cpuinfo.get_cpu_info().get("brand_raw", platform.machine())
-    memory = psutil.virtual_memory().total / 2**30
+    memory = total_host_bytes() / 2**30
     yield ("cpu", f"{name}, {usable_cores()} cores, {torch.backends.cpu.get_cpu_capability()}, {memory:.0f} GiB")
     for index in range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 from zerofit.compat.comm import get_local_rank
+from zerofit.launcher.memory import free_host_bytes, total_host_bytes
 
 _MEMORY = "memory_allocated max_memory_allocated memory_reserved max_memory_reserved".split()
 _IDLE_ON_A_CPU = "empty_cache reset_peak_memory_stats reset_max_memory_allocated synchronize set_device".split()
@@ -42,10 +43,10 @@ class Accelerator:
         return tensor.pin_memory() if self._on_gpu else tensor
 
     def total_memory(self, device_index: int | None = None) -> int:
-        return torch.cuda.mem_get_info(device_index)[1] if self._on_gpu else psutil.virtual_memory().total
+        return torch.cuda.mem_get_info(device_index)[1] if self._on_gpu else total_host_bytes()
 
     def available_memory(self, device_index: int | None = None) -> int:
-        return torch.cuda.mem_get_info(device_index)[0] if self._on_gpu else psutil.virtual_memory().available
+        return torch.cuda.mem_get_info(device_index)[0] if self._on_gpu else free_host_bytes()
 
     def __getattr__(self, name: str) -> Any:
         if not self._on_gpu and name in _MEMORY:

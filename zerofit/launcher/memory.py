@@ -5,29 +5,18 @@ from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
-# The limit, the usage, and the entry of memory.stat for file pages that can be dropped: cgroup v2, then v1.
-_CGROUP_FILES = (
-    ("memory.max", "memory.current", "memory.stat", "inactive_file", "active_file"),
-    (
-        "memory/memory.limit_in_bytes",
-        "memory/memory.usage_in_bytes",
-        "memory/memory.stat",
-        "total_inactive_file",
-        "total_active_file",
-    ),
-)
+from zerofit.launcher import cgroups
+
+
+def total_host_bytes() -> int:
+    """Within the limits of a container or a scheduler."""
+    return min([psutil.virtual_memory().total, *(limit.total for limit in cgroups.memory_limits())])
 
 
 def free_host_bytes() -> int:
-    """Within the container's limit, if there is one."""
-    free = psutil.virtual_memory().available
-    for limit, usage, statistics, *droppable in _CGROUP_FILES:
-        with contextlib.suppress(OSError, ValueError, KeyError):
-            entries = dict(line.split() for line in (_CGROUP / statistics).read_text().splitlines())
-            used = int((_CGROUP / usage).read_text()) - sum(int(entries[name]) for name in droppable)
-            free = min(free, int((_CGROUP / limit).read_text()) - used)
-    return free
+    """Within the limits of a container or a scheduler."""
+    left = (max(limit.total - limit.used, 0) for limit in cgroups.memory_limits())
+    return min([psutil.virtual_memory().available, *left])
 
 
 def resident_bytes(pid: int | str = "self", *, peak: bool = False) -> int:

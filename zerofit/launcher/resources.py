@@ -10,21 +10,18 @@ from pathlib import Path
 
 import psutil
 
+from zerofit.launcher import cgroups
+
 _CPUS = Path("/sys/devices/system/cpu")
 _DEVICE = re.compile(r"[0-9]+|(GPU|MIG)-.+")
 
 
 def usable_cores() -> int:
-    """Physical cores, within this process's affinity and its container's quota."""
+    """Physical cores, within this process's affinity and the quota of a container or a scheduler."""
     logical = os.cpu_count() or 1
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else logical
     cores = allowed * (psutil.cpu_count(logical=False) or logical) // logical
-    try:
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        cores = min(cores, math.ceil(int(quota) / int(period)))
-    except (OSError, ValueError):
-        pass  # no container, or one whose quota is "max"
-    return max(cores, 1)
+    return max(min([cores, *map(math.ceil, cgroups.cpu_quotas())]), 1)
 
 
 def share_cores(workers: int) -> list[set[int]]:
