@@ -126,3 +126,12 @@ def test_including_some_slots_is_excluding_the_others(chosen):
 
     others = {name: set(range(8)) - chosen.get(name, set()) for name in "abc"}
     assert placed(text(chosen), None) == placed(None, text(others)) == chosen
+
+
+def test_a_clusters_settings_travel_and_a_hosts_own_do_not(launch, script, monkeypatch):
+    settings = {"UCX_TLS", "MV2_USE_CUDA", "MLFLOW_RUN_ID", "FI_PROVIDER", "PYTORCH_CUDA_ALLOC_CONF"}
+    own = {"CUDA_HOME", "FILE", "TORCHELASTIC_RESTART_COUNT", "HF_TOKEN"}
+    for name in settings | own:
+        monkeypatch.setenv(name, "1")
+    shown = launch("--dry-run", "-n", 1, script(""))[1]
+    assert set(shown.partition("Variables: ")[2].splitlines()[0].split(", ")) & (settings | own) == settings

@@ -9,7 +9,13 @@ from zerofit.config.text import read_text
 from zerofit.errors import ZerofitError
 from zerofit.launcher.protocol import HostJob
 
-_TRAVELLING = ("GLOO_", "NCCL", "OMP_", "PYTHON", "TORCH_", "ZEROFIT_")
+_TRAVELLING = (
+    *("MLFLOW", "MV2", "NCCL", "PYTHON", "UCX"),  # as under DeepSpeed's launcher
+    *("FI_", "GLOO_", "OFI_NCCL_", "RDMAV_", "UCC_"),  # the network: EFA and Slingshot go through libfabric
+    *("MKL_", "OMP_", "PYTORCH_", "TORCH_", "TORCHDYNAMO_", "TORCHINDUCTOR_", "ZEROFIT_"),
+    # Not all of CUDA_: each host has its own devices and paths.
+    *("CUBLAS_WORKSPACE_CONFIG", "CUDA_DEVICE_MAX_CONNECTIONS", "CUDA_LAUNCH_BLOCKING", "NVIDIA_TF32_OVERRIDE"),
+)
 _NAME = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 
 
