@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -105,7 +106,9 @@ def job_flags(options: argparse.Namespace) -> list[str]:
 
 
 def _refuse_contradictions(options: argparse.Namespace) -> None:
-    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
+    from zerofit.comm import slurm
+
+    tasks = int(os.environ["SLURM_STEP_NUM_TASKS"]) if slurm.is_task() else 1
     problems = {
         "pass only one of --module and --no-python.": options.module and options.no_python,
         "pass only one of --pass-local-rank and --no-local-rank.": options.pass_local_rank and options.no_local_rank,
@@ -117,14 +120,14 @@ def _refuse_contradictions(options: argparse.Namespace) -> None:
         "with --no-ssh no launcher can restart the other hosts. Let your scheduler restart the job, and set "
         "checkpoint.auto_resume.": options.no_ssh and options.max_restarts,
         f"srun has started it {tasks} times, and each would start the whole job. Leave srun out, or add --no-ssh "
-        "--node-rank $SLURM_NODEID.": tasks > 1 and not options.no_ssh and "SLURM_PTY_PORT" not in os.environ,
+        "--node-rank $SLURM_NODEID.": tasks > 1 and not options.no_ssh,
     }
     if found := [text for text, applies in problems.items() if applies]:
         raise ZerofitError(found[0])
 
 
 def _hosts_and_route(options: argparse.Namespace) -> tuple[list["Host"], "Route"]:
-    from zerofit.launcher import hosts, routes
+    from zerofit.launcher import allocation, hosts, routes
 
     in_slurm = options.launcher == "slurm" or (not options.launcher and "SLURM_JOB_NODELIST" in os.environ)
     if options.hostfile or (not in_slurm and _DEEPSPEEDS_HOSTFILE.is_file()):
@@ -134,7 +137,7 @@ def _hosts_and_route(options: argparse.Namespace) -> tuple[list["Host"], "Route"
             raise ZerofitError("--no-ssh needs the first host's address. Add --master-addr, or --hostfile.")
         listed = [hosts.Host(f"node{node}") for node in range(options.num_nodes)]
     else:
-        listed = routes.slurm_hosts() if in_slurm else [hosts.Host("localhost")]
+        listed = allocation.hosts() if in_slurm else [hosts.Host("localhost")]
     chosen = hosts.select(listed, options.include, options.exclude, options.num_nodes, options.num_procs)
     if options.no_ssh and options.node_rank >= len(chosen):
         raise ZerofitError(f"--node-rank is {options.node_rank}, but the hosts are numbered 0 to {len(chosen) - 1}.")
@@ -144,8 +147,12 @@ def _hosts_and_route(options: argparse.Namespace) -> tuple[list["Host"], "Route"
         raise ZerofitError(f"--launcher-args cannot be read: {error}.") from None
     if options.no_ssh or (in_slurm and len(chosen) == 1 and routes.is_this_host(chosen[0])):
         return chosen, routes.Route("local")
-    port = ["-p", str(options.ssh_port)] if options.ssh_port and not in_slurm else []
-    return chosen, routes.Route("slurm" if in_slurm else "ssh", [*port, *extra], options.host_timeout)
+    if in_slurm:
+        names_gpus = any(re.match("-G|--(gres|gpus(-per-[a-z]+)?)(=|$)", word) for word in extra)
+        gpus = {} if names_gpus else allocation.gpu_options([host.name for host in chosen])
+        return chosen, routes.Route("slurm", extra, options.host_timeout, gpus)
+    port = ["-p", str(options.ssh_port)] if options.ssh_port else []
+    return chosen, routes.Route("ssh", [*port, *extra], options.host_timeout)
 
 
 def job_of(options: argparse.Namespace) -> "Job":

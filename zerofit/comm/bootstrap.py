@@ -15,6 +15,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from zerofit.comm import slurm
 from zerofit.errors import ZerofitError
 
 
@@ -26,40 +27,16 @@ class RankInfo:
 
 
 def find_rank_info() -> RankInfo:
-    env = os.environ
-    if "RANK" in env and "WORLD_SIZE" in env:
-        local_size = int(env["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in env else None
-        return RankInfo(int(env["RANK"]), int(env["WORLD_SIZE"]), local_size)
-    # Only srun sets this; a batch script's own process has SLURM_NTASKS too, but is alone.
-    if "SLURM_STEP_NUM_TASKS" in env:
-        size = int(env["SLURM_STEP_NUM_TASKS"])
-        local_size = size if env.get("SLURM_STEP_NUM_NODES") == "1" else None
-        return RankInfo(int(env["SLURM_PROCID"]), size, local_size)
-    return RankInfo()
-
-
-def _first_slurm_host(hosts: str) -> str:
-    """The first name in a list such as `gpu[03-06,09],cpu1`."""
-    name, inside, skipping = "", False, False
-    for character in hosts:
-        if character in "[]":
-            inside, skipping = character == "[", False
-        elif inside and character in ",-":
-            skipping = True
-        elif character == ",":
-            break
-        elif not skipping:
-            name += character
-    return name
+    env = os.environ if "RANK" in os.environ and "WORLD_SIZE" in os.environ else slurm.place()
+    if not env:
+        return RankInfo()
+    local_size = int(env["LOCAL_WORLD_SIZE"]) if "LOCAL_WORLD_SIZE" in env else None
+    return RankInfo(int(env["RANK"]), int(env["WORLD_SIZE"]), local_size)
 
 
 def _set_rendezvous_address(info: RankInfo) -> None:
-    env = os.environ
-    if "SLURM_STEP_NODELIST" in env:
-        env.setdefault("MASTER_ADDR", _first_slurm_host(env["SLURM_STEP_NODELIST"]))
-        job_step = int(env.get("SLURM_JOB_ID", 0)) * 16 + int(env.get("SLURM_STEP_ID", 0))
-        env.setdefault("MASTER_PORT", str(15000 + job_step % 15000))
-    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in env]:
+    slurm.export_rendezvous_address()
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if name not in os.environ]:
         raise ZerofitError(
             f"This is rank {info.rank} of {info.size}, but {' and '.join(missing)} is not set. "
             "Start the job with `zerofit launch`, torchrun or srun."
@@ -139,7 +116,20 @@ def ensure_process_group(device: torch.device, timeout: timedelta) -> None:
         os.environ.setdefault("NCCL_LAUNCH_ORDER_IMPLICIT", "1")
     if dist.is_initialized():
         _allow_connections(dist.get_world_size())
-        return
+    else:
+        _start_process_group(device, timeout)
+    export_sruns_place(device)
+
+
+def export_sruns_place(device: torch.device) -> None:
+    """Unless the ranks are not srun's tasks, but processes that those have spawned."""
+    if slurm.place().get("WORLD_SIZE") == str(dist.get_world_size()):
+        if dist.get_world_size() == 1:  # a lone task stays on the GPU that the script chose
+            os.environ.setdefault("LOCAL_RANK", str(device.index or 0))
+        slurm.export_place()
+
+
+def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     info = find_rank_info()
     _allow_connections(info.size)
     if info.size > 1:

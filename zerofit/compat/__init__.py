@@ -6,6 +6,7 @@ Nothing here loads torch until `deepspeed` is imported.
 import os
 import sys
 
+from zerofit.comm import slurm
 from zerofit.compat import alias
 from zerofit.errors import ZerofitError
 from zerofit.version import __version__
@@ -27,7 +28,10 @@ def install() -> None:
             "line, or start the script with `zerofit launch --as-deepspeed`."
         )
     alias.serve("deepspeed")
-    is_first = (os.environ.get("RANK") or os.environ.get("SLURM_PROCID", "0")) == "0"
+    # Now, since Trainer takes a process without LOCAL_RANK for the only one. A lone task may yet spawn the ranks.
+    if slurm.place().get("WORLD_SIZE") != "1":
+        slurm.export_place()
+    is_first = (os.environ.get("RANK") or "0") == "0"
     run = os.environ.get("TORCHELASTIC_RUN_ID", "")
     if is_first and os.environ.get(_ANNOUNCED) != run:
         print(f"zerofit: `import deepspeed` gives zerofit {__version__}, not DeepSpeed.", file=sys.stderr)

@@ -4,9 +4,10 @@ import os
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from zerofit.comm.bootstrap import ensure_process_group, find_rank_info, select_device
+from zerofit.comm.bootstrap import ensure_process_group, export_sruns_place, find_rank_info, select_device
 from zerofit.comm.ordering.sequencer import Needs
 from zerofit.comm.world import World
 from zerofit.config.zero import CommunicationConfig
@@ -27,19 +28,26 @@ def init_distributed(
     world_size: int = -1,
 ) -> None:
     """The backend follows the device: NCCL on a GPU, and gloo on the CPU."""
-    if dist.is_initialized():
-        return
     device, timeout = select_device(), timeout or timedelta(seconds=CommunicationConfig().timeout_seconds)
-    if init_method or rank >= 0:
+    if not dist.is_initialized() and (init_method or rank >= 0):
         dist.init_process_group(dist_backend, init_method, timeout, world_size, rank)
-        return
+    elif not dist.is_initialized():
+        _join_the_launchers_ranks(device, timeout, distributed_port)
+    # DeepSpeed's scripts read these variables from here on, however they were started.
+    export_sruns_place(device)
+    if dist.get_world_size() == 1:
+        for name, value in {"RANK": 0, "WORLD_SIZE": 1, "LOCAL_RANK": device.index or 0}.items():
+            os.environ.setdefault(name, str(value))
+
+
+def _join_the_launchers_ranks(device: torch.device, timeout: timedelta, port: int) -> None:
     if int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1)) > find_rank_info().size:
         raise ZerofitError(
             "mpirun has started this job, and zerofit does not ask MPI for the ranks. Use `zerofit launch`, or set "
             "RANK, LOCAL_RANK, WORLD_SIZE and MASTER_ADDR."
         )
     if "SLURM_STEP_NODELIST" not in os.environ and find_rank_info().size > 1:
-        os.environ.setdefault("MASTER_PORT", str(distributed_port))
+        os.environ.setdefault("MASTER_PORT", str(port))
     ensure_process_group(device, timeout)
 
 

@@ -4,17 +4,14 @@ import json
 import math
 import os
 import shlex
-import shutil
 import socket
-import subprocess
 import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
 import psutil
 
-from zerofit.errors import ZerofitError
-from zerofit.launcher.hosts import Host, host_named
+from zerofit.launcher.hosts import Host
 
 # It reads the job's variables from its input, so the agent finds what the workers will find. It leaves the folder,
 # where a file such as random.py would be imported in place of Python's.
@@ -25,7 +22,19 @@ _BOOTSTRAP = (
     "os.execv(sys.executable,[sys.executable,*sys.argv[2:]])"
 )
 # These describe the tasks that the user had in mind. An agent's one task needs all that its host was given.
-_PER_TASK = ("SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_TRES_PER_TASK", "SLURM_GPU_BIND", "SLURM_CPUS_PER_TASK")
+_PER_TASK = (
+    "SLURM_CPUS_PER_GPU",
+    "SLURM_CPUS_PER_TASK",
+    "SLURM_GPU_BIND",
+    "SLURM_GPUS",
+    "SLURM_GPUS_PER_NODE",
+    "SLURM_GPUS_PER_SOCKET",
+    "SLURM_GPUS_PER_TASK",
+    "SLURM_NTASKS_PER_GPU",
+    "SLURM_TRES_BIND",
+    "SLURM_TRES_PER_TASK",
+    "SRUN_CPUS_PER_TASK",
+)
 
 
 def first_line(variables: dict[str, str]) -> bytes:
@@ -47,6 +56,8 @@ class Route:
     kind: Literal["ssh", "slurm", "local"] = "ssh"
     arguments: list[str] = field(default_factory=list)
     timeout: float = 60
+    gpu_options: dict[str, list[str]] = field(default_factory=dict)
+    """By host, for srun."""
 
     def is_direct(self, host: Host) -> bool:
         return self.kind == "local" or (self.kind == "ssh" and is_this_host(host))
@@ -62,7 +73,8 @@ class Route:
             return agent
         if self.kind == "slurm":
             one_task = ["--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--whole", "--overlap", "--cpu-bind=none"]
-            return ["srun", *one_task, f"--nodelist={host.name}", *self.arguments, *agent]
+            gpus = self.gpu_options.get(host.name, [])
+            return ["srun", *one_task, *gpus, f"--nodelist={host.name}", *self.arguments, *agent]
         seconds = math.ceil(self.timeout)
         # ssh keeps the first value that it gets for an option.
         options = ["BatchMode=yes", "RemoteCommand=none", "ControlMaster=no"]
@@ -70,16 +82,3 @@ class Route:
         destination = f"{host.user}@{host.name}" if host.user else host.name
         ours = [word for option in options for word in ("-o", option)]
         return ["ssh", *self.arguments, "-T", *ours, "--", destination, f"exec {shlex.join(agent)}"]
-
-
-def slurm_hosts() -> list[Host]:
-    if not (nodes := os.environ.get("SLURM_JOB_NODELIST")):
-        raise ZerofitError("This is not a SLURM allocation. Run it inside sbatch or salloc, or pass --hostfile.")
-    if os.environ.get("SLURM_JOB_NUM_NODES") == "1" and os.environ.get("SLURMD_NODENAME") == nodes:
-        return [host_named(nodes)]
-    if not shutil.which("scontrol"):
-        raise ZerofitError("This is a SLURM allocation, but scontrol is not on the PATH. Add it, or pass --hostfile.")
-    listed = subprocess.run(["scontrol", "show", "hostnames", "--", nodes], capture_output=True, text=True)
-    if listed.returncode or not listed.stdout.split():
-        raise ZerofitError(f"scontrol cannot list the hosts in {nodes!r}: {listed.stderr.strip()} Pass --hostfile.")
-    return [host_named(name) for name in listed.stdout.split()]
