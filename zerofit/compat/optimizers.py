@@ -3,6 +3,7 @@ with its own kernels, wherever the state lies. So a checkpoint does not depend o
 
 import inspect
 from collections.abc import Iterable
+from inspect import Parameter
 from typing import Any, ClassVar
 
 from torch import nn
@@ -12,12 +13,11 @@ from zerofit.config.loading import validate
 from zerofit.optim.factory import build_optimizer
 
 
-def by_name(cls: type, order: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The arguments of a call, given the order of the positional ones."""
-    names = order.split()
-    if len(args) > len(names) or set(names[: len(args)]) & set(kwargs):
-        raise TypeError(f"{cls.__name__} takes {', '.join(names)}, each once.")
-    return dict(zip(names, args, strict=False)) | kwargs
+def by_name(order: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call, given the order of the positional ones. The config's section checks the others."""
+    names = dict.fromkeys([*order.split(), *kwargs])
+    signature = inspect.Signature([Parameter(name, Parameter.POSITIONAL_OR_KEYWORD, default=None) for name in names])
+    return signature.bind(*args, **kwargs).arguments
 
 
 class _Maker:
@@ -25,7 +25,7 @@ class _Maker:
     _ORDER: ClassVar[str]
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Optimizer:  # type: ignore[misc]
-        options = by_name(cls, cls._ORDER, args, kwargs)
+        options = by_name(cls._ORDER, args, kwargs)
         parameters: Iterable[Any] = options.pop(cls._ORDER.split()[0])
         section = validate({"optimizer": {"type": cls._TYPE, "params": options}}, cls.__name__).optimizer
         assert section

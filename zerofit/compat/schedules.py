@@ -17,7 +17,7 @@ class _Named(Schedule):
 
     def __init__(self, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
         name = next(cls.__name__ for cls in type(self).__mro__ if cls.__name__ in VALID_LR_SCHEDULES)
-        params = by_name(type(self), f"{self._ORDER} last_batch_iteration", args, kwargs)
+        params = by_name(f"{self._ORDER} last_batch_iteration", args, kwargs)
         section = validate({"scheduler": {"type": name, "params": params}}, name).scheduler
         assert section
         super().__init__(optimizer, section)
