@@ -3,6 +3,8 @@
 import argparse
 import contextlib
 import json
+import os
+from unittest import mock
 
 import pytest
 import torch
@@ -38,6 +40,42 @@ def test_groups_in_model_parameters_reach_the_configs_optimizer(aliased):
         return train_engine(initialize(model, model_parameters=two_groups(model.parameters()))[0], case)
 
     assert_same_weights(aliased(2).run(train)[0], train_plain(case, 2))
+
+
+def test_initialize_fills_in_the_scripts_arguments(aliased, tmp_path):
+    (path := tmp_path / "ds.json").write_text(json.dumps(ADAM))
+
+    def start(_rank):
+        args = deepspeed.add_config_arguments(argparse.ArgumentParser()).parse_args(["--deepscale_config", str(path)])
+        initialize(config=None, args=args)
+        with_a_rank = argparse.Namespace(local_rank=-1)
+        initialize(args=with_a_rank)
+        return (
+            args.deepspeed_config,
+            hasattr(args, "local_rank"),
+            with_a_rank.local_rank == int(os.environ["LOCAL_RANK"]),
+        )
+
+    assert aliased(2).run(start) == [(str(path), False, True)] * 2
+
+
+def test_a_device_rank_that_is_not_the_ranks_gpu_is_refused(one):
+    def start(_rank):
+        after_task(mock.patch.dict(os.environ))
+        after_task(mock.patch("zerofit.compat.initializing.select_device", return_value=torch.device("cuda", 0)))
+        with pytest.raises(ZerofitError, match="device_rank is 3, but this rank runs on cuda:0"):
+            initialize(args=argparse.Namespace(device_rank=3))
+
+    one.run(start)
+
+
+def test_a_script_without_a_launcher_finds_its_place_in_the_environment(one):
+    def start(_rank):
+        after_task(mock.patch.dict(os.environ, clear=True))
+        deepspeed.init_distributed()
+        return dict(os.environ)
+
+    assert one.run(start) == [{"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}]
 
 
 def test_the_config_comes_from_the_scripts_flag_and_the_loader_has_deepspeeds_order(aliased, tmp_path):
@@ -180,6 +218,8 @@ def test_the_accelerator_names_this_device():
         (lambda: deepspeed.initialize(model=Stack(), config=ADAM, mesh_param=(2, 2)), ZerofitError, "mesh_param"),
         (lambda: deepspeed.zero.Init(zero_quantized_weights=True), ZerofitError, "zero_quantized_weights"),
         (lambda: deepspeed.ops.adam.FusedAdam([], bias_correction=False), ConfigError, "FusedAdam: .*bias_correction"),
+        (lambda: deepspeed.ops.adam.FusedAdam([], 0.1, lr=0.2), TypeError, "multiple values for argument 'lr'"),
+        (lambda: deepspeed.ops.lion.FusedLion([], 0.1, (0.9, 0.9), 0, True, 1), TypeError, "too many positional"),
         (lambda: type("Mine", (deepspeed.ops.adam.FusedAdam,), {}), TypeError, "torch.optim"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import os
 import sys
 from collections.abc import Iterable, MutableMapping
 from typing import Any
@@ -10,8 +11,9 @@ from torch import nn
 
 import zerofit.api
 from zerofit.autotuning.findings import TrialSpec
+from zerofit.comm.bootstrap import select_device
 from zerofit.compat import lifetime
-from zerofit.compat.comm import held_world, init_distributed
+from zerofit.compat.comm import get_local_rank, held_world, init_distributed
 from zerofit.compat.engine import DeepSpeedEngine
 from zerofit.compat.zero import mark_as_sharded
 from zerofit.config import Config, load_config
@@ -32,16 +34,33 @@ def add_config_arguments(parser: argparse.ArgumentParser) -> argparse.ArgumentPa
     group = parser.add_argument_group("DeepSpeed")
     group.add_argument("--deepspeed", action="store_true", help="a switch for the script; zerofit does not read it")
     group.add_argument("--deepspeed_config", help="the config file")
+    group.add_argument("--deepscale", action="store_true", help="an older name of --deepspeed")
+    group.add_argument("--deepscale_config", help="an older name of --deepspeed_config")
     return parser
 
 
 def _source_of(args: Any, *given: Any) -> Any:
-    sources = [source for source in (*given, getattr(args, "deepspeed_config", None)) if source is not None]
+    flags = (getattr(args, name, None) for name in ("deepspeed_config", "deepscale_config"))
+    sources = [source for source in (*given, *flags) if source is not None]
     if not sources:
         raise ConfigError("deepspeed.initialize got no config. Pass `config=`, or give the script --deepspeed_config.")
     if any(source != sources[0] for source in sources):
         raise ConfigError("deepspeed.initialize got two configs. Keep one of `config=` and --deepspeed_config.")
     return sources[0]
+
+
+def _align_arguments(args: Any) -> None:
+    """torchrun and srun pass no --local_rank, so scripts count on `initialize` to fill it in."""
+    if hasattr(args, "local_rank") and "LOCAL_RANK" in os.environ:
+        args.local_rank = get_local_rank()
+    if getattr(args, "deepscale_config", None) is not None:
+        args.deepspeed_config, args.deepscale_config = args.deepscale_config, None
+    asked, device = getattr(args, "device_rank", None), select_device()
+    if device.type == "cuda" and asked not in (None, -1, device.index):
+        raise ZerofitError(
+            f"args.device_rank is {asked}, but this rank runs on {device}. Leave it out, and choose the GPUs with "
+            "CUDA_VISIBLE_DEVICES or `zerofit launch --include`."
+        )
 
 
 def _for_tuning_a_trainer(config: Config) -> dict[str, Any]:
@@ -123,6 +142,7 @@ def initialize(
     source = _source_of(args, config, config_params)
     own = _with_tensor_size(load_config(_without_idle_scheduler(source, optimizer)), model)
     init_distributed(distributed_port=distributed_port)
+    _align_arguments(args)
     held_world(own.communication.timeout_seconds)
     model = model.module if isinstance(model, DeepSpeedEngine) else model
     lifetime.end_engines_of(model)
