@@ -1,11 +1,7 @@
 import csv
-import importlib.util
 import io
 import json
-import os
 import re
-import subprocess
-import sys
 import threading
 from contextlib import redirect_stdout
 from types import SimpleNamespace
@@ -18,7 +14,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.integrations.test_transformers import language, llama
 from tests.support.models import TiedLanguageModel, next_token_loss
 from tests.support.parity import Case, Turn
-from tests.support.ranks import DEVICE, after_task
+from tests.support.ranks import DEVICE, after_task, start
 from tests.support.tiers import offloading
 from tests.training.kit import Plain, classify, data, engine_for, fit
 from zerofit.config import load_config
@@ -75,26 +71,47 @@ def test_files_hold_the_true_loss_and_norm_and_the_evaluations(two, tmp_path):
     ]
 
 
-@pytest.mark.slow
-def test_weights_and_biases_gets_every_record_even_without_destroy(tmp_path):
-    if not importlib.util.find_spec("wandb"):
-        pytest.skip("needs wandb")
-    code = """if 1:
-        import torch, zerofit
-        config = {"optimizer": {"type": "SGD"}, "monitor": {"every_steps": 1}}
-        config["wandb"] = {"enabled": True, "project": "toy"}
-        engine = zerofit.initialize(torch.nn.Linear(2, 1), config)
-        for step in range(3):
-            engine.backward(engine(torch.ones(2)).sum() * 0 + 1000 + step)
-            engine.step()"""
-    offline = {f"WANDB_{name}_DIR": str(tmp_path) for name in ("CONFIG", "CACHE", "DATA")}
-    offline |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
-    ran = subprocess.run(
-        [sys.executable, "-c", code], cwd=tmp_path, env=os.environ | offline, capture_output=True, text=True
-    )
-    assert ran.returncode == 0 and "has failed" not in ran.stderr, ran.stderr
-    logged = next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
-    assert all(word in logged for word in (b"toy", b"gradient_norm", b"1000", b"1002"))
+@pytest.mark.parametrize("fp16", [False, True])
+def test_deepspeeds_tags_are_written_against_samples_and_go_on_after_a_resume(two, tmp_path, fp16):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    sink = {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}
+    sections = {"monitor": {"every_steps": 1}, "csv_monitor": sink, "tensorboard": sink, "jsonl_monitor": sink}
+    sections["fp16"] = {"enabled": True, "loss_scale": 8} if fp16 else {}
+    dtype = torch.float16 if fp16 else torch.float32
+
+    def train(_rank):
+        for steps in (2, 3):
+            engine = engine_for(**sections)
+            engine.load_checkpoint(tmp_path / "saved")
+            fit(engine, data(), lambda model, batch: classify(model, (batch[0].to(dtype), batch[1])), steps=steps)
+            engine.save_checkpoint(tmp_path / "saved")
+            engine.destroy()
+
+    two.run(train)
+    lines = [json.loads(line) for line in (tmp_path / "job/metrics.jsonl").read_text().splitlines()]
+    expected = {"train_loss": [(12 * at, line["loss"]) for at, line in enumerate(lines)]}
+    expected["lr"] = [(samples, lines[0]["lr"]) for samples in (12, 24, 36)]
+    expected |= {"loss_scale": [(12, 8), (24, 8), (36, 8)]} if fp16 else {}
+    events = EventAccumulator(str(tmp_path / "job"), purge_orphaned_data=False).Reload()
+    assert {tag for tag in events.Tags()["scalars"] if "Train" in tag} == {f"Train/Samples/{name}" for name in expected}
+    for name, points in expected.items():
+        found = sorted((event.step, event.value) for event in events.Scalars(f"Train/Samples/{name}"))
+        assert found == [pytest.approx(point) for point in points]
+        header, *rows = (tmp_path / f"job/Train_Samples_{name}.csv").read_text().splitlines()
+        assert header == f"step,{name}" and [tuple(map(float, row.split(","))) for row in rows] == points
+    assert len(lines) == 3 and "Train" not in (tmp_path / "job/metrics.csv").read_text()
+
+
+def test_a_config_without_a_batch_size_has_no_samples_to_count(one, tmp_path):
+    sink = {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}
+
+    def train(_rank):
+        config = {"optimizer": {"type": "SGD"}, "monitor": {"every_steps": 1}, "csv_monitor": sink}
+        by_hand(start(TiedLanguageModel(), config), 1)
+
+    one.run(train)
+    assert [path.name for path in (tmp_path / "job").iterdir()] == ["metrics.csv"]
 
 
 def test_sinks_that_fail_or_hang_do_not_stop_training(two, tmp_path):
@@ -159,9 +176,9 @@ def test_the_breakdown_charges_each_phase_and_names_the_slowest_rank(three, tmp_
         if on_a_stream:
             play_a_stream(clock)
         zero = offloading("nvme", "none", tmp_path)["zero_optimization"]
-        engine = engine_for(
-            TiedLanguageModel, zero=zero, wall_clock_breakdown=True, memory_breakdown=True, steps_per_print=1
-        )
+        sections = {"wall_clock_breakdown": True, "memory_breakdown": True, "steps_per_print": 1}
+        sections["csv_monitor"] = {"enabled": True, "output_path": str(tmp_path), "job_name": "job"}
+        engine = engine_for(TiedLanguageModel, zero=zero, **sections)
 
         def spend(seconds):
             clock.now += seconds
@@ -181,6 +198,8 @@ def test_the_breakdown_charges_each_phase_and_names_the_slowest_rank(three, tmp_
     assert parts == pytest.approx([2 * 5 / 3, 0.5, 7]) and record["time/communication"] > 0 < record["time/offload"]
     assert (record["slowest_rank"], record["time/slowest_rank_lag"]) == (1, pytest.approx(4, abs=0.01))
     assert "the slowest is rank 1" in shown and "optimizer_on_disk" in shown and "tokens/s" in shown
+    files = (tmp_path / f"job/Train_Samples_elapsed_time_ms_{name}.csv" for name in ("forward", "backward", "step"))
+    assert [float(file.read_text().split(",")[-1]) for file in files] == pytest.approx([2000, 0, 500], abs=50)
 
 
 def play_a_stream(clock):

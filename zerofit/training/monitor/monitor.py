@@ -18,11 +18,13 @@ from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.engine import Engine
+from zerofit.training.monitor import deepspeed_tags
 from zerofit.training.monitor.console import lines_of
 from zerofit.training.monitor.flops import FlopCount, peak_tflops
 from zerofit.training.monitor.sinks import Record, Sink, Write, openers_of, warn_of_failure
 from zerofit.training.monitor.stopwatch import PARTS, Stopwatch
 from zerofit.training.monitor.trace import ProfilerTrace
+from zerofit.training.monitor.wandb_sink import WandbSink
 
 
 class Monitor:
@@ -30,7 +32,9 @@ class Monitor:
         self.latest: Record = {}
         """The last record, on every rank."""
         self._engine, self._config = engine, engine.config
-        self._sinks: list[Sink] = []
+        self._sinks: list[Sink | WandbSink] = []
+        self._deepspeeds_sinks: list[Sink | WandbSink] = []
+        """Those that DeepSpeed has too, and that also get its tags."""
         self._exits, self._is_on = ExitStack(), False
         self._seen: Counter[str] = Counter()
         self._seen_before_count: Counter[str] = Counter()
@@ -46,7 +50,9 @@ class Monitor:
         self._counts_flops = config.flops_profiler.enabled or bool(section.peak_tflops)
         self._records = section.enabled or "every_steps" in section.model_fields_set or self._counts_flops
         for name, opener in openers_of(config).items() if engine.optimizer else ():
-            self._add(name, opener)
+            self._add(functools.partial(Sink, name, opener), is_deepspeeds=name != "jsonl_monitor")
+        if config.wandb.enabled and engine.optimizer:
+            self._add(functools.partial(WandbSink, config.wandb), is_deepspeeds=True)
         if section.trace_steps and engine.rank in section.trace_ranks:
             self._trace = ProfilerTrace(engine)
         if self._records or self._print_every or section.trace_steps:
@@ -54,7 +60,7 @@ class Monitor:
 
     def add_sink(self, write: Write) -> None:
         """Call it on every rank. On rank 0, `write(step, record)` gets each record, on a thread of its own."""
-        self._add(getattr(write, "__qualname__", "a sink"), functools.partial(nullcontext, write))
+        self._add(lambda: Sink(getattr(write, "__qualname__", "a sink"), lambda: nullcontext(write)))
 
     def log(self, values: Mapping[str, SupportsFloat]) -> None:
         """Writes rank 0's values to the sinks, under the current step."""
@@ -81,9 +87,12 @@ class Monitor:
         for sink in self._sinks:
             sink.close()
 
-    def _add(self, name: str, opener: Any) -> None:
+    def _add(self, make: Callable[[], Sink | WandbSink], *, is_deepspeeds: bool = False) -> None:
         self._records = True
-        self._sinks += [] if self._engine.rank else [Sink(name, opener)]
+        if not self._engine.rank:
+            self._sinks.append(sink := make())
+            if is_deepspeeds:
+                self._deepspeeds_sinks.append(sink)
         self._turn_on()
 
     def _turn_on(self) -> None:
@@ -139,6 +148,9 @@ class Monitor:
         if self._is_due(engine.global_steps):
             self.latest = self._record(times)
             self.log(self.latest)
+            for sink in self._deepspeeds_sinks:
+                for point in deepspeed_tags.points_of(engine, self.latest, stopwatch.by_phase if stopwatch else {}):
+                    sink.put(*point)
             if self._prints(engine.global_steps):
                 self._show("the console", lines_of(self._config, engine.global_steps, self.latest))
         self._before_step()

@@ -10,17 +10,17 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
 
 from zerofit.config import Config
-from zerofit.config.monitors import FileSinkConfig, WandbConfig
+from zerofit.config.monitors import FileSinkConfig
 from zerofit.errors import summarize
+from zerofit.training.monitor import deepspeed_tags
 
 Record = dict[str, float]
 Write = Callable[[int, Record], object]
 Opener = Callable[[], AbstractContextManager[Write]]
 
-_MOST_WAITING, _CLOSING_SECONDS = 10_000, 30
+MOST_WAITING, _CLOSING_SECONDS = 10_000, 30
 _log = logging.getLogger("zerofit")
 
 
@@ -48,10 +48,21 @@ def _csv(folder: Path) -> Iterator[Write]:
         rows = csv.writer(file)
         if not file.tell():
             rows.writerow(("step", "metric", "value"))
-        # A spreadsheet would run a name that starts like a formula.
-        yield lambda step, record: rows.writerows(
-            (step, "'" * name.startswith(tuple("=+-@\t\r")) + name, value) for name, value in record.items()
-        )
+
+        def write(step: int, record: Record) -> None:
+            for name, value in record.items():
+                if name in deepspeed_tags.TAGS:
+                    _append_to_deepspeeds_csv(folder, name, step, value)
+                else:  # a spreadsheet would run a name that starts like a formula
+                    rows.writerow((step, "'" * name.startswith(tuple("=+-@\t\r")) + name, value))
+
+        yield write
+
+
+def _append_to_deepspeeds_csv(folder: Path, tag: str, samples: int, value: float) -> None:
+    with (folder / f"{tag.replace('/', '_')}.csv").open("a", newline="", encoding="utf-8") as file:
+        header = [] if file.tell() else [("step", tag.rpartition("/")[2])]
+        csv.writer(file).writerows([*header, (samples, value)])
 
 
 @contextmanager
@@ -62,30 +73,13 @@ def _tensorboard(folder: Path) -> Iterator[Write]:
         yield lambda step, record: [writer.add_scalar(name, value, step) for name, value in record.items()]
 
 
-@contextmanager
-def _wandb(section: WandbConfig) -> Iterator[Write]:
-    import wandb
-
-    own = None if wandb.run else wandb.init(project=section.project, entity=section.team, group=section.group)
-    run: Any = own or wandb.run
-    # Its own step counter drops whatever does not move forward, as after a rewind, or beside the script's logging.
-    if own:
-        own.define_metric("*", step_metric="global_step")
-    try:
-        yield lambda step, record: run.log(record | {"global_step": step})
-    finally:
-        if own:
-            own.finish()
-
-
 def openers_of(config: Config) -> dict[str, Opener]:
     files = {"jsonl_monitor": _json_lines, "csv_monitor": _csv, "tensorboard": _tensorboard}
-    found: dict[str, Opener] = {
+    return {
         key: functools.partial(opener, _folder(section))
         for key, opener in files.items()
         if (section := getattr(config, key)).enabled
     }
-    return found | ({"wandb": functools.partial(_wandb, config.wandb)} if config.wandb.enabled else {})
 
 
 def warn_of_failure(name: str, error: Exception) -> None:
@@ -103,7 +97,7 @@ class Sink:
         threading.Thread(target=self._close_at_exit, name=f"zerofit {name}, exit").start()
 
     def put(self, step: int, record: Record) -> None:
-        if self._writer.is_alive() and self._waiting.qsize() < _MOST_WAITING:
+        if self._writer.is_alive() and self._waiting.qsize() < MOST_WAITING:
             self._waiting.put((step, record))
 
     def _write_all(self) -> None:

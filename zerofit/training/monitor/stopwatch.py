@@ -20,16 +20,25 @@ class Stopwatch:
 
     def __init__(self, engine: Engine) -> None:
         self._stream = torch.cuda.current_stream(engine.device) if engine.device.type == "cuda" else None
-        self._marks: list[tuple[Any, str | None]] = []
+        self._marks: list[tuple[Any, str | None, Phase | None]] = []
+        self._outermost: Phase | None = None
+        self.by_phase: dict[str, float] = {}
+        """After `stop`, the seconds in each of the engine's calls, with the waits inside it."""
         self._switch_to("data")
         self.remove = engine.watch_phases(self._watch)
 
     def _switch_to(self, part: str | None) -> None:
         now = self._stream.record_event(torch.cuda.Event(enable_timing=True)) if self._stream else time.perf_counter()
-        self._marks.append((now, part))
+        self._marks.append((now, part, self._outermost))
 
-    def _watch(self, phase: Phase) -> Any:
-        return self.charging(_PART_OF.get(phase, phase))
+    @contextmanager
+    def _watch(self, phase: Phase) -> Iterator[None]:
+        outer, self._outermost = self._outermost, self._outermost or phase
+        with self.charging(_PART_OF.get(phase, phase)):
+            try:
+                yield
+            finally:
+                self._outermost = outer
 
     @contextmanager
     def charging(self, part: str | None) -> Iterator[None]:
@@ -47,7 +56,10 @@ class Stopwatch:
         if self._stream:
             self._marks[-1][0].synchronize()
         seconds = dict.fromkeys(PARTS, 0.0)
-        for (start, part), (end, _) in itertools.pairwise(self._marks):
+        for (start, part, phase), (end, *_) in itertools.pairwise(self._marks):
             if part:
-                seconds[part] += start.elapsed_time(end) / 1000 if self._stream else end - start
+                elapsed = start.elapsed_time(end) / 1000 if self._stream else end - start
+                seconds[part] += elapsed
+                if phase:
+                    self.by_phase[phase] = self.by_phase.get(phase, 0) + elapsed
         return seconds
