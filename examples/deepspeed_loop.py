@@ -29,8 +29,10 @@ def main() -> None:
         args=args, model=model, model_parameters=model.parameters(), training_data=dataset
     )
 
+    # A resumed run skips the batches that it has had.
+    first, last = (steps * engine.gradient_accumulation_steps() for steps in (engine.global_steps, args.steps))
     began = time.perf_counter()
-    for tokens, targets in itertools.islice(loader, args.steps * engine.gradient_accumulation_steps()):
+    for tokens, targets in itertools.islice(loader, first, last):
         loss = engine(tokens.to(engine.device), targets.to(engine.device))
         engine.backward(loss)
         updates, rate = engine.is_gradient_accumulation_boundary(), optimizer.param_groups[0]["lr"]

@@ -46,6 +46,8 @@ def main() -> None:
         "optimizer": {"type": "AdamW", "params": {"lr": 5e-3}},
     }
     engine = zerofit.initialize(model, config)
+    if engine.global_steps:
+        raise SystemExit("A checkpoint does not tell which round it is from. Run this without checkpoint.auto_resume.")
     methods = [training.MixUp(classes=10), training.ChannelsLast()]
 
     zerofit.fit(engine, train, loss_of, epochs=1, callbacks=methods, progress=False)

@@ -1,4 +1,5 @@
 import io
+import json
 import re
 import runpy
 from contextlib import redirect_stdout
@@ -18,6 +19,21 @@ def test_pretraining_learns_a_text_file(tmp_path, zerofit_command):
     first, last = map(float, re.search(r"Loss: (\S+) -> (\S+)", ran.stdout).groups())
     held, unsharded = map(float, re.search(r"per rank: (\S+) MiB, against (\S+)", ran.stdout).groups())
     assert last < first / 2 and held < unsharded and "tokens/s" in ran.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["pretrain_gpt.py", "recipe_gpt.py", "deepspeed_loop.py"])
+def test_a_resumed_example_stops_at_the_step_that_was_asked_for(tmp_path, zerofit_command, name):
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog\n" * 200)
+    section = {"dir": str(tmp_path / "saved"), "every_steps": 1, "keep_last": 1, "auto_resume": True}
+    (tmp_path / "resume.json").write_text(json.dumps({"checkpoint": section}))
+    command = ["--config", tmp_path / "resume.json", REPOSITORY / "examples" / name, "--text", tmp_path / "text"]
+    if "deepspeed" in name:
+        command = ["--as-deepspeed", *command, "--deepspeed_config", REPOSITORY / "examples/deepspeed_loop.json"]
+    for steps in (2, 3):
+        ran = zerofit_command("launch", "-n", 1, *command, "--steps", steps)
+        assert ran.returncode == 0, ran.stderr
+        assert (tmp_path / "saved/latest").read_text().strip() == f"global_step{steps}"
 
 
 @pytest.mark.slow
