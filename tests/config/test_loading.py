@@ -35,6 +35,8 @@ SPELLINGS = {
     "utf-16": TEXT.encode("utf-16"),
     "utf-16 big-endian": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     "utf-16 without a mark": TEXT.encode("utf-16-le"),
+    "utf-32": TEXT.encode("utf-32"),
+    "powershell": codecs.BOM_UTF16_LE + HJSON.replace("\n", "\r\n").encode("utf-16-le"),
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": HJSON.replace("\n", "\r").encode(),
     "no-break spaces": TEXT.replace(" ", "\N{NO-BREAK SPACE}").encode(),
