@@ -1,5 +1,7 @@
 import codecs
+import functools
 import json
+import re
 
 import jsonschema
 import pytest
@@ -10,6 +12,8 @@ from tests.conftest import REPOSITORY
 from zerofit import Config, ConfigError
 from zerofit.config import load_config, reference
 from zerofit.config.batch import resolve_batch
+from zerofit.config.section import Kind, kind_of
+from zerofit.config.zero import ZeroConfig
 
 CLEAN = {
     "train_batch_size": 16,
@@ -132,8 +136,47 @@ def test_keys_without_effect_are_named():
     config = load_config({"my_tool": 1, "zero_optimization": {"overlap_comm": True, "max_live_parameters": "auto"}})
     leftovers, hints = config.notices()
     assert leftovers.endswith("ignored: my_tool")
-    assert hints.endswith("zero_optimization.overlap_comm, zero_optimization.max_live_parameters")
+    assert hints.endswith("zero_optimization: overlap_comm, max_live_parameters")
     assert config.unfilled_keys() == []
+
+
+def test_many_hints_are_all_named_on_short_lines():
+    keys = [name for name, field in ZeroConfig.keys().items() if kind_of(field) is Kind.HINT]
+    (notice,) = load_config({"zero_optimization": dict.fromkeys(keys, 0), "dump_state": True}).notices()
+    assert max(map(len, notice.splitlines())) <= 100 and notice.count("zero_optimization") == 1
+    assert set(re.findall(r"\w+", notice)) >= {*keys, "dump_state"}
+
+
+def words(count):
+    return {f"word{index}": index for index in range(count)}
+
+
+def doubled(times):
+    """Few objects, which unfold to very many."""
+    return functools.reduce(lambda inner, _: [inner, inner], range(times), [])
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: words(50_000), "holds more than 10,000 values"),
+        (lambda: words(501), "has more than 500 unknown keys: 'word0', .* and 496 more"),
+        (lambda: {"fp16": words(9_000)}, "fp16.word19 is not a known key.*\n.*more faults than these 20"),
+        (lambda: {"monitor": {"trace_ranks": [-1] * 9_000}}, "more faults than these 20"),
+        (lambda: {"monitor": {"trace_ranks": range(10**12)}}, "holds more than 10,000 values"),
+        (lambda: {"timers": doubled(30)}, "holds more than 10,000 values"),
+        (lambda: {"fp16": {"stage" * 10**5: 1}}, "longer than 1,000 characters"),
+    ],
+)
+def test_oversized_config_is_refused_in_a_few_lines(make, message):
+    with pytest.raises(ConfigError, match=message) as raised:
+        load_config(make())
+    assert len(str(raised.value)) < 3000
+
+
+def test_config_at_the_limits_is_read():
+    config = load_config(words(500) | {"monitor": {"trace_steps": [1, 2], "trace_ranks": list(range(9_495))}})
+    assert len(config.monitor.trace_ranks) == 9_495 and "word499" in config.notices()[0]
 
 
 @pytest.mark.parametrize("off", [{"enabled": False, "opt_level": "O1"}, {"enabled": "false"}, {}, False, None])

@@ -1,7 +1,9 @@
 """From a file or a dict to a checked Config."""
 
+import itertools
 import os
-from collections.abc import Mapping
+import reprlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +14,17 @@ from zerofit.config.messages import explain, nearest_key
 from zerofit.config.schema import Config
 from zerofit.config.section import is_comment
 from zerofit.config.text import read_text
-from zerofit.errors import ConfigError
+from zerofit.errors import ConfigError, some_of
 
 ConfigSource = Config | Mapping[str, Any] | str | os.PathLike[str]
 
 MAX_DEPTH = 32
-_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep. Check that this is the right file."
+MAX_VALUES = 10_000
+MAX_UNKNOWN_KEYS = 500
+MAX_KEY_LENGTH = 1_000
+_MOST_FAULTS_SHOWN = 20
+_RIGHT_FILE = "Check that this is the right file."
+_TOO_DEEP = f"is nested more than {MAX_DEPTH} deep. {_RIGHT_FILE}"
 
 
 class _Pairs(list[tuple[str, Any]]):
@@ -51,33 +58,54 @@ def _parse(path: Path) -> Any:
     return parsed
 
 
-def _plain(value: Any, name: str, path: tuple[str, ...] = ()) -> Any:
-    """Nested dicts and lists, checked for duplicate keys and for depth."""
-    if not isinstance(value, Mapping | list | tuple):
+def _plain(value: Any, name: str, counter: Iterator[int], path: tuple[str, ...] = ()) -> Any:
+    """Nested dicts and lists, checked for duplicate keys, for depth and for size."""
+    if next(counter) > MAX_VALUES:
+        raise ConfigError(f"{name}: holds more than {MAX_VALUES:,} values. {_RIGHT_FILE}")
+    if not isinstance(value, Mapping | list | tuple | set | frozenset | range):
         return value
     if len(path) >= MAX_DEPTH:
         raise ConfigError(f"{name}: {_TOO_DEEP}")
     if not isinstance(value, Mapping | _Pairs):
-        return [_plain(item, name, (*path, str(index))) for index, item in enumerate(value)]
+        return [_plain(item, name, counter, (*path, str(index))) for index, item in enumerate(value)]
     section: dict[str, Any] = {}
     for key, item in value.items() if isinstance(value, Mapping) else value:
         here = (*path, str(key))
-        item = _plain(item, name, here)
+        if len(here[-1]) > MAX_KEY_LENGTH:
+            problem = f"the key {reprlib.repr(key)} is longer than {MAX_KEY_LENGTH:,} characters"
+            raise ConfigError(f"{name}: {problem}. {_RIGHT_FILE}")
+        item = _plain(item, name, counter, here)
         if key in section and not is_comment(key):
-            raise ConfigError(f"{name}: {'.'.join(here)} appears twice, as {section[key]!r} and as {item!r}. Keep one.")
+            first, second = reprlib.repr(section[key]), reprlib.repr(item)
+            raise ConfigError(f"{name}: {'.'.join(here)} appears twice, as {first} and as {second}. Keep one.")
         section[key] = item
     return section
 
 
-def validate(raw: Any, name: str) -> Config:
-    data = _plain(raw, name)
+def _leftovers(data: dict[str, Any], name: str) -> list[str]:
+    """Real files carry top-level keys of other tools. One that is near a valid key is more likely a slip."""
     valid = Config.spellings()
-    # Real files carry top-level leftovers from other tools. One that is near a valid key is more likely a slip.
-    leftovers = [key for key in data if key not in valid and not is_comment(key) and not nearest_key(key, valid)]
+    unknown = [key for key in data if key not in valid and not is_comment(key)]
+    if len(unknown) > MAX_UNKNOWN_KEYS:
+        listed = some_of([reprlib.repr(key) for key in unknown])
+        raise ConfigError(f"{name}: has more than {MAX_UNKNOWN_KEYS} unknown keys: {listed}. {_RIGHT_FILE}")
+    return [key for key in unknown if not nearest_key(key, valid)]
+
+
+def _faults(error: ValidationError) -> list[str]:
+    lines = list(itertools.islice(explain(error), _MOST_FAULTS_SHOWN + 1))
+    if len(lines) > _MOST_FAULTS_SHOWN:
+        lines[-1] = f"There are more faults than these {_MOST_FAULTS_SHOWN}. {_RIGHT_FILE}"
+    return lines
+
+
+def validate(raw: Any, name: str) -> Config:
+    data = _plain(raw, name, itertools.count())
+    leftovers = _leftovers(data, name)
     try:
         config = Config.model_validate({key: value for key, value in data.items() if key not in leftovers})
     except ValidationError as error:
-        raise ConfigError("\n".join(f"{name}: {line}" for line in explain(error))) from None
+        raise ConfigError("\n".join(f"{name}: {line}" for line in _faults(error))) from None
     config._source, config._leftovers, config._settings = name, tuple(map(str, leftovers)), data
     return config
 

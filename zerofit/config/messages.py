@@ -40,7 +40,7 @@ def nearest_key(key: Any, valid: Iterable[str], cutoff: float = 0.75) -> str | N
 
 
 def _shown(value: Any) -> str:
-    text = json.dumps(value, default=repr, ensure_ascii=False)
+    text = json.dumps(value, default=repr, ensure_ascii=False, skipkeys=True)
     return text if len(text) <= 80 else text[:77] + "..."
 
 
@@ -67,11 +67,14 @@ def _sentences(finding: ErrorDetails, path: list[str]) -> Iterator[str]:
     yield f"{'.'.join(path)} is {'missing' if value is None else _shown(value)}. {fix}"
 
 
-def explain(error: ValidationError) -> list[str]:
-    by_path: dict[tuple[str, ...], list[str]] = {}
+def explain(error: ValidationError) -> Iterator[str]:
+    """One at a time, because looking for the nearest name is slow."""
+    by_path: dict[tuple[str, ...], ErrorDetails] = {}
     for finding in error.errors():
-        path = [str(part) for part in finding["loc"] if not _UNION_LABEL.fullmatch(str(part))]
-        by_path.setdefault(tuple(path), list(_sentences(finding, path)))
+        path = tuple(str(part) for part in finding["loc"] if not _UNION_LABEL.fullmatch(str(part)))
+        by_path.setdefault(path, finding)
     # A list with a bad item is also reported as being no number.
     lists = {path[:-1] for path in by_path if path and path[-1].isdigit()}
-    return [line for path, lines in by_path.items() if path not in lists for line in lines]
+    for path, finding in by_path.items():
+        if path not in lists:
+            yield from _sentences(finding, list(path))

@@ -8,6 +8,7 @@ from pydantic import AliasChoices, Field, PrivateAttr, field_validator, model_va
 from zerofit.config.batch import BatchSizes, resolve_batch
 from zerofit.config.checkpoint import CheckpointConfig
 from zerofit.config.compiling import CompileConfig
+from zerofit.config.listing import listed
 from zerofit.config.mesh import MeshShape, data_parallel_size, shape_of_mesh
 from zerofit.config.monitors import FileSinkConfig, FlopsConfig, MonitorConfig, WandbConfig
 from zerofit.config.offload import AioConfig, RecomputationConfig
@@ -175,11 +176,11 @@ class Config(Section):
         """Lines that name each key that is accepted but has no effect."""
         lines = []
         if self._leftovers:
-            lines.append(f"{self.source}: unknown keys, ignored: {', '.join(self._leftovers)}")
+            lines.append(listed(f"{self.source}: unknown keys, ignored", self._leftovers))
         if self.autotuning.model_fields_set - {"unfilled"}:
             lines.append(f"{self.source}: `autotuning` is read by `zerofit autotune` alone.")
         if (zero := self.zero_optimization).zero_quantized_weights and zero.stage < 3 and "stage" not in zero.unfilled:
             lines.append(f"{self.source}: zero_quantized_weights does nothing below stage 3.")
         if hints := self.unused_hints():
-            lines.append(f"{self.source}: DeepSpeed tuning hints, not needed here: {', '.join(hints)}")
+            lines.append(listed(f"{self.source}: DeepSpeed tuning hints, not needed here", hints))
         return lines
