@@ -99,7 +99,7 @@ def test_file_reads_as_the_clean_one_does(file, spelling):
             '{"optimizer": {"type": "Adom"}}',
             'optimizer.type is "Adom". zerofit does not offer this. Use one of Adam, AdamW',
         ),
-        ('{"optimizer": {"params": {}}}', "optimizer.type is missing"),
+        ('{"optimizer": {"typ": "Adam"}}', "optimizer.typ is not a known key"),
         ('{"optimizer": {"type": "SGD", "params": {"betas": 1}}}', "optimizer.params.betas is not a known key"),
         ('{"optimizer": {"type": "Adam", "params": {"lr": -1}}}', "optimizer.params.lr is -1"),
         ('{"scheduler": {"type": "WarmupDecayLR"}}', "scheduler.params.total_num_steps is missing"),

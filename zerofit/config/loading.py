@@ -11,6 +11,7 @@ import hjson
 from pydantic import ValidationError
 
 from zerofit.config.messages import explain, nearest_key
+from zerofit.config.older import modernised
 from zerofit.config.schema import Config
 from zerofit.config.section import is_comment
 from zerofit.config.text import read_text
@@ -100,7 +101,7 @@ def _faults(error: ValidationError) -> list[str]:
 
 
 def validate(raw: Any, name: str) -> Config:
-    data = _plain(raw, name, itertools.count())
+    data = modernised(_plain(raw, name, itertools.count()))
     leftovers = _leftovers(data, name)
     try:
         config = Config.model_validate({key: value for key, value in data.items() if key not in leftovers})
@@ -111,5 +112,5 @@ def validate(raw: Any, name: str) -> Config:
 
 
 def settings_of(config: Config) -> dict[str, Any]:
-    """As they were written, so that validating them again gives the same config."""
+    """As they were written, but for older spellings, so that validating them again gives the same config."""
     return config._settings or config.model_dump(exclude_unset=True)

@@ -43,7 +43,7 @@ class WandbConfig(Section):
 
 class FlopsConfig(Section):
     enabled: bool = Field(False, description="Count the FLOPs of one step, uncompiled, and report them.")
-    profile_step: Count = Field(1, description="That step; in a run that resumes later, its first.")
+    profile_step: Whole = Field(1, description="That step; in a run that resumes later, its first.")
     detailed: bool = Field(True, description="List the dearest modules at each depth.")
     module_depth: Annotated[int, Field(ge=-1)] = Field(-1, description="The deepest level listed; -1 is all.")
     top_modules: Count = Field(1, description="Classes of modules listed for each level.")

@@ -1,14 +1,16 @@
 """The sections for offload and for recomputation."""
 
 import math
+import os
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from zerofit.config.section import BadKey, Count, Real, Section, any_case, hint, refused
+from zerofit.config.section import BadKey, Real, Section, Whole, any_case, hint, unmet
 
 _CHUNKS = "update_chunk_size and prefetch_units bound the buffers."
 _PIPELINED = "Reading, updating and writing always overlap."
+_SECTOR, _MOST_THREADS = 4096, 1024
 _WHOLE_BLOCKS = "Whole blocks are recomputed, with torch.utils.checkpoint."
 
 OffloadDevice = Annotated[Literal["none", "cpu", "nvme"], any_case("none", "cpu", "nvme")]
@@ -26,31 +28,40 @@ class OffloadConfig(Section):
     fast_init: Any = hint("State is made in the first step.")
     super_offload: Any = hint(_PIPELINED)
     cpuadam_cores_perc: Any = hint("OMP_NUM_THREADS sets the threads of the update.")
-    ratio: Any = refused("All of the state is offloaded, or none. Remove the key.", harmless=1)
+    ratio: Any = unmet("All of the state is offloaded, or none.", harmless=1)
+
+    @field_validator("nvme_path", mode="before")
+    @classmethod
+    def _path_is_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @model_validator(mode="after")
     def _disk_has_a_folder(self) -> "OffloadConfig":
         if self.device == "nvme":
             self.require("nvme_path")
-        elif self.nvme_path and "device" not in {*self.model_fields_set, *self.unfilled}:
-            raise BadKey("nvme_path", self.nvme_path, 'Add "device": "nvme" beside it.')
         return self
 
 
 class AioConfig(Section):
-    block_size: Count = Field(1 << 20, description="Bytes in one read or write of a swap file; a multiple of 4096.")
-    queue_depth: Count = Field(8, le=1024, description="Reads and writes under way at once, each on a thread.")
+    block_size: Whole = Field(
+        1 << 20, description="Bytes in one read or write of a swap file. Direct I/O rounds it up to a multiple of 4096."
+    )
+    queue_depth: Whole = Field(8, description="Reads and writes under way at once, each on a thread; 1024 at most.")
     thread_count: Any = hint("queue_depth is the number of threads.")
     intra_op_parallelism: Any = hint("queue_depth is the number of threads.")
     single_submit: Any = hint(_PIPELINED)
     overlap_events: Any = hint(_PIPELINED)
-    use_gds: Any = refused("Swap files go through host memory. Remove the key.")
+    use_gds: Any = unmet("Swap files go through host memory.")
 
-    @model_validator(mode="after")
-    def _whole_sectors(self) -> "AioConfig":
-        if self.block_size % 4096:
-            raise BadKey("block_size", self.block_size, "Direct I/O needs a multiple of 4096.")
-        return self
+    @field_validator("block_size")
+    @classmethod
+    def _whole_sectors(cls, size: int) -> int:
+        return max(1, -(-size // _SECTOR)) * _SECTOR
+
+    @field_validator("queue_depth")
+    @classmethod
+    def _bounded(cls, depth: int) -> int:
+        return min(max(depth, 1), _MOST_THREADS)
 
 
 class RecomputationConfig(Section):

@@ -10,40 +10,48 @@ from zerofit.config.section import (
     Count,
     Fraction,
     Patterns,
+    PerGroup,
     Positive,
     Real,
     Section,
     Whole,
     any_case,
-    fixed,
     hint,
     refused,
 )
+from zerofit.config.torch_optimizers import MAXIMIZE, TORCH_OPTIMIZERS, BaseParams
+from zerofit.config.torch_schedulers import TORCH_SCHEDULERS, from_the_start
 
 
-class OptimizerParams(Section):
+class OptimizerParams(BaseParams):
     lr: Real = Field(1e-3, description="Learning rate.")
     weight_decay: Real = Field(0.0, description="Weight decay.")
-    foreach: Any = hint("The update is always fused.")
-    fused: Any = hint("The update is always fused.")
     set_grad_none: Any = hint("A step always clears the gradients.")
     max_grad_norm: Any = refused("Set the top-level gradient_clipping.")
     maximize: Any = refused("Negate the loss.")
-    differentiable: Any = refused("The update is outside autograd. Remove the key.")
-    fp32_optimizer_states: Any = fixed(True, "Set bf16.bf16_optimizer_states.")
+    fp32_optimizer_states: Any = hint("The state is fp32, unless bf16.bf16_optimizer_states is set.")
 
 
 class AdamParams(OptimizerParams):
+    weight_decay: Real = Field(0.0, description="Weight decay. With `torch_adam`, the decoupled one defaults to 0.01.")
     betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="Decay rates of the two moments.")
     eps: Real = Field(1e-8, description="Added to the denominator.")
     amsgrad: bool = Field(False, description="Divide by the largest second moment so far.")
+    maximize: bool = Field(False, description=MAXIMIZE)
     adam_w_mode: bool = Field(
         True,
         description='Decay the weights in the decoupled way. Only "Adam" can turn this off.',
         validation_alias=AliasChoices("adam_w_mode", "adamw_mode"),
     )
-    bias_correction: Literal[True] = Field(True, description="Always on.")
-    torch_adam: Any = hint("The kernel and torch compute the same update.")
+    bias_correction: bool = Field(True, description="Make up for the moments' start at 0.")
+    torch_adam: bool = Field(False, description="Take torch's default for `weight_decay`. The update is the same.")
+
+    @model_validator(mode="after")
+    def _torchs_options_are_corrected(self) -> "AdamParams":
+        for key in ("amsgrad", "maximize"):
+            if getattr(self, key) and not self.bias_correction:
+                raise BadKey(key, True, "It is torch's option, and torch's Adam needs bias_correction. Change one.")
+        return self
 
 
 class LambParams(OptimizerParams):
@@ -60,6 +68,7 @@ class SGDParams(OptimizerParams):
     momentum: Real = Field(0.0, description="Momentum factor.")
     dampening: Real = Field(0.0, description="Dampening of the momentum.")
     nesterov: bool = Field(False, description="Use Nesterov momentum.")
+    maximize: bool = Field(False, description=MAXIMIZE)
 
     @model_validator(mode="after")
     def _nesterov_has_momentum(self) -> "SGDParams":
@@ -79,6 +88,7 @@ class AdagradParams(OptimizerParams):
     eps: Real = Field(1e-10, description="Added to the denominator.")
     lr_decay: Real = Field(0.0, description="Decay of the learning rate with the step count.")
     initial_accumulator_value: Real = Field(0.0, description="First value of the sum of squares.")
+    maximize: bool = Field(False, description=MAXIMIZE)
     amsgrad: Any = refused("Use Adam, or remove the key.")
 
 
@@ -93,8 +103,15 @@ class MatrixParams(OptimizerParams):
         description="Name patterns of matrices for AdamW, beside embedding tables and the model's last matrix.",
     )
 
+    @property
+    def adam_rate(self) -> float:
+        return self.lr if self.adam_lr is None else self.adam_lr
+
 
 class MuonParams(MatrixParams):
+    lr: Real = Field(0.02, description="Learning rate. If it is left out, AdamW's is 0.0003.")
+    betas: tuple[Fraction, Fraction] = Field((0.9, 0.95), description="Decay rates of AdamW's two moments.")
+    eps: Real = Field(1e-10, description="Added to AdamW's denominator.")
     muon_lr: Real | None = Field(None, description="Muon's learning rate, if it is not `lr`.")
     momentum: Fraction = Field(0.95, description="Muon's momentum.")
     nesterov: bool = Field(True, description="Use Nesterov momentum.")
@@ -102,9 +119,14 @@ class MuonParams(MatrixParams):
     adjust_lr_fn: Literal["original", "match_rms_adamw"] = Field(
         "original", description="How a matrix's shape scales its rate: `original`, or `match_rms_adamw`."
     )
+    adam_w_mode: bool = Field(True, description="False gives the other parameters Adam's coupled weight decay.")
     torch_adam: Any = hint("The kernel and torch compute the same update.")
-    ns_method: Any = fixed("standard", "Muon is torch's, with the standard Newton-Schulz iteration. Remove the key.")
-    adam_w_mode: Any = fixed(True, "The other parameters get AdamW. Remove the key.")
+    ns_method: Any = hint("The Newton-Schulz iteration is torch's. The Gram form differs from it only in rounding.")
+    per_head_muon: Any = refused("Each matrix is orthogonalised whole. Remove the key.")
+
+    @property
+    def adam_rate(self) -> float:
+        return super().adam_rate if {"lr", "adam_lr"} & self.model_fields_set else 3e-4
 
 
 class ShampooParams(MatrixParams):
@@ -116,19 +138,12 @@ class ShampooParams(MatrixParams):
     )
 
 
-PerGroup = Real | tuple[Real, ...]
-
-
-def _from_the_start() -> Any:
-    return fixed(-1, "A schedule starts at its beginning, or where a checkpoint left it. Remove the key.")
-
-
 class WarmupParams(Section):
     warmup_num_steps: Whole = Field(1000, description="Length of the warm-up; below 2 counts as 2.")
     warmup_type: Annotated[Literal["log", "linear"], any_case("log", "linear")] = Field(
         "log", description="Shape of the warm-up."
     )
-    last_batch_iteration: Any = _from_the_start()
+    last_batch_iteration: Any = from_the_start()
 
 
 class WarmupLRParams(WarmupParams):
@@ -167,7 +182,7 @@ class OneCycleParams(Section):
     cycle_min_mom: PerGroup = Field(0.8, description="First beta at the peak.")
     cycle_max_mom: PerGroup = Field(0.9, description="First beta at both ends of the cycle.")
     decay_mom_rate: Real = Field(0.0, description="Each unit of decay adds this to the first beta's factor.")
-    last_batch_iteration: Any = _from_the_start()
+    last_batch_iteration: Any = from_the_start()
 
     @model_validator(mode="after")
     def _has_rates(self) -> "OneCycleParams":
@@ -180,26 +195,31 @@ class LRRangeTestParams(Section):
     lr_range_test_step_size: Count = Field(2000, description="Steps in one interval.")
     lr_range_test_step_rate: Positive = Field(1.0, description="Growth in one interval, in first rates.")
     lr_range_test_staircase: bool = Field(False, description="Grow only at the end of each interval.")
-    last_batch_iteration: Any = _from_the_start()
+    last_batch_iteration: Any = from_the_start()
 
 
 class TypedSection(Section):
     """A section whose `type` says which keys its `params` may have."""
 
     TYPES: ClassVar[dict[str, type[Section]]]
+    TORCH_TYPES: ClassVar[dict[str, type[Section]]]
+    """Further classes of torch's, which take their params as they are."""
 
     type: str
     params: SerializeAsAny[Section] = Field(default_factory=dict, validate_default=True)
 
+    @classmethod
+    def all_types(cls) -> dict[str, type[Section]]:
+        return cls.TYPES | cls.TORCH_TYPES
+
     @field_validator("type", mode="before")
     @classmethod
     def _known_type(cls, value: Any) -> str:
-        for name in cls.TYPES:
+        for name in cls.all_types():
             if str(value).strip().lower() == name.lower():
                 return name
-        raise ValueError(
-            f"zerofit does not offer this. Use one of {', '.join(cls.TYPES)}, or pass your own to zerofit.initialize."
-        )
+        names = ", ".join(cls.all_types())
+        raise ValueError(f"zerofit does not offer this. Use one of {names}, or pass your own to zerofit.initialize.")
 
     @field_validator("params", mode="before")
     @classmethod
@@ -208,7 +228,7 @@ class TypedSection(Section):
             return Section()
         if not isinstance(value, Mapping | Section):
             raise ValueError("Use a section: { ... }.")
-        return cls.TYPES[info.data["type"]].model_validate(value)
+        return cls.all_types()[info.data["type"]].model_validate(value)
 
 
 class OptimizerConfig(TypedSection):
@@ -222,8 +242,18 @@ class OptimizerConfig(TypedSection):
         "Muon": MuonParams,
         "Shampoo": ShampooParams,
     }
+    TORCH_TYPES: ClassVar[dict[str, type[Section]]] = TORCH_OPTIMIZERS
 
     legacy_fusion: Any = hint("There is one fused update.")
+
+    @field_validator("params")
+    @classmethod
+    def _torchs_own_decay(cls, params: Section, info: ValidationInfo) -> Section:
+        """DeepSpeed hands `torch_adam`'s params to torch.optim.AdamW, whose default differs from all others'."""
+        if not isinstance(params, AdamParams) or "weight_decay" in params.model_fields_set:
+            return params
+        is_adamw = params.adam_w_mode or info.data["type"] == "AdamW"
+        return params.model_copy(update={"weight_decay": 0.01}) if params.torch_adam and is_adamw else params
 
 
 class SchedulerConfig(TypedSection):
@@ -234,3 +264,4 @@ class SchedulerConfig(TypedSection):
         "OneCycle": OneCycleParams,
         "LRRangeTest": LRRangeTestParams,
     }
+    TORCH_TYPES: ClassVar[dict[str, type[Section]]] = TORCH_SCHEDULERS

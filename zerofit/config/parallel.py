@@ -17,6 +17,7 @@ Style = Literal[
     "replicated_with_grad_allreduce",
 ]
 STYLES: tuple[str, ...] = get_args(Style)
+OLDER_STYLES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
 _USE_A_PLAN = "Write the modules and their styles in `plan`."
 
 
@@ -24,7 +25,7 @@ class TensorParallelConfig(Section):
     size: Annotated[Whole, BeforeValidator(lambda value: 1 if value == 0 and value is not False else value)] = Field(
         1, description="Ranks that split each layer between them.", validation_alias=AliasChoices("size", "autotp_size")
     )
-    plan: dict[str, Annotated[Style, any_case(*STYLES)]] | None = Field(
+    plan: dict[str, Annotated[Style, any_case(*STYLES, **OLDER_STYLES)]] | None = Field(
         None, description="From patterns of module names to styles; by default a Hugging Face model's own."
     )
     sequence_parallel: bool = Field(False, description="Also split the sequence, for the norms and between blocks.")

@@ -4,8 +4,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from zerofit.config.section import Count, Patterns, Positive, Real, Section, Whole, any_case, hint, refused
+from zerofit.config.section import Count, Patterns, Positive, Real, Section, Whole, any_case, hint, refused, unmet
 
+_MASTERS_ARE_FP32 = "Master weights and gradients stay fp32, which is more exact and takes more memory."
 _DTYPE_NAMES = any_case(
     "fp32", "bf16", "fp16", float32="fp32", float="fp32", bfloat16="bf16", bfp16="bf16", float16="fp16", half="fp16"
 )
@@ -21,7 +22,7 @@ class Fp16Config(Section):
     hysteresis: Count = Field(2, description="The overflow, counting from 1, at which the scale first halves.")
     consecutive_hysteresis: bool = Field(False, description="Restart that count at every good step.")
     min_loss_scale: Positive = Field(1, description="The scale never falls below this.")
-    fp16_master_weights_and_grads: Any = refused("Master weights are fp32. Remove the key.")
+    fp16_master_weights_and_grads: Any = unmet(_MASTERS_ARE_FP32)
 
 
 class Bf16Config(Section):
@@ -31,7 +32,7 @@ class Bf16Config(Section):
     check_grad_overflow: Any = hint(
         "Every step is checked for non-finite gradients.", "check_grad_overflow", "check_overflow"
     )
-    bf16_master_weights_and_grads: Any = refused("Master weights are fp32. Remove the key.")
+    bf16_master_weights_and_grads: Any = unmet(_MASTERS_ARE_FP32)
     bf16_optimizer_states: bool = Field(
         False,
         description="Keep the moments of Adam, Lion and SGD in bf16, rounded stochastically, even without `enabled`.",
@@ -58,5 +59,5 @@ class DataTypesConfig(Section):
         description="The same, but a pattern may match anywhere in a name, or nowhere. By default, and with "
         '`"auto"`, those that a Hugging Face model names itself.',
     )
-    param_dtype: Any = refused("bf16.enabled or fp16.enabled sets the type of the weights. Remove the key.")
+    param_dtype: Dtype | None = Field(None, description="It must agree with `bf16.enabled` and `fp16.enabled`.")
     buffer_dtype: Any = refused("Buffers keep their type. Cast them before initialize.")

@@ -32,8 +32,8 @@ def _sections(section: type[Section] = Config, path: str = "") -> Iterator[tuple
     """The path, the note on when it applies, and the class of each section."""
     yield path, "", section
     if issubclass(section, TypedSection):
-        for params in dict.fromkeys(section.TYPES.values()):
-            names = ", ".join(name for name, other in section.TYPES.items() if other is params)
+        for params in dict.fromkeys(section.all_types().values()):
+            names = ", ".join(name for name, other in section.all_types().items() if other is params)
             yield f"{path}params.", names, params
         return
     for name, field in section.keys().items():
@@ -49,7 +49,7 @@ def all_paths() -> tuple[str, ...]:
 def _row(section: type[Section], name: str, field: FieldInfo) -> str:
     keys = ", ".join(f"`{key}`" for key in spellings_of(name, field))
     if issubclass(section, TypedSection) and name == "type":
-        return f"| {keys} | required | {', '.join(section.TYPES)}, in any letter case. |"
+        return f"| {keys} | required | {', '.join(section.all_types())}, in any letter case. |"
     if kind_of(field) is not Kind.SETTING:
         return f"| {keys} | *{kind_of(field).value}* | {field.description} |"
     if _section_in(field):
@@ -88,13 +88,13 @@ def _section_schema(section: type[Section]) -> dict[str, Any]:
     }
     if issubclass(section, TypedSection):
         schema["required"] = ["type"]
-        schema["properties"] |= {"type": {"enum": list(section.TYPES)}, "params": {"type": "object"}}
+        schema["properties"] |= {"type": {"enum": list(section.all_types())}, "params": {"type": "object"}}
         schema["allOf"] = [
             {
                 "if": {"properties": {"type": {"const": name}}},
                 "then": {"properties": {"params": _section_schema(params)}},
             }
-            for name, params in section.TYPES.items()
+            for name, params in section.all_types().items()
         ]
     return schema
 

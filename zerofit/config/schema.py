@@ -1,21 +1,25 @@
 """The top level of the config."""
 
 import math
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
-from pydantic import AliasChoices, Field, PrivateAttr, field_validator, model_validator
+from pydantic import AliasChoices, Field, PrivateAttr, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from zerofit.config.batch import BatchSizes, resolve_batch
 from zerofit.config.checkpoint import CheckpointConfig
 from zerofit.config.compiling import CompileConfig
+from zerofit.config.idle import IdleKey, set_aside
 from zerofit.config.listing import listed
 from zerofit.config.mesh import MeshShape, data_parallel_size, shape_of_mesh
 from zerofit.config.monitors import FileSinkConfig, FlopsConfig, MonitorConfig, WandbConfig
 from zerofit.config.offload import AioConfig, RecomputationConfig
+from zerofit.config.older import modernised
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
 from zerofit.config.parallel import TensorParallelConfig
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp16Config
-from zerofit.config.section import BadKey, Count, Real, Section, fixed, hint, refused
+from zerofit.config.section import BadKey, Count, Real, Section, fixed, hint, refused, unmet
 from zerofit.config.tuning import AutotuningConfig
 from zerofit.config.zero import CommunicationConfig, ZeroConfig
 from zerofit.errors import ConfigError
@@ -94,6 +98,9 @@ class Config(Section):
     seq_parallel_communication_data_type: Any = hint("communication_data_type sets the type in which gradients travel.")
     use_data_before_expert_parallelism: Any = hint("Experts are sharded like any other weights.")
     vocabulary_size: Any = hint("It is read from the model.")
+    allgather_size: Any = hint("Weights travel one block at a time.")
+    pipeline: Any = unmet(f"DeepSpeed reads it for a PipelineModule alone. {_USE_STAGE_3}")
+    deterministic_mode: Any = unmet("Call torch.use_deterministic_algorithms(True) in the script.")
     gradient_allreduce_op: Any = fixed("mean", "Gradients are averaged. Multiply the loss by the number of ranks.")
     managed_gradient_accumulation: Any = fixed(True, "Call engine.set_gradient_accumulation_boundary().")
     amp: Any = refused("Use bf16, fp16 or torch_autocast.")
@@ -108,7 +115,6 @@ class Config(Section):
     graph_harvesting: Any = refused("Use `compile`.")
     hybrid_engine: Any = refused("model.generate() works at every stage. " + _REMOVE)
     nebula: Any = refused("Use checkpoint.background.")
-    pipeline: Any = refused(_USE_STAGE_3)
     progressive_layer_drop: Any = refused(_REMOVE)
     quantization: Any = refused(_QUANTISE_FIRST)
     quantize_training: Any = refused(_QUANTISE_FIRST)
@@ -119,7 +125,24 @@ class Config(Section):
 
     _source: str = PrivateAttr("config")
     _leftovers: tuple[str, ...] = PrivateAttr(())
+    _idle: tuple[IdleKey, ...] = PrivateAttr(())
     _settings: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _without_idle_keys(cls, data: Any, check: ValidatorFunctionWrapHandler) -> Any:
+        if not isinstance(data, Mapping):
+            return check(data)
+        data = modernised(data)
+        idle = set_aside(data)
+        config = check(data)
+        config._idle = tuple(idle)
+        return config
+
+    @field_validator("gradient_clipping", mode="before")
+    @classmethod
+    def _negative_is_off(cls, value: Any) -> Any:
+        return 0 if isinstance(value, int | float) and value < 0 else value
 
     @field_validator("compile", mode="before")
     @classmethod
@@ -135,6 +158,11 @@ class Config(Section):
     def _keys_agree(self) -> "Config":
         if self.fp16.enabled and self.bf16.enabled:
             raise BadKey("fp16.enabled", True, "bf16.enabled is true as well. Turn one of the two off.")
+        computes_in = "fp16" if self.fp16.enabled else "bf16" if self.bf16.enabled else "fp32"
+        is_open = "enabled" in (*self.fp16.unfilled, *self.bf16.unfilled)
+        if self.data_types.param_dtype not in (None, computes_in) and not is_open:
+            fix = f"bf16.enabled and fp16.enabled make the weights {computes_in}. Change those, or remove the key."
+            raise BadKey("data_types.param_dtype", self.data_types.param_dtype, fix)
         if self.splits_batches and not self.communication.exchange_intents:
             fix = 'A micro-batch size of "auto" needs it, to tell the other ranks when one runs out of memory.'
             raise BadKey("communication.exchange_intents", False, fix)
@@ -173,14 +201,22 @@ class Config(Section):
             raise ConfigError(f"{self.source}: {error}") from None
 
     def notices(self) -> list[str]:
-        """Lines that name each key that is accepted but has no effect."""
+        """They name each key that is accepted but has no effect."""
         lines = []
         if self._leftovers:
             lines.append(listed(f"{self.source}: unknown keys, ignored", self._leftovers))
         if self.autotuning.model_fields_set - {"unfilled"}:
             lines.append(f"{self.source}: `autotuning` is read by `zerofit autotune` alone.")
-        if (zero := self.zero_optimization).zero_quantized_weights and zero.stage < 3 and "stage" not in zero.unfilled:
-            lines.append(f"{self.source}: zero_quantized_weights does nothing below stage 3.")
-        if hints := self.unused_hints():
+        if len(folders := self.zero_optimization.swap_folders) > 1:
+            lines.append(f"{self.source}: offload_param.nvme_path is not used: all is swapped to {folders[0]}.")
+        if self.optimizer and self.optimizer.type == "AdamW" and not self.optimizer.params.model_dump()["adam_w_mode"]:
+            lines.append(f'{self.source}: optimizer.params.adam_w_mode is not used: only "Adam" can turn it off.')
+        by_reason = defaultdict(list)
+        for path, why in self._idle:
+            by_reason[why].append(path)
+        lines += [listed(f"{self.source}: not used, because {why}", paths) for why, paths in by_reason.items()]
+        explained = self.unmet_hints()
+        lines += [f"{self.source}: {path} is not used. {instead}" for path, instead in explained.items()]
+        if hints := [path for path in self.unused_hints() if path not in explained]:
             lines.append(listed(f"{self.source}: DeepSpeed tuning hints, not needed here", hints))
         return lines

@@ -6,9 +6,9 @@ A key is a *setting* (it takes effect), a *hint* (DeepSpeed tuning that cannot c
 
 from collections.abc import Iterator, Mapping
 from enum import Enum
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic.fields import FieldInfo
 from pydantic.json_schema import SkipJsonSchema
 
@@ -22,6 +22,11 @@ class Kind(str, Enum):
 def hint(why_unused: str, *spellings: str) -> Any:
     aliases = AliasChoices(*spellings) if spellings else None
     return Field(None, description=why_unused, validation_alias=aliases, json_schema_extra={"kind": "hint"})
+
+
+def unmet(instead: str, *, harmless: Any = None) -> Any:
+    """A hint that its user may count on, for memory or precision. Its notice says what happens in its place."""
+    return Field(None, description=instead, json_schema_extra={"kind": "hint", "unmet": True, "harmless": harmless})
 
 
 def refused(instead: str, *, harmless: Any = None) -> Any:
@@ -78,6 +83,7 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_number)]
 Real = Annotated[float, Field(ge=0), BeforeValidator(_number)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_number)]
 Fraction = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_number)]
+PerGroup = Real | tuple[Real, ...]
 Patterns = Annotated[tuple[str, ...], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
 
 
@@ -119,6 +125,9 @@ def _asks_for_nothing(value: Any, field: FieldInfo) -> bool:
     return _is_off(value) or _lower(value) == declared["harmless"]
 
 
+_S = TypeVar("_S", bound="Section")
+
+
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -134,6 +143,16 @@ class Section(BaseModel):
         """Every accepted spelling of a key, with the name of its field."""
         return {key: name for name, field in cls.keys().items() for key in spellings_of(name, field)}
 
+    @classmethod
+    def peek(cls: type[_S], data: Any, *keys: str) -> _S | None:
+        """These keys alone of a section that is not validated yet. None if one is faulty or "auto"."""
+        given = {key: data[key] for key in keys if key in data} if isinstance(data, Mapping) else {}
+        try:
+            section = cls.model_validate(given)
+        except ValidationError:
+            return None
+        return None if section.unfilled else section
+
     @model_validator(mode="before")
     @classmethod
     def _screen(cls, data: Any) -> Any:
@@ -147,6 +166,8 @@ class Section(BaseModel):
         kept: dict[str, Any] = {"unfilled": []}
         spelled: dict[str, str] = {}
         for key, value in given.items():
+            if value is None:
+                continue
             name = spellings[key]
             field = cls.model_fields[name]
             if spelled.setdefault(name, key) != key:
@@ -156,7 +177,7 @@ class Section(BaseModel):
                     raise BadKey(key, value, f"zerofit does not offer this. {field.description}")
             elif _lower(value) == "auto" and kind_of(field) is Kind.SETTING:
                 kept["unfilled"].append(name)
-            elif value is not None:
+            else:
                 kept[key] = value
         return kept
 
@@ -174,6 +195,10 @@ class Section(BaseModel):
             else:
                 yield prefix + name, self, name
 
+    def settings(self) -> dict[str, Any]:
+        """The values of the keys that take effect."""
+        return {name: getattr(self, name) for name, field in self.keys().items() if kind_of(field) is Kind.SETTING}
+
     def unfilled_keys(self) -> list[str]:
         return [path for path, section, name in self.walk() if name in section.unfilled]
 
@@ -183,3 +208,12 @@ class Section(BaseModel):
             for path, section, name in self.walk()
             if name in section.model_fields_set and kind_of(section.keys()[name]) is Kind.HINT
         ]
+
+    def unmet_hints(self) -> dict[str, str]:
+        """Those that ask for something, each with what happens in its place."""
+        fields = ((path, section.keys()[name], getattr(section, name)) for path, section, name in self.walk())
+        return {
+            path: str(field.description)
+            for path, field, value in fields
+            if _declared(field).get("unmet") and not _asks_for_nothing(value, field)
+        }

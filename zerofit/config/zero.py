@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator, model_validator
+from pydantic import AliasChoices, Field, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from zerofit.config.offload import OffloadConfig
-from zerofit.config.section import BadKey, Count, Positive, Section, Whole, hint, refused
+from zerofit.config.section import Count, Positive, Section, Whole, hint, refused, unmet
 
 _BY_UNIT = "Weights and gradients travel one block at a time."
 _HYBRID = 'Write "shard_size" in its place: that also keeps gathers inside a group, and shards all state there.'
@@ -55,6 +55,11 @@ class ZeroConfig(Section):
     )
     offload_param: OffloadConfig = Field(OffloadConfig(), description="At stage 3, where the weights' shards live.")
     cpu_offload: bool = Field(False, description='The older way to say `"offload_optimizer": {"device": "cpu"}`.')
+    cpu_offload_param: bool = Field(
+        False,
+        description='The older way to say `"offload_param": {"device": "cpu"}`.',
+        validation_alias=AliasChoices("cpu_offload_param", "cpu_offload_params"),
+    )
     update_chunk_size: Count | None = Field(
         None, description="Elements of offloaded or bf16 state updated at a time: 2^25 with a GPU, else 2^22."
     )
@@ -103,14 +108,12 @@ class ZeroConfig(Section):
     save_muon_momentum_buffer_in_memory: Any = hint(_BY_OFFLOAD)
     cpu_offload_use_pin_memory: Any = hint(_BY_OFFLOAD)
     reflow: Any = hint(_BY_OFFLOAD)
-    cpu_offload_param: Any = refused('Write "offload_param": {"device": "cpu"}.')
-    cpu_offload_params: Any = refused('Write "offload_param": {"device": "cpu"}.')
     zenflow: Any = refused("Every step updates all weights. Remove the section.")
     mics_shard_size: Any = refused(_HYBRID, harmless=-1)
     mics_hierarchical_params_gather: Any = hint(_BY_UNIT)
     zeropp_loco_param: Any = refused("Remove the section.")
     zero_quantized_nontrainable_weights: Any = refused("Quantise frozen weights before initialize.")
-    zero_hpz_partition_size: Any = refused(_HYBRID, harmless=1)
+    zero_hpz_partition_size: Any = unmet(_HYBRID, harmless=1)
 
     @property
     def optimizer_offload(self) -> OffloadConfig:
@@ -119,25 +122,14 @@ class ZeroConfig(Section):
 
     @property
     def swap_folder(self) -> Path | None:
-        return next(iter(self._swap_folders()), None)
+        """The optimizer's, if there are two."""
+        return next(iter(self.swap_folders), None)
 
-    def _swap_folders(self) -> set[Path]:
+    @property
+    def swap_folders(self) -> list[Path]:
         sections = (self.offload_optimizer, self.offload_param)
-        return {Path(each.nvme_path).expanduser() for each in sections if each.device == "nvme" and each.nvme_path}
-
-    @model_validator(mode="after")
-    def _offload_needs_shards(self) -> "ZeroConfig":
-        for key, section, least in (
-            ("offload_optimizer", self.optimizer_offload, lowest_stage(self.optimizer_offload.device, "none")),
-            ("offload_param", self.offload_param, lowest_stage("none", self.offload_param.device)),
-        ):
-            if self.stage < least and "stage" not in self.unfilled:
-                raise BadKey(f"{key}.device", section.device, f"That needs stage {least} or higher, not {self.stage}.")
-        if len(self._swap_folders()) > 1:
-            raise BadKey(
-                "offload_param.nvme_path", self.offload_param.nvme_path, "Use offload_optimizer's folder here too."
-            )
-        return self
+        paths = (Path(each.nvme_path).expanduser() for each in sections if each.device == "nvme" and each.nvme_path)
+        return list(dict.fromkeys(paths))
 
 
 class CommunicationConfig(Section):

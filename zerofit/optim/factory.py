@@ -8,21 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from zerofit.config.optimizers import MatrixParams, MuonParams, OptimizerConfig, ShampooParams
-from zerofit.config.section import Kind, kind_of
+from zerofit.config.optimizers import AdamParams, MatrixParams, MuonParams, OptimizerConfig, ShampooParams
+from zerofit.optim.adam import UncorrectedAdam
 from zerofit.optim.combined import Combined
 from zerofit.optim.lamb import Lamb
 from zerofit.optim.lion import Lion
 from zerofit.optim.shampoo import Shampoo
 
-_CLASSES: dict[str, Callable[..., Optimizer]] = {
-    "Adam": torch.optim.Adam,
-    "AdamW": torch.optim.AdamW,
-    "Lamb": Lamb,
-    "SGD": torch.optim.SGD,
-    "Lion": Lion,
-    "Adagrad": torch.optim.Adagrad,
-}
+_OWN_CLASSES: dict[str, Callable[..., Optimizer]] = {"Lamb": Lamb, "Lion": Lion}
 
 
 class Groups(list[dict[str, Any]]):
@@ -45,10 +38,12 @@ class Groups(list[dict[str, Any]]):
         return Groups(group for group in parts if group["params"])
 
 
-def _of_class(name: str, groups: Groups, options: dict[str, Any]) -> Optimizer:
-    if name in ("Adam", "AdamW") and not any(parameter.is_complex() for parameter in groups.parameters()):
-        options["fused"] = True  # for when zerofit's own kernel is not available
-    return _CLASSES[name](groups, **options)
+def _adam(groups: Groups, options: dict[str, Any], *, decoupled: bool, corrects: bool = True) -> Optimizer:
+    if not all(group.get("bias_correction", corrects) for group in groups):
+        return UncorrectedAdam(groups, decoupled_weight_decay=decoupled, bias_correction=corrects, **options)
+    if not any(parameter.is_complex() for parameter in groups.parameters()):
+        options = options | {"fused": True}  # for when zerofit's own kernel is not available
+    return (torch.optim.AdamW if decoupled else torch.optim.Adam)(groups, **options)
 
 
 def _left_to_adamw(model: nn.Module, patterns: tuple[str, ...]) -> set[nn.Parameter]:
@@ -72,17 +67,17 @@ def _for_matrices(params: MatrixParams, model: nn.Module, groups: Groups) -> Opt
         parts.append(Shampoo(matrices, params))
     if rest:
         options = params.model_dump(include={"weight_decay", "betas", "eps"})
-        parts.append(
-            _of_class("AdamW", rest, {"lr": params.lr if params.adam_lr is None else params.adam_lr} | options)
-        )
+        parts.append(_adam(rest, {"lr": params.adam_rate} | options, decoupled=getattr(params, "adam_w_mode", True)))
     return Combined(parts)
 
 
 def build_optimizer(config: OptimizerConfig, model: nn.Module, parameters: Iterable[Any]) -> Optimizer:
     """Over parameters, or groups of them."""
-    groups = Groups.of(parameters)
-    if isinstance(config.params, MatrixParams):
-        return _for_matrices(config.params, model, groups)
-    settings = {name for name, field in config.params.keys().items() if kind_of(field) is Kind.SETTING}
-    options = config.params.model_dump(include=settings - ({"bias_correction"} if config.type != "Lamb" else set()))
-    return _of_class("AdamW" if options.pop("adam_w_mode", False) else config.type, groups, options)
+    groups, params = Groups.of(parameters), config.params
+    if isinstance(params, MatrixParams):
+        return _for_matrices(params, model, groups)
+    if isinstance(params, AdamParams):
+        options = params.model_dump(include={"lr", "weight_decay", "betas", "eps", "amsgrad", "maximize"})
+        decoupled = params.adam_w_mode or config.type == "AdamW"
+        return _adam(groups, options, decoupled=decoupled, corrects=params.bias_correction)
+    return (_OWN_CLASSES.get(config.type) or getattr(torch.optim, config.type))(groups, **params.settings())

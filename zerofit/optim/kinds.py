@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
+from zerofit.optim.adam import UncorrectedAdam
 from zerofit.optim.lamb import Lamb
 from zerofit.optim.lion import Lion
 from zerofit.optim.shampoo import Shampoo
@@ -30,9 +31,9 @@ Reaches = dict[Optimizer, Reach]
 
 # Exact classes only: a subclass may have changed the update.
 _TORCH_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
-_ELEMENTWISE = {Lion, *(getattr(torch.optim, name) for name in _TORCH_ELEMENTWISE.split())}
+_ELEMENTWISE = {Lion, UncorrectedAdam, *(getattr(torch.optim, name) for name in _TORCH_ELEMENTWISE.split())}
 _TENSORWISE = {Lamb, Shampoo, torch.optim.Adafactor, torch.optim.Muon, torch.optim.SparseAdam}
-_WITH_MOMENTS = {torch.optim.Adam, torch.optim.AdamW, torch.optim.NAdam, torch.optim.RAdam, torch.optim.SGD, Lion}
+_WITH_MOMENTS = {Lion, UncorrectedAdam, *(getattr(torch.optim, name) for name in "Adam AdamW NAdam RAdam SGD".split())}
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 """The keys of the state that can be kept in bf16."""
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from zerofit.device import allocate
 from zerofit.ops.tables import Rule
+from zerofit.optim.adam import UncorrectedAdam
 from zerofit.optim.lion import Lion
 
 Options = dict[str, Any]
@@ -35,14 +36,20 @@ def _buffer(state: dict[str, Any], key: str, like: Tensor, fill: float = 0.0) ->
     return state[key]
 
 
-def _adam(group: Options, state: dict[str, Any], master: Tensor) -> Prepared:
+def _adam(group: Options, state: dict[str, Any], master: Tensor, *, corrects: bool = True) -> Prepared:
     step = _advance(state)
     lr, decay = float(group["lr"]), group["weight_decay"]
     beta1, beta2 = map(float, group["betas"])
     l2, shrink = (0.0, 1 - lr * decay) if group["decoupled_weight_decay"] else (decay, 1.0)
     corrections = lr / (1 - beta1**step), (1 - beta2**step) ** -0.5
+    if not corrects:
+        corrections = lr, 1.0
     moments = _buffer(state, "exp_avg", master), _buffer(state, "exp_avg_sq", master)
     return moments, (l2, shrink, 1 - beta1, beta2, 1 - beta2, *corrections, group["eps"])
+
+
+def _uncorrected_adam(group: Options, state: dict[str, Any], master: Tensor) -> Prepared:
+    return _adam(group, state, master, corrects=group["bias_correction"])
 
 
 def _sgd(group: Options, state: dict[str, Any], master: Tensor) -> Prepared:
@@ -70,6 +77,7 @@ def _adagrad(group: Options, state: dict[str, Any], master: Tensor) -> Prepared:
 _RULES: dict[type[Optimizer], tuple[Rule, Prepare]] = {
     torch.optim.Adam: (Rule.ADAM, _adam),
     torch.optim.AdamW: (Rule.ADAM, _adam),
+    UncorrectedAdam: (Rule.ADAM, _uncorrected_adam),
     torch.optim.SGD: (Rule.SGD, _sgd),
     torch.optim.Adagrad: (Rule.ADAGRAD, _adagrad),
     Lion: (Rule.LION, _lion),

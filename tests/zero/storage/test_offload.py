@@ -302,18 +302,19 @@ def test_optimizer_that_must_see_a_step_whole_is_refused_on_disk_and_runs_on_the
         assert "LayerwiseSGD may need to see each step whole" in raised.message
 
 
-@pytest.mark.parametrize(
-    ("zero", "message"),
-    [
-        ({"stage": 2, "offload_optimizer": {"nvme_path": "swap"}}, 'Add "device": "nvme"'),
-        ({"stage": 0, "cpu_offload": True}, "needs stage 1 or higher"),
-        ({"stage": 2, "offload_param": {"device": "cpu"}}, "needs stage 3 or higher"),
-        ({"stage": 2, "offload_optimizer": {"device": "NVMe"}}, "offload_optimizer.nvme_path is missing"),
-    ],
-)
-def test_offload_that_cannot_take_effect_is_refused(zero, message):
-    with pytest.raises(ConfigError, match=message):
-        load_config({"zero_optimization": zero})
+def test_disk_without_a_folder_is_refused():
+    with pytest.raises(ConfigError, match=r"offload_optimizer\.nvme_path is missing"):
+        load_config({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "NVMe"}}})
+
+
+def test_two_folders_and_any_aio_values_train_alike(two, tmp_path):
+    def run(rank):
+        config = offloading("nvme", "nvme", tmp_path) | {"aio": {"block_size": 10**5, "use_gds": True}}
+        config["zero_optimization"]["offload_param"]["nvme_path"] = tmp_path / "weights"
+        return train_engine(start_case(WIDE.but(config=config), 3, rank, TRANSPORTS[0]), WIDE)
+
+    (tmp_path / "weights").mkdir()
+    assert_same_weights(two.run(run)[0], train_plain(WIDE, 2))
 
 
 MIB = 2**20

@@ -82,6 +82,8 @@ def _notices(config: Config, optimizer: OptimizerSource, lr_scheduler: Scheduler
             notices.append(f"{config.source}: `{key}` is not used, because `{argument}` was passed.")
     if config.scheduler and optimizer is None and config.optimizer is None:
         notices.append(f"{config.source}: `scheduler` is not used, because there is no optimizer.")
+    if config.scheduler and config.scheduler.type == "ReduceLROnPlateau" and lr_scheduler is None:
+        notices.append(f"{config.source}: ReduceLROnPlateau acts only when you call engine.lr_scheduler.step(metric).")
     if config.checkpoint.dir and optimizer is None and config.optimizer is None:
         notices.append(f"{config.source}: `checkpoint.dir` is not used, because there is no optimizer.")
     return notices

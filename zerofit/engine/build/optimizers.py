@@ -7,10 +7,11 @@ from torch import nn
 from torch.optim import Optimizer
 
 from zerofit.config import Config
-from zerofit.errors import ZerofitError
+from zerofit.errors import ConfigError, ZerofitError
 from zerofit.optim.combined import Combined, parts_of
 from zerofit.optim.factory import Groups, build_optimizer
 from zerofit.optim.schedules import Schedule
+from zerofit.optim.torch_schedules import torch_scheduler
 from zerofit.zero.table import check_in_model
 
 Optimizers = Optimizer | Sequence[Optimizer]
@@ -44,13 +45,25 @@ def make_optimizer(source: OptimizerSource, model: nn.Module, config: Config) ->
     return optimizer
 
 
+def _scheduler_of(config: Config, optimizer: Optimizer) -> Any:
+    section = config.scheduler
+    if section is None:
+        return None
+    if section.type not in section.TORCH_TYPES:
+        return Schedule(optimizer, section)
+    try:
+        return torch_scheduler(optimizer, section)
+    except ValueError as error:
+        raise ConfigError(f"{config.source}: torch's {section.type} refuses scheduler.params: {error}") from None
+
+
 def make_scheduler(source: SchedulerSource, optimizer: Optimizer | None, config: Config) -> Any:
     if optimizer is None:
         if source is not None:
             raise ZerofitError("`lr_scheduler` needs an optimizer. Pass one, or name one in the config.")
         return None
     if source is None:
-        return Schedule(optimizer, config.scheduler) if config.scheduler else None
+        return _scheduler_of(config, optimizer)
     scheduler = source(optimizer) if isinstance(source, type) or not hasattr(source, "step") else source
     if getattr(scheduler, "optimizer", optimizer) not in (optimizer, *parts_of(optimizer)):
         raise ZerofitError(

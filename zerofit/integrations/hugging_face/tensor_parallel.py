@@ -9,11 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zerofit.config.parallel import STYLES, TensorParallelConfig
+from zerofit.config.parallel import OLDER_STYLES, STYLES, TensorParallelConfig
 from zerofit.errors import ConfigError
 from zerofit.parallel.group import TensorGroup
 from zerofit.parallel.loss import split_cross_entropy
 from zerofit.parallel.plan import COLUMNS, WRITE_A_PLAN, LanguageModel, modules_matching
+
+_STAYS_WHOLE = ("replicate", "replicated")
 
 
 def _pretrained_parts(model: nn.Module, prefix: str = "") -> list[tuple[str, Any]]:
@@ -26,7 +28,10 @@ def _pretrained_parts(model: nn.Module, prefix: str = "") -> list[tuple[str, Any
 def own_styles(model: nn.Module, section: TensorParallelConfig) -> dict[str, str]:
     modules, styles = dict(model.named_modules()), dict[str, str]()
     for prefix, part in _pretrained_parts(model):
-        for pattern, style in (part.tp_plan or {}).items():
+        for pattern, written in (part.tp_plan or {}).items():
+            if written in _STAYS_WHOLE:
+                continue
+            style = OLDER_STYLES.get(written, written)
             if style not in STYLES:
                 raise ConfigError(
                     f'The plan of {type(part).__name__} has the style "{style}", for {pattern}, which zerofit does '
