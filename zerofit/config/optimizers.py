@@ -119,6 +119,9 @@ class MuonParams(MatrixParams):
     adjust_lr_fn: Literal["original", "match_rms_adamw"] = Field(
         "original", description="How a matrix's shape scales its rate: `original`, or `match_rms_adamw`."
     )
+    expert_parameters: Patterns | None = Field(
+        None, description="Name patterns of the 3-D stacks of experts' matrices, in place of those that are found."
+    )
     adam_w_mode: bool = Field(True, description="False gives the other parameters Adam's coupled weight decay.")
     torch_adam: Any = hint("The kernel and torch compute the same update.")
     ns_method: Any = hint("The Newton-Schulz iteration is torch's. The Gram form differs from it only in rounding.")
@@ -198,18 +201,21 @@ class LRRangeTestParams(Section):
     last_batch_iteration: Any = from_the_start()
 
 
+ParamsByType = dict[str, type[Section]]
+
+
 class TypedSection(Section):
     """A section whose `type` says which keys its `params` may have."""
 
-    TYPES: ClassVar[dict[str, type[Section]]]
-    TORCH_TYPES: ClassVar[dict[str, type[Section]]]
+    TYPES: ClassVar[ParamsByType]
+    TORCH_TYPES: ClassVar[ParamsByType]
     """Further classes of torch's, which take their params as they are."""
 
     type: str
     params: SerializeAsAny[Section] = Field(default_factory=dict, validate_default=True)
 
     @classmethod
-    def all_types(cls) -> dict[str, type[Section]]:
+    def all_types(cls) -> ParamsByType:
         return cls.TYPES | cls.TORCH_TYPES
 
     @field_validator("type", mode="before")
@@ -232,7 +238,7 @@ class TypedSection(Section):
 
 
 class OptimizerConfig(TypedSection):
-    TYPES: ClassVar[dict[str, type[Section]]] = {
+    TYPES: ClassVar[ParamsByType] = {
         "Adam": AdamParams,
         "AdamW": AdamParams,
         "Lamb": LambParams,
@@ -242,7 +248,7 @@ class OptimizerConfig(TypedSection):
         "Muon": MuonParams,
         "Shampoo": ShampooParams,
     }
-    TORCH_TYPES: ClassVar[dict[str, type[Section]]] = TORCH_OPTIMIZERS
+    TORCH_TYPES: ClassVar[ParamsByType] = TORCH_OPTIMIZERS
 
     legacy_fusion: Any = hint("There is one fused update.")
 
@@ -257,11 +263,11 @@ class OptimizerConfig(TypedSection):
 
 
 class SchedulerConfig(TypedSection):
-    TYPES: ClassVar[dict[str, type[Section]]] = {
+    TYPES: ClassVar[ParamsByType] = {
         "WarmupLR": WarmupLRParams,
         "WarmupDecayLR": WarmupDecayLRParams,
         "WarmupCosineLR": WarmupCosineLRParams,
         "OneCycle": OneCycleParams,
         "LRRangeTest": LRRangeTestParams,
     }
-    TORCH_TYPES: ClassVar[dict[str, type[Section]]] = TORCH_SCHEDULERS
+    TORCH_TYPES: ClassVar[ParamsByType] = TORCH_SCHEDULERS

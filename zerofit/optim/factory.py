@@ -9,10 +9,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from zerofit.config.optimizers import AdamParams, MatrixParams, MuonParams, OptimizerConfig, ShampooParams
+from zerofit.errors import ConfigError
 from zerofit.optim.adam import UncorrectedAdam
 from zerofit.optim.combined import Combined
+from zerofit.optim.experts import expert_biases, expert_stacks
 from zerofit.optim.lamb import Lamb
 from zerofit.optim.lion import Lion
+from zerofit.optim.muon import Muon, MuonWithExperts
 from zerofit.optim.shampoo import Shampoo
 
 _OWN_CLASSES: dict[str, Callable[..., Optimizer]] = {"Lamb": Lamb, "Lion": Lion}
@@ -33,7 +36,7 @@ class Groups(list[dict[str, Any]]):
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for group in self for parameter in group["params"]]
 
-    def among(self, wanted: Container[nn.Parameter]) -> "Groups":
+    def among(self, wanted: Container[Tensor]) -> "Groups":
         parts = (group | {"params": [p for p in group["params"] if p in wanted]} for group in self)
         return Groups(group for group in parts if group["params"])
 
@@ -46,28 +49,56 @@ def _adam(groups: Groups, options: dict[str, Any], *, decoupled: bool, corrects:
     return (torch.optim.AdamW if decoupled else torch.optim.Adam)(groups, **options)
 
 
-def _left_to_adamw(model: nn.Module, patterns: tuple[str, ...]) -> set[nn.Parameter]:
+def _matching(model: nn.Module, patterns: tuple[str, ...]) -> set[Tensor]:
+    named = model.named_parameters(remove_duplicate=False)
+    return {parameter for name, parameter in named if any(fnmatchcase(name, pattern) for pattern in patterns)}
+
+
+def _left_to_adamw(model: nn.Module, patterns: tuple[str, ...]) -> set[Tensor]:
     """Embeddings, the last matrix, which is the head, and what the patterns name."""
-    named = list(model.named_parameters(remove_duplicate=False))
     tables = (module.weight for module in model.modules() if isinstance(module, nn.Embedding | nn.EmbeddingBag))
-    head = [parameter for _, parameter in named if parameter.dim() == 2][-1:]
-    return {*tables, *head, *(p for name, p in named if any(fnmatchcase(name, pattern) for pattern in patterns))}  # type: ignore[arg-type]
+    head = [parameter for _, parameter in model.named_parameters(remove_duplicate=False) if parameter.dim() == 2][-1:]
+    return {*tables, *head, *_matching(model, patterns)}
+
+
+def _stacks_of(model: nn.Module, patterns: tuple[str, ...] | None) -> set[Tensor]:
+    if patterns is None:
+        return expert_stacks(model)
+    for pattern in patterns:
+        if not any(parameter.dim() == 3 for parameter in _matching(model, (pattern,))):
+            raise ConfigError(
+                f'optimizer.params.expert_parameters: "{pattern}" names no parameter with three dimensions. A pattern '
+                "must match a whole name; * stands for any text."
+            )
+    return {parameter for parameter in _matching(model, patterns) if parameter.dim() == 3}
+
+
+def _adam_beside(params: MatrixParams, groups: Groups) -> Optimizer:
+    options = params.model_dump(include={"weight_decay", "betas", "eps"}) | {"lr": params.adam_rate}
+    return _adam(groups, options, decoupled=not isinstance(params, MuonParams) or params.adam_w_mode)
 
 
 def _for_matrices(params: MatrixParams, model: nn.Module, groups: Groups) -> Optimizer:
-    parameters, excluded = groups.parameters(), _left_to_adamw(model, params.adamw_parameters)
-    dimensions = range(2, 3 if isinstance(params, MuonParams) else 64)  # torch's Muon takes only matrices
-    chosen = {p for p in parameters if p.dim() in dimensions and p.numel() and not p.is_complex()} - excluded
-    matrices, rest = groups.among(chosen), groups.among(set(parameters) - chosen)
-    parts: list[Optimizer] = []
-    if matrices and isinstance(params, MuonParams):
+    parameters: set[Tensor] = set(groups.parameters())
+    eligible = {p for p in parameters if p.dim() >= 2 and p.numel() and not p.is_complex()}
+    eligible -= _left_to_adamw(model, params.adamw_parameters)
+    make: Callable[..., Optimizer]
+    if isinstance(params, MuonParams):
         options = params.model_dump(include={"weight_decay", "momentum", "nesterov", "ns_steps", "adjust_lr_fn"})
-        parts.append(torch.optim.Muon(matrices, params.lr if params.muon_lr is None else params.muon_lr, **options))
-    if matrices and isinstance(params, ShampooParams):
-        parts.append(Shampoo(matrices, params))
+        options["lr"] = params.lr if params.muon_lr is None else params.muon_lr
+        chosen, make = {p for p in eligible if p.dim() == 2}, torch.optim.Muon
+        if stacks := _stacks_of(model, params.expert_parameters) & eligible:
+            biases = chosen.intersection(expert_biases(model, stacks))
+            muon = Muon(groups.among(chosen | stacks), **options)
+            adam = _adam_beside(params, groups.among(parameters - chosen | biases))
+            return MuonWithExperts(muon, adam, stacks, biases)
+    else:
+        assert isinstance(params, ShampooParams)
+        chosen, make, options = eligible, Shampoo, {"settings": params}
+    matrices, rest = groups.among(chosen), groups.among(parameters - chosen)
+    parts: list[Optimizer] = [make(matrices, **options)] if matrices else []
     if rest:
-        options = params.model_dump(include={"weight_decay", "betas", "eps"})
-        parts.append(_adam(rest, {"lr": params.adam_rate} | options, decoupled=getattr(params, "adam_w_mode", True)))
+        parts.append(_adam_beside(params, rest))
     return Combined(parts)
 
 

@@ -16,6 +16,7 @@ from zerofit.errors import ZerofitError
 from zerofit.optim.adam import UncorrectedAdam
 from zerofit.optim.lamb import Lamb
 from zerofit.optim.lion import Lion
+from zerofit.optim.muon import Muon
 from zerofit.optim.shampoo import Shampoo
 
 
@@ -32,7 +33,7 @@ Reaches = dict[Optimizer, Reach]
 # Exact classes only: a subclass may have changed the update.
 _TORCH_ELEMENTWISE = "Adadelta Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD"
 _ELEMENTWISE = {Lion, UncorrectedAdam, *(getattr(torch.optim, name) for name in _TORCH_ELEMENTWISE.split())}
-_TENSORWISE = {Lamb, Shampoo, torch.optim.Adafactor, torch.optim.Muon, torch.optim.SparseAdam}
+_TENSORWISE = {Lamb, Muon, Shampoo, torch.optim.Adafactor, torch.optim.Muon, torch.optim.SparseAdam}
 _WITH_MOMENTS = {Lion, UncorrectedAdam, *(getattr(torch.optim, name) for name in "Adam AdamW NAdam RAdam SGD".split())}
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer")
 """The keys of the state that can be kept in bf16."""
@@ -87,7 +88,7 @@ def _first_toy_after_steps(optimizer: Optimizer, toys: int) -> Tensor:
 def cost_of_update(optimizer: Optimizer, shape: torch.Size) -> float:
     """In proportion to the arithmetic, for sharing full tensors evenly among their owners."""
     if isinstance(optimizer, torch.optim.Muon):
-        return shape.numel() * min(shape)
+        return shape.numel() * min(shape[-2:])
     if isinstance(optimizer, Shampoo):
         block = optimizer.defaults["block_size"]
         return shape.numel() * (min(shape[0], block) + min(math.prod(shape[1:]), block))
