@@ -11,6 +11,7 @@ from zerofit.autotuning.cost_models.memory_model import activation_bytes
 from zerofit.autotuning.findings import Activations
 from zerofit.config import Config
 from zerofit.config.loading import settings_of, validate
+from zerofit.engine.build import coverage
 from zerofit.engine.build.sizing import Sizing
 from zerofit.engine.build.tensor_parallel import check_optimizers
 from zerofit.errors import ZerofitError, summarize
@@ -178,6 +179,7 @@ def _rows_for(scenario: Scenario, model: nn.Module, reaches: Reaches, notes: lis
     config, group = scenario.config, PlannedGroup(scenario.config.tensor_parallel.size)
     tensor_plan = make_tensor_plan(model, config.tensor_parallel, 0, hugging_face_plans)
     check_optimizers(tensor_plan, reaches, config)
+    notes += [note for note in coverage.of_tensor_plan(model, tensor_plan, config) if note not in notes]
     sizing = Sizing(
         model,
         reaches,

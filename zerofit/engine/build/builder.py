@@ -19,7 +19,7 @@ from zerofit.device import CPU, open_device
 from zerofit.engine.blocks.changes import ModuleChanges
 from zerofit.engine.blocks.compiling import check_backend
 from zerofit.engine.blocks.memory_formats import ChannelsLastInput, channels_last_convolutions
-from zerofit.engine.build import placement, tensor_parallel
+from zerofit.engine.build import coverage, placement, tensor_parallel
 from zerofit.engine.build.capacity import Capacity, capacity_of
 from zerofit.engine.build.checks import check_model, check_ranks_agree, check_takes_hooks
 from zerofit.engine.build.optimizers import (
@@ -118,6 +118,7 @@ def _prepare(
     neighbours, hosts_are_alike = world.count_neighbours()
     section = config.tensor_parallel
     tensor_plan = make_tensor_plan(model, section, world.rank % section.size, hugging_face_plans)
+    notices += coverage.of_tensor_plan(model, tensor_plan, config)
     reaches = {part: reach_of(part) for part in parts_of(optimizer)} if optimizer else {}
     sizing = Sizing(
         model,
@@ -205,7 +206,8 @@ def build_engine(
             registry.init_shards.give_own_values(model.parameters())
             registry.init_shards.rendezvous(START_UP)
         check_model(model, registry)
-        optimizer = make_optimizer(optimizer, model, config)
+        source, optimizer = optimizer, make_optimizer(optimizer, model, config)
+        notices += coverage.of_optimizer(model, optimizer, config) if is_the_configs(source) else ()
         scheduler = make_scheduler(lr_scheduler, optimizer, config)
         prepared = _prepare(model, config, optimizer, weights, world, inspect, shard_axes or {}, notices)
         undo.callback(prepared.tiers.close)
