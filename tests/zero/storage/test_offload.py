@@ -70,7 +70,7 @@ OPTIMIZERS = {
         Linearised,
         exact_gradients,
         with_adamw(partial(torch.optim.Muon, lr=0.01)),
-        config={"optimizer": {"type": "Muon", "params": ADAMW}},
+        config={"optimizer": {"type": "Muon", "params": ADAMW | {"betas": (0.9, 0.999)}}},
     ),
     "Shampoo": Case(
         TiedLanguageModel,
