@@ -32,7 +32,7 @@ def of_tensor_plan(model: nn.Module, plan: TensorPlan, config: Config) -> Iterat
         yield (
             f"{config.source}: tensor_parallel splits only {1 - share:.0%} of the weights.\n"
             f"  These stay whole on each rank of a group: {largest}.\n"
-            "  Name more layers in tensor_parallel.plan, or use stage 3 without tensor_parallel, which shards them all."
+            "  A plan can split only Linear and Embedding layers. Stage 3 without tensor_parallel shards all weights."
         )
 
 
