@@ -81,8 +81,12 @@ class Load:
         names = {item.tensor: key.removeprefix("model/") for item, key in (found.left_out | found.stored).items()}
         names = {p: names.get(p) or inventory.name_of(p) for p in (*table.refs, *table.unmanaged)}
         optimizer = state.optimizer if options.optimizer else None
-        entry = self._hyperparameters.entry(names.__getitem__) if optimizer else None
-        self._hyperparameters.check(manifest, entry, scheduler=options.scheduler)
+        hyperparameters, name_of = self._hyperparameters, names.__getitem__
+        self._swaps_experts = hyperparameters.swaps_experts(manifest.optimizer, name_of) if optimizer else None
+        with hyperparameters.swapping_experts(self._swaps_experts, keep=False):
+            entry = hyperparameters.entry(name_of) if optimizer else None
+            hyperparameters.check(manifest, entry, scheduler=options.scheduler)
+            self._optimizer_state = SavedState(reader, optimizer, names) if optimizer else None
 
         self.record = reader.record(self._rank if self._rank < len(manifest.shards) else 0)
         if (first := self._rank - state.mesh.index(TENSOR_AXES)) != self._rank:  # a tensor-parallel group draws alike
@@ -90,7 +94,6 @@ class Load:
         self._weights = [
             KeyedStore.of_array(flat, flat.master, inventory.keys_in(flat, found.stored)) for flat in table.flats
         ]
-        self._optimizer_state = SavedState(reader, optimizer, names) if optimizer else None
         self._gradients: dict[Flat, dict[int, str]] = {}
         for flat in table.trainable_flats if optimizer else ():
             keys = {at: f"gradient/{names[parameter]}" for at, parameter in enumerate(flat.parameters)}
@@ -140,7 +143,8 @@ class Load:
     def apply(self, gradient_factor: float) -> None:
         """`gradient_factor` brings the gradients of an unfinished accumulation to this run's scale."""
         state = self._state
-        self._load_through_user_code()
+        with self._hyperparameters.swapping_experts(self._swaps_experts, keep=True):
+            self._load_through_user_code()
         half_loaded = (
             f"{self._reader.folder} passed its checks, but failed while it was being read, so the engine now holds a "
             "part of it. Load a checkpoint again."
@@ -157,6 +161,11 @@ class Load:
             self._read_own_buffers()
         if self._optimizer_state and not self._rank:
             self._hyperparameters.warn_of_overridden_options(self.record)
+        if self._swaps_experts and not self._rank:
+            _log.warning(
+                "zerofit: the checkpoint trained the experts with AdamW, so this run does too. To give them to Muon, "
+                "start from its weights alone: load_optimizer_states=False."
+            )
 
     def _load_through_user_code(self) -> None:
         """It may raise, so it comes first, and is undone if it does on any rank."""

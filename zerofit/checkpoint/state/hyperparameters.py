@@ -2,7 +2,8 @@
 
 import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 from torch import Tensor
@@ -13,6 +14,7 @@ from zerofit.checkpoint.format.manifest import Manifest, OptimizerEntry
 from zerofit.errors import CheckpointError
 from zerofit.optim.combined import parts_of
 from zerofit.optim.kinds import steps_in_parts
+from zerofit.optim.muon import MuonWithExperts
 from zerofit.optim.schedules import Schedule
 
 # These say where and how the update runs, which is this run's choice.
@@ -50,7 +52,13 @@ class Hyperparameters:
     def __init__(self, optimizer: Optimizer | None, scheduler: Any) -> None:
         self._optimizer, self._scheduler = optimizer, scheduler
         self._groups = optimizer.param_groups if optimizer else []
-        self._at_start = copy.deepcopy([_without_functions(group) for group in self._groups])
+        groups = [group for part in parts_of(optimizer) for group in part.param_groups] if optimizer else []
+        self._starts = {id(group): copy.deepcopy(_without_functions(group)) for group in groups}
+
+    @property
+    def _at_start(self) -> list[dict[str, Any]]:
+        """By identity, since swapping the experts can change which groups there are."""
+        return [self._starts[id(group)] for group in self._groups if id(group) in self._starts]
 
     @property
     def scheduler_type(self) -> str | None:
@@ -63,6 +71,26 @@ class Hyperparameters:
             return None
         groups = [[name_of(parameter) for parameter in group["params"]] for group in self._groups]
         return OptimizerEntry(types=[type(part).__name__ for part in parts_of(self._optimizer)], groups=groups)
+
+    def swaps_experts(self, saved: OptimizerEntry | None, name_of: Callable[[Tensor], str]) -> bool:
+        """Whether the checkpoint has a mixture's experts under AdamW, where the config gives them to Muon."""
+        if not (saved and isinstance(self._optimizer, MuonWithExperts)):
+            return False
+        with self.swapping_experts(True, keep=False):
+            mine = self.entry(name_of)
+        return mine is not None and list(map(set, mine.groups)) == list(map(set, saved.groups))
+
+    @contextmanager
+    def swapping_experts(self, swapped: bool | None, *, keep: bool) -> Iterator[None]:
+        """None leaves them where they are. A failure always puts them back."""
+        optimizer = self._optimizer
+        with ExitStack() as undo:
+            if swapped is not None and isinstance(optimizer, MuonWithExperts):
+                undo.callback(optimizer.swap, optimizer.swapped)
+                optimizer.swap(swapped)
+            yield
+            if keep:
+                undo.pop_all()
 
     def record(self) -> dict[str, Any]:
         if self._scheduler is not None and not hasattr(self._scheduler, "state_dict"):
