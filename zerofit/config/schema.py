@@ -207,8 +207,6 @@ class Config(Section):
             lines.append(listed(f"{self.source}: unknown keys, ignored", self._leftovers))
         if self.autotuning.model_fields_set - {"unfilled"}:
             lines.append(f"{self.source}: `autotuning` is read by `zerofit autotune` alone.")
-        if len(folders := self.zero_optimization.swap_folders) > 1:
-            lines.append(f"{self.source}: offload_param.nvme_path is not used: all is swapped to {folders[0]}.")
         if self.optimizer and self.optimizer.type == "AdamW" and not self.optimizer.params.model_dump()["adam_w_mode"]:
             lines.append(f'{self.source}: optimizer.params.adam_w_mode is not used: only "Adam" can turn it off.')
         by_reason = defaultdict(list)

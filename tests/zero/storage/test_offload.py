@@ -307,11 +307,17 @@ def test_disk_without_a_folder_is_refused():
         load_config({"zero_optimization": {"stage": 2, "offload_optimizer": {"device": "NVMe"}}})
 
 
-def test_two_folders_and_any_aio_values_train_alike(two, tmp_path):
+def test_each_of_two_folders_holds_its_own_part_whatever_aio_says(two, tmp_path):
     def run(rank):
         config = offloading("nvme", "nvme", tmp_path) | {"aio": {"block_size": 10**5, "use_gds": True}}
         config["zero_optimization"]["offload_param"]["nvme_path"] = tmp_path / "weights"
-        return train_engine(start_case(WIDE.but(config=config), 3, rank, TRANSPORTS[0]), WIDE)
+        weights = train_engine(engine := start_case(WIDE.but(config=config), 3, rank, TRANSPORTS[0]), WIDE)
+        tiers, shard = engine._model().tiers, engine.memory_report().rows[0].measured
+        swaps = tiers.weights_swap, tiers.swap
+        folders = [Path(f"/proc/self/fd/{swap.descriptor}").resolve().parent for swap in swaps]
+        assert folders == [tmp_path / "weights", tmp_path] and all(swap.bytes_read for swap in swaps)
+        assert os.fstat(tiers.weights_swap.descriptor).st_size == shard
+        return weights
 
     (tmp_path / "weights").mkdir()
     assert_same_weights(two.run(run)[0], train_plain(WIDE, 2))

@@ -21,6 +21,12 @@ def free_disk_bytes(folder: Path | None) -> int | None:
     return shutil.disk_usage(folder).free if folder and folder.is_dir() else None
 
 
+def _free_on_disks(folders: list[Path]) -> int | None:
+    """In all. Whether each disk holds its own part shows when the swap files are reserved."""
+    free = {folder.stat().st_dev if folder.is_dir() else None: free_disk_bytes(folder) for folder in folders}
+    return None if not free or None in free.values() else sum(filter(None, free.values()))
+
+
 @dataclass(frozen=True)
 class Capacity:
     """The bytes that one rank can use. A device of None is the host's memory; a disk of None is not known."""
@@ -54,7 +60,7 @@ def capacity_of(sizing: Sizing, config: Config, world: World, device: Device, ne
     init_shards = Registry.of(world).init_shards
     dense = [init_shards.held_of(each) for each in held if isinstance(each, Tensor) and not each.is_sparse]
     own = {kind: sum(tensor.nbytes for tensor in dense if tensor.device.type == kind) for kind in ("cpu", "cuda")}
-    on_device, on_disk = device.free_bytes(), free_disk_bytes(config.zero_optimization.swap_folder)
+    on_device, on_disk = device.free_bytes(), _free_on_disks(config.zero_optimization.swap_folders)
     return Capacity(
         on_device and on_device + own["cuda"],
         free_host_bytes() // neighbours + own["cpu"],

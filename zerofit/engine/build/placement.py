@@ -1,6 +1,7 @@
 """Finding a stage that fits, refusing a plan that does not, and opening the tiers that it needs."""
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator
 
 from zerofit.comm.world import START_UP, World
@@ -88,9 +89,14 @@ def file_queue(config: Config) -> FileQueue:
 
 
 def open_tiers(plan: Plan, config: Config, reaches: Reaches, device: Device) -> Tiers:
-    zero, swap = config.zero_optimization, None
-    if zero.swap_folder:
-        swap = SwapFile(zero.swap_folder, file_queue(config))
-        need = plan.bytes_by_kind(state_bytes(reaches, plan.policy.bf16_moments))
-        swap.reserve(sum(count for (_, tier), count in need.items() if tier == "disk"))
-    return Tiers(device, swap, pinned=zero.offload_optimizer.pin_memory and zero.offload_param.pin_memory)
+    zero, need = config.zero_optimization, plan.bytes_by_kind(state_bytes(reaches, plan.policy.bf16_moments))
+    swaps = [SwapFile(folder, file_queue(config)) for folder in zero.swap_folders]
+    pinned = zero.offload_optimizer.pin_memory and zero.offload_param.pin_memory
+    if not swaps:
+        return Tiers(device, None, pinned=pinned)
+    sizes: Counter[SwapFile] = Counter()
+    for (kind, tier), count in need.items():
+        sizes[swaps[-1] if kind == "weights" else swaps[0]] += count if tier == "disk" else 0
+    for swap, size in sizes.items():
+        swap.reserve(size)
+    return Tiers(device, swaps[0], pinned=pinned, weights_swap=swaps[-1])

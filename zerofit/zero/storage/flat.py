@@ -89,7 +89,7 @@ class Flat:
         nan = torch.full((), torch.nan, dtype=dtype, device=exact.device)
         self._nans = [nan.expand(shape) for shape in self.shapes]
         self.unbind()
-        return self._tiers.holding(exact[self.local], dtype, policy.weights_tier)
+        return self._tiers.holding(exact[self.local], dtype, policy.weights_tier, is_weights=True)
 
     def array(self, store: Store) -> ShardedArray:
         """For any other values that are laid out and sharded as these weights are."""

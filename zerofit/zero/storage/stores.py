@@ -19,8 +19,12 @@ _BOUNCE_BYTES = 1 << 24
 class Tiers:
     """Where one engine's stores come from."""
 
-    def __init__(self, device: Device, swap: SwapFile | None, *, pinned: bool) -> None:
+    def __init__(
+        self, device: Device, swap: SwapFile | None, *, pinned: bool, weights_swap: SwapFile | None = None
+    ) -> None:
+        """`weights_swap` is for the compute weights, if they have a folder of their own."""
         self.device, self.swap, self._pinned = device, swap, pinned
+        self.weights_swap = weights_swap or swap
         self._bounce: Tensor | None = None
         self.phases = Phases()
 
@@ -29,13 +33,15 @@ class Tiers:
             return self.device.allocate_host(size, dtype, pinned=self._pinned)
         return allocate(size, dtype, self.device.compute)
 
-    def new(self, size: int, dtype: torch.dtype, tier: Tier) -> "Store":
+    def new(self, size: int, dtype: torch.dtype, tier: Tier, *, is_weights: bool = False) -> "Store":
         if tier == "disk":
-            return DiskStore(self, size, dtype)
+            swap = self.weights_swap if is_weights else self.swap
+            assert swap
+            return DiskStore(self, swap, size, dtype)
         return MemoryStore(self, self.memory(size, dtype, tier), tier)
 
-    def holding(self, values: Tensor, dtype: torch.dtype, tier: Tier) -> "Store":
-        store = self.new(values.numel(), dtype, tier)
+    def holding(self, values: Tensor, dtype: torch.dtype, tier: Tier, *, is_weights: bool = False) -> "Store":
+        store = self.new(values.numel(), dtype, tier, is_weights=is_weights)
         store.write(0, values.to(dtype)).wait()
         return store
 
@@ -43,8 +49,8 @@ class Tiers:
         return MemoryStore(self, tensor, "device")
 
     def close(self) -> None:
-        if self.swap:
-            self.swap.close()
+        for swap in filter(None, {self.swap, self.weights_swap}):
+            swap.close()
         self._bounce = None
 
     def bounce(self) -> Tensor:
@@ -148,10 +154,9 @@ class MemoryStore(Store):
 class DiskStore(Store):
     """Transfers begin at a sector. They end at one too, or at the end of the store."""
 
-    def __init__(self, tiers: Tiers, size: int, dtype: torch.dtype) -> None:
+    def __init__(self, tiers: Tiers, swap: SwapFile, size: int, dtype: torch.dtype) -> None:
         super().__init__(tiers, size, dtype, "disk")
-        assert tiers.swap
-        self._swap, self._offset = tiers.swap, tiers.swap.claim(size * dtype.itemsize)
+        self._swap, self._offset = swap, swap.claim(size * dtype.itemsize)
 
     def _start(self, start: int, tensor: Tensor, *, writes: bool) -> Transfer:
         offset, device = self._offset + start * self.dtype.itemsize, self._tiers.device
