@@ -217,9 +217,9 @@ def test_the_accelerator_names_this_device():
         (lambda: deepspeed.initialize(config=ADAM), ZerofitError, "needs `model=`"),
         (lambda: deepspeed.initialize(model=Stack(), config=ADAM, mesh_param=(2, 2)), ZerofitError, "mesh_param"),
         (lambda: deepspeed.zero.Init(zero_quantized_weights=True), ZerofitError, "zero_quantized_weights"),
-        (lambda: deepspeed.ops.adam.FusedAdam([], bias_correction=False), ConfigError, "FusedAdam: .*bias_correction"),
         (lambda: deepspeed.ops.adam.FusedAdam([], 0.1, lr=0.2), TypeError, "multiple values for argument 'lr'"),
         (lambda: deepspeed.ops.lion.FusedLion([], 0.1, (0.9, 0.9), 0, True, 1), TypeError, "too many positional"),
+        (lambda: deepspeed.ops.adam.FusedAdam([], eps=-1), ConfigError, "FusedAdam: .*eps"),
         (lambda: type("Mine", (deepspeed.ops.adam.FusedAdam,), {}), TypeError, "torch.optim"),
     ],
 )

@@ -156,7 +156,7 @@ def initialize(
     settings = source if isinstance(source, dict) else copy.deepcopy(settings_of(own))
     if stage != asked.stage or "stage" in asked.unfilled:
         # --config or "auto" chose it, and Accelerate looks into this dict to see whether saving needs a gather.
-        settings["zero_optimization"] = {**settings.get("zero_optimization", {}), "stage": stage}
+        settings["zero_optimization"] = {**(settings_of(own).get("zero_optimization") or {}), "stage": stage}
     gathers = asked.stage < 3 or asked.gather_16bit_weights_on_model_save
     engine = DeepSpeedEngine(inner, settings, collate_fn, gathers_on_save=gathers)
     lifetime.keep(engine)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from zerofit.compat.comm import held_world
 from zerofit.config.loading import load_config, settings_of
+from zerofit.config.older import modernised
 from zerofit.errors import ZerofitError
 from zerofit.zero.registry import Registry
 from zerofit.zero.state.sharded_state import ShardedState
@@ -64,7 +65,7 @@ class Init:
             )
         source = config_dict_or_path or config or {}
         # Not validated, since Hugging Face has yet to fill it in.
-        settings = source if isinstance(source, Mapping) else settings_of(load_config(source))
+        settings = modernised(source) if isinstance(source, Mapping) else settings_of(load_config(source))
         offload = (settings.get("zero_optimization") or {}).get("offload_param") or {}
         self._on_host = str(remote_device or offload.get("device")).lower() in ("cpu", "nvme")
         self._timeout = (settings.get("communication") or {}).get("timeout_seconds")
