@@ -49,9 +49,10 @@ def test_torch_adams_defaults_are_those_of_the_class_that_deepspeed_takes(decoup
     assert type(ours) is cls and ours.defaults | {"fused": None} == cls(torch.nn.Linear(1, 1).parameters()).defaults
 
 
-def test_muons_defaults_are_deepspeeds():
+def test_the_params_in_the_migration_guide_give_deepspeeds_muon():
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
     halves = [{"params": [model[0].weight], "use_muon": True}, {"params": [model[0].bias], "use_muon": False}]
-    for ours, theirs in zip(built("Muon", model).param_groups, MuonWithAuxAdam(halves).param_groups, strict=True):
+    optimizer = built("Muon", model, muon_lr=0.02, adam_lr=3e-4, betas=(0.9, 0.95), eps=1e-10)
+    for ours, theirs in zip(optimizer.param_groups, MuonWithAuxAdam(halves).param_groups, strict=True):
         keys = set(theirs) - {"params", "use_muon", "ns_method"}
         assert {key: ours[key] for key in keys} == {key: theirs[key] for key in keys}

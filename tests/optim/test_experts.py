@@ -14,7 +14,7 @@ from tests.zero.step.test_full_tensors import ADAMW, Linearised, Together, exact
 from zerofit import ConfigError
 from zerofit.engine.build import builder
 
-MUON = {"optimizer": {"type": "Muon", "params": ADAMW | {"betas": (0.9, 0.999), "muon_lr": 0.02}}}
+MUON = {"optimizer": {"type": "Muon", "params": ADAMW | {"muon_lr": 0.02}}}
 
 
 def holding(cls=nn.Module, **members):

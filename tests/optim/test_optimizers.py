@@ -135,9 +135,9 @@ def test_torch_adam_brings_torchs_default_decay(kind, params, decay):
 
 @pytest.mark.parametrize(
     ("params", "rates"),
-    [({}, [0.02, 3e-4]), ({"lr": 1}, [1, 1]), ({"muon_lr": 1}, [1, 3e-4]), ({"adam_lr": 1}, [0.02, 1])],
+    [({}, [1e-3, 1e-3]), ({"lr": 1}, [1, 1]), ({"muon_lr": 1}, [1, 1e-3]), ({"adam_lr": 1}, [1e-3, 1])],
 )
-def test_muons_two_rates_default_apart(params, rates):
+def test_muons_two_rates_default_to_lr(params, rates):
     model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
     assert [group["lr"] for group in built("Muon", model, **params).param_groups] == rates
 

@@ -109,9 +109,6 @@ class MatrixParams(OptimizerParams):
 
 
 class MuonParams(MatrixParams):
-    lr: Real = Field(0.02, description="Learning rate. If it is left out, AdamW's is 0.0003.")
-    betas: tuple[Fraction, Fraction] = Field((0.9, 0.95), description="Decay rates of AdamW's two moments.")
-    eps: Real = Field(1e-10, description="Added to AdamW's denominator.")
     muon_lr: Real | None = Field(None, description="Muon's learning rate, if it is not `lr`.")
     momentum: Fraction = Field(0.95, description="Muon's momentum.")
     nesterov: bool = Field(True, description="Use Nesterov momentum.")
@@ -126,10 +123,6 @@ class MuonParams(MatrixParams):
     torch_adam: Any = hint("The kernel and torch compute the same update.")
     ns_method: Any = hint("The Newton-Schulz iteration is torch's. The Gram form differs from it only in rounding.")
     per_head_muon: Any = refused("Each matrix is orthogonalised whole. Remove the key.")
-
-    @property
-    def adam_rate(self) -> float:
-        return super().adam_rate if {"lr", "adam_lr"} & self.model_fields_set else 3e-4
 
 
 class ShampooParams(MatrixParams):

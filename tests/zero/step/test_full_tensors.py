@@ -44,7 +44,7 @@ class Linearised(TiedLanguageModel):
 @every_stage
 @pytest.mark.parametrize(("accumulation", "clip"), [(1, 0.0), (4, 1.0)])
 def test_muon_from_the_config_is_torchs_muon_with_adamw(ranks, transport, stage, accumulation, clip):
-    section = {"type": "muon", "params": {**ADAMW, "betas": (0.9, 0.999), "muon_lr": 0.02, "momentum": 0.9}}
+    section = {"type": "muon", "params": {**ADAMW, "muon_lr": 0.02, "momentum": 0.9}}
     oracle = with_adamw(partial(optim.Muon, lr=0.02, weight_decay=0.1, momentum=0.9))
     case = Case(
         Linearised, exact_gradients, oracle, accumulation=accumulation, clip=clip, config={"optimizer": section}

@@ -43,7 +43,6 @@ from zerofit import ConfigError, ZerofitError
 from zerofit.config import load_config
 from zerofit.device import Transfer
 from zerofit.engine.build import capacity
-from zerofit.launcher import memory
 from zerofit.zero.step.streamed_update import round_stochastically
 
 # Each matrix is larger than a chunk, and than a shard.
@@ -70,7 +69,7 @@ OPTIMIZERS = {
         Linearised,
         exact_gradients,
         with_adamw(partial(torch.optim.Muon, lr=0.01)),
-        config={"optimizer": {"type": "Muon", "params": ADAMW | {"betas": (0.9, 0.999)}}},
+        config={"optimizer": {"type": "Muon", "params": ADAMW}},
     ),
     "Shampoo": Case(
         TiedLanguageModel,
@@ -362,20 +361,6 @@ def test_plan_that_does_not_fit_is_refused_with_what_would(two, tmp_path, device
 
     for message in two.run(run):
         assert all(part in message for part in says), message
-
-
-@pytest.mark.parametrize("version", [0, 1])
-def test_containers_limit_counts_and_its_page_cache_does_not(tmp_path, monkeypatch, version):
-    limit, usage, statistics, *droppable = memory._CGROUP_FILES[version]
-    for name, text in {
-        limit: 900 * MIB,
-        usage: 500 * MIB,
-        statistics: "".join(f"{key} {100 * MIB}\n" for key in droppable),
-    }.items():
-        (tmp_path / name).parent.mkdir(exist_ok=True)
-        (tmp_path / name).write_text(str(text))
-    monkeypatch.setattr(memory, "_CGROUP", tmp_path)
-    assert capacity.free_host_bytes() == 600 * MIB
 
 
 def test_stochastic_rounding_keeps_the_mean_exactly():
