@@ -185,6 +185,10 @@ def observe_collectives(observers: Mapping[str, Callable[[Any], None]]) -> Calla
     return library._destroy
 
 
+def set_timeout(group: Any, timeout: timedelta) -> None:
+    dist.distributed_c10d._set_pg_timeout(timeout, group)
+
+
 def new_nccl_group(timeout: timedelta, ranks: list[int] | None = None) -> Any:
     # High priority lets a collective's kernel start ahead of compute kernels that are already queued.
     options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)

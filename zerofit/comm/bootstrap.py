@@ -1,6 +1,7 @@
 """Finding this process's place in the job, its device and its network interface."""
 
 import atexit
+import functools
 import ipaddress
 import os
 import resource
@@ -16,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from zerofit.comm import slurm
+from zerofit.comm.roll_call import wait_for_all_ranks
 from zerofit.errors import ZerofitError
 
 
@@ -135,10 +137,21 @@ def _start_process_group(device: torch.device, timeout: timedelta) -> None:
     if info.size > 1:
         _set_rendezvous_address(info)
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-    store = dist.HashStore() if info.size == 1 else None
+    store = dist.HashStore() if info.size == 1 else _join_store(info, timeout)
     with reachable_gloo():
         dist.init_process_group(backend, timeout=timeout, rank=info.rank, world_size=info.size, store=store)
     atexit.register(_end_process_group)
+
+
+def _join_store(info: RankInfo, timeout: timedelta) -> dist.Store:
+    """The one that torch would open, but there rank 0 waits for the others without learning who they are."""
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    serves = info.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    options = {"wait_for_workers": not serves, "multi_tenant": True, "use_libuv": os.environ.get("USE_LIBUV") != "0"}
+    connect = functools.partial(dist.TCPStore, host, port, info.size, serves, timeout, **options)
+    server = connect() if serves else None  # here, since a port that is taken is this rank's own error
+    store = wait_for_all_ranks(lambda: server or connect(), "start", info.rank, info.size, timeout)
+    return dist.PrefixStore("default_pg", store)
 
 
 def _end_process_group() -> None:

@@ -1,7 +1,6 @@
-"""The gloo connections between ranks, and the finding of who is to blame when one breaks."""
+"""The gloo connections between ranks."""
 
 import contextlib
-import json
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from zerofit import torch_internals
 from zerofit.comm.bootstrap import reachable_gloo
+from zerofit.comm.roll_call import RollCall, wait_for_all_ranks
 from zerofit.errors import RankError, summarize
 from zerofit.phases import Phases
 
@@ -21,7 +22,6 @@ Transfers = Sequence[tuple[int, Tensor]]
 Pending = list[tuple[int | None, Any]]
 """Transfers under way, each with its peer."""
 
-_ROLL_CALL_SECONDS = 2.0
 _PROBE_SECONDS, _POLL_SECONDS = 1.0, 2e-5
 _NEVER_SENT = 1 << 20
 
@@ -63,9 +63,10 @@ class Link:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.timeout = timeout
         self.groups: list[Any] = []
+        if self.size > 1 and (world := dist.group.WORLD):
+            wait_for_all_ranks(world.get_group_store, str(dist.get_pg_count()), self.rank, self.size, timeout)
         self.group: Any = self.new_group(None)
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        self._store: Any = dist.PrefixStore(f"zerofit/{attempt}", self.group.get_group_store())
+        self._roll_call = RollCall(dist.PrefixStore("zerofit", self.group.get_group_store()), self.rank, self.size)
         self.failure: RankError | None = None
         self.phases = Phases()
 
@@ -76,6 +77,12 @@ class Link:
         with reachable_gloo(), _new_threads_do_not_preempt():
             self.groups.append(dist.new_group(ranks, backend="gloo", timeout=self.timeout))
         return self.groups[-1]
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        if timeout != self.timeout:
+            self.timeout = timeout
+            for group in self.groups:
+                torch_internals.set_timeout(group, timeout)
 
     def peers(self) -> list[int]:
         return _following(self.rank, self.size)
@@ -101,13 +108,15 @@ class Link:
         """NCCL's kernels wait for a dead rank without a word, so this watches the connection to the next rank. If
         that breaks, this rank aborts, and so the news goes round the ring."""
         neighbour, next_probe = (self.rank + 1) % self.size, time.monotonic() + _PROBE_SECONDS
-        broken: RuntimeError | None = None
+        deadline, broken = time.monotonic() + self.timeout.total_seconds(), None
         while not is_done():
             time.sleep(_POLL_SECONDS)
             if time.monotonic() < next_probe:
                 continue
             if broken:  # only now, since the neighbour may have finished a moment before this rank, and left
                 self._fail(neighbour, activity, broken)
+            if time.monotonic() > deadline:  # a frozen rank keeps its connections
+                self._fail(None, activity, RuntimeError("The wait for the device timed out."))
             next_probe = time.monotonic() + _PROBE_SECONDS
             try:
                 self.group.recv([torch.empty(1, device="cpu")], neighbour, _NEVER_SENT)
@@ -129,14 +138,13 @@ class Link:
 
     def record_error(self, error: BaseException) -> None:
         """Note this rank's error where the others will look if they lose touch with it."""
-        if self.size > 1 and not isinstance(error, RankError):
-            with contextlib.suppress(RuntimeError):
-                self._append({"rank": self.rank, "error": summarize(error)})
+        if self.size > 1 and not self.failure and not isinstance(error, RankError):
+            self._roll_call.note_error(error)
 
     def clear_error(self) -> None:
         """This rank has got over its error."""
-        if self.size > 1:
-            self._append({"rank": self.rank, "error": None})
+        if self.size > 1 and not self.failure:
+            self._roll_call.note_error(None)
 
     def abort_after(self, error: BaseException, what_happened: str) -> None:
         """This rank can no longer keep in step with the others."""
@@ -159,44 +167,11 @@ class Link:
 
     def _fail(self, peer: int | None, activity: str, error: RuntimeError) -> NoReturn:
         timed_out = "timed out" in str(error).lower()
-        try:
-            self._append({"rank": self.rank, "lost": None if timed_out else peer, "timed_out": timed_out})
-            self.abort()  # each rank that waits for this one now joins the roll call
-            verdict = self._roll_call() or f"The connection failed: {error}"
-        except RuntimeError:
-            self.abort()
-            verdict = "The job's store no longer answers: rank 0, or the launcher on its host, is gone."
+        self._roll_call.report_in(None if timed_out else peer, timed_out=timed_out)
+        self.abort()  # each rank that waits for this one now joins the roll call
+        verdict = self._roll_call.verdict(self.timeout) or f"The connection failed: {error}"
         self.failure = RankError(f"Rank {self.rank} could not finish {activity}. {verdict}")
         raise self.failure from error
-
-    def _append(self, entry: dict[str, Any]) -> None:
-        self._store.append("log", json.dumps(entry) + "\n")
-
-    def _roll_call(self) -> str | None:
-        """Ranks that only suffer from the failure report in. Those that do not are its cause."""
-        deadline = time.monotonic() + _ROLL_CALL_SECONDS
-        while True:
-            time.sleep(0.1)
-            log = [json.loads(line) for line in self._store.get("log").splitlines()]
-            reports = [entry for entry in log if "lost" in entry]
-            absent = set(range(self.size)) - {entry["rank"] for entry in reports}
-            if len(absent) <= 1 or time.monotonic() > deadline:
-                break
-        if not absent:
-            return None
-        gone = absent & {entry["lost"] for entry in reports}
-        errors = {entry["rank"]: entry["error"] for entry in log if "error" in entry}
-        culprits = sorted(gone or absent)
-        who = f"Rank {', '.join(map(str, culprits[:8]))}" + (" and more" if len(culprits) > 8 else "")
-        if raised := [rank for rank in culprits if errors.get(rank)]:
-            return f"Rank {raised[0]} stopped after this error: {errors[raised[0]]}"
-        if any(entry["timed_out"] for entry in reports) and not gone:
-            return (
-                f"{who} did not take part within {self.timeout.total_seconds():g} s. All ranks must call the "
-                "engine, and a collective of your own must not be in a branch that only some ranks take. "
-                "If that rank is only slow, raise communication.timeout_seconds."
-            )
-        return f"{who} is gone: it was killed (often for lack of memory), it exited, or it destroyed its engine."
 
 
 class GroupLink:

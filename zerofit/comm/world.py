@@ -26,6 +26,8 @@ START_UP = "zerofit.initialize()"
 """The name of every rendezvous before an engine exists."""
 
 _WARM_UP_ELEMENTS = 1 << 23
+# At its own deadline NCCL ends the process and names no rank, so the link's must come first.
+_NCCL_GRACE = timedelta(seconds=30)
 
 
 class _Host(NamedTuple):
@@ -71,7 +73,7 @@ class World:
         world = cls._of_process_group.get(dist.group.WORLD)
         if world is None or world.link.failure or not world._users:
             world = cls._of_process_group[dist.group.WORLD] = cls(device, timeout)
-        world.link.timeout = timeout
+        world.link.set_timeout(timeout)
         world._joined += 1
         world._users += 1
         world.sequencer.set_needs(world._joined, needs)
@@ -140,7 +142,7 @@ class World:
     def _open_transport(self) -> Transport:
         if self.device.type == "cpu" or self.size == 1:
             return PairwiseTransport(self.link)
-        self._device_groups = [torch_internals.new_nccl_group(self.link.timeout) for _ in range(2)]
+        self._device_groups = [torch_internals.new_nccl_group(self.link.timeout + _NCCL_GRACE) for _ in range(2)]
         transport = Transport(self.link, *self._device_groups)
         self._connect(transport)
         return transport
@@ -148,7 +150,7 @@ class World:
     def _new_group(self, ranks: list[int]) -> Any:
         if self.device.type == "cpu":
             return self.link.new_group(ranks)
-        group = torch_internals.new_nccl_group(self.link.timeout, ranks)
+        group = torch_internals.new_nccl_group(self.link.timeout + _NCCL_GRACE, ranks)
         if self.rank in ranks:
             self._device_groups.append(group)
         return group

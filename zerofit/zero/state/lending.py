@@ -60,7 +60,8 @@ class Lender:
     @contextmanager
     def lending(self, name: str, with_gradient: set[Tensor]) -> Iterator[Edits]:
         """On every rank, once the gradient is complete. The edits are known at the end, and the same on all ranks."""
-        self._name, self._edits, written = name, Edits([], [], [], []), []
+        self._name, self._edits = name, Edits([], [], [], [])
+        written: list[Flat] = []
         with self._state.writing_weights(written):
             try:
                 with self._guarding(with_gradient):
@@ -82,7 +83,7 @@ class Lender:
                 self._keys[parameter] = number, "weight"
                 if parameter in with_gradient:
                     nan = torch.full((), torch.nan, dtype=ref.flat.master.dtype, device=parameter.device)
-                    parameter.grad_dtype = nan.dtype  # type: ignore[attr-defined]
+                    parameter.grad_dtype = nan.dtype
                     parameter.grad = stand_ins[number] = nan.expand(parameter.shape)
                     self._keys[stand_ins[number]] = number, "gradient"
         self._guard.put_on(self._keys)
@@ -96,7 +97,7 @@ class Lender:
                 for number, (parameter, cls) in enumerate(zip(parameters, classes, strict=True)):
                     parameter.__class__, parameter.grad = cls, None
                     if number in stand_ins:
-                        parameter.grad_dtype = parameter.dtype  # type: ignore[attr-defined]
+                        parameter.grad_dtype = parameter.dtype
 
     def _read(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         guarded = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if self._guard.is_on(leaf)]
@@ -118,7 +119,7 @@ class Lender:
             key: loan for key, loan in self._loans.items() if key in keep or torch_internals.shares_storage(loan.values)
         }
         requests = self._state.control.all_gather(self._name, mine)
-        for number, kind in sorted({tuple(request.wanted) for request in requests.values() if request.wanted}):
+        for number, kind in sorted({(wanted[0], wanted[1]) for wanted, _ in requests.values() if wanted}):
             _, flat, position = self.refs[number]
             full = flat.full_tensor(self._state.array(flat, kind), position, self._name)
             if (number, kind) == mine.wanted:

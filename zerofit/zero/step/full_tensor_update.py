@@ -29,7 +29,7 @@ class FullTensorUpdate:
 
     def _step(self, stepper: Stepper, selection: Selection, scale: float, idle: bool) -> None:
         with self.on_owners(stepper, selection) as masters:
-            operands = {}
+            operands: dict[Tensor, Operand] = {}
             for flat, positions in selection.items():
                 gradients = self._gather(flat, self._accumulators[flat].total, self._owners(flat, positions))
                 operands |= {parameter: Operand(masters[parameter], each) for parameter, each in gradients.items()}
