@@ -1,18 +1,24 @@
+import errno
+import fcntl
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
+from tests.support.file_systems import refuse
 from tests.support.sampling import slow
 from zerofit.ops import builder
 from zerofit.ops.kernels import CpuKernels, load_kernels
-from zerofit.ops.toolchain import OpUnavailable, cpu_recipe, find_cxx, instruction_sets
+from zerofit.ops.toolchain import Compiler, OpUnavailable, cpu_recipe, find_cxx, instruction_sets
 
 BUILD = """
 import ctypes
@@ -63,8 +69,22 @@ def test_eight_ranks_build_one_whole_library(cache, compiler, tmp_path):
     assert sorted(path.suffix for path in cache.iterdir()) == [".lock", ".so"]
 
 
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP], ids=errno.errorcode.get)
+def test_eight_ranks_build_at_once_where_there_are_no_locks(cache, monkeypatch, code):
+    """Its compiler copies the source, and only once all eight are under way."""
+    together, run_ninja = threading.Barrier(8, timeout=60), builder._run_ninja
+    monkeypatch.setattr(builder, "_run_ninja", lambda *arguments: (together.wait(), run_ninja(*arguments)))
+    monkeypatch.setattr(fcntl, "flock", partial(refuse, code))
+    recipe, copier = replace(cpu_recipe(""), flags=()), Compiler(("sh", "-c", 'cp "$0" "$2"'), "1")
+    with ThreadPoolExecutor(8) as ranks:
+        built = list(ranks.map(lambda _: builder.find_or_build(recipe, lambda: copier).read_bytes(), range(8)))
+    assert built == [(builder.SOURCES / recipe.source).read_bytes()] * 8
+    assert sorted(path.suffix for path in cache.iterdir()) == [".lock", ".so"]
+
+
 @pytest.mark.slow
-def test_killed_build_blocks_nobody_and_publishes_nothing(cache, compiler, tmp_path):
+def test_killed_build_blocks_nobody_and_publishes_nothing(cache, compiler, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     stalled = tmp_path / "stalled"
     stall = f"echo half > op.so; echo $$ > {stalled}.new; mv {stalled}.new {stalled}; exec sleep 200"
     compiler(f"[ -e {stalled} ] || {{ {stall}; }}")

@@ -1,9 +1,11 @@
 """Builds an op once for each combination of source, compiler, flags and processor. C++ is built with ninja."""
 
+import contextlib
 import fcntl
 import hashlib
 import os
 import platform
+import secrets
 import shlex
 import shutil
 import subprocess
@@ -43,14 +45,15 @@ def find_or_build(recipe: Recipe, find_compiler: Callable[[], Compiler]) -> Path
 
 
 def cached(library: Path, make: Callable[[], None]) -> Path:
-    """Of the processes that come at once, one calls `make`, which leaves the file whole or absent."""
+    """`make` must `store` the file. Several processes may call it at once."""
     if library.exists():
         return library
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         # The kernel drops this lock when its owner dies, so a killed build blocks nobody.
         with library.with_suffix(".lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):  # it only saves work, and Lustre may be mounted without locks
+                fcntl.flock(lock, fcntl.LOCK_EX)
             if not library.exists():
                 make()
     except OSError as error:
@@ -60,12 +63,23 @@ def cached(library: Path, make: Callable[[], None]) -> Path:
     return library
 
 
+def store(library: Path, code: bytes) -> None:
+    """So that `library` is whole or absent, however many processes store it at once."""
+    unfinished = library.with_suffix(f".{secrets.token_hex(8)}.new")
+    try:
+        with unfinished.open("wb") as file:
+            file.write(code)
+            file.flush()
+            os.fsync(file.fileno())
+        if not library.exists():  # on a network file system, replacing it would harm a host that has loaded it
+            unfinished.replace(library)
+    finally:
+        unfinished.unlink(missing_ok=True)
+
+
 def build(recipe: Recipe, compiler: Compiler, library: Path) -> None:
-    """Compile in a private folder and rename the result, so that `library` is whole or absent."""
-    prefix = f"{library.stem}.build-"
-    for abandoned in library.parent.glob(f"{prefix}*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=prefix, dir=library.parent) as name:
+    """Outside the cache, where nobody could tell a killed build's folder from one that another host is using."""
+    with tempfile.TemporaryDirectory(prefix="zerofit-build-") as name:
         folder = Path(name)
         for source in SOURCES.iterdir():
             shutil.copyfile(source, folder / source.name)
@@ -73,9 +87,7 @@ def build(recipe: Recipe, compiler: Compiler, library: Path) -> None:
         rules = f"rule compile\n  command = {command} $in -o $out\nbuild op.so: compile {recipe.source}\n"
         (folder / "build.ninja").write_text(rules)
         _run_ninja(folder, compiler)
-        with (folder / "op.so").open("rb") as built:
-            os.fsync(built.fileno())
-        (folder / "op.so").replace(library)
+        store(library, (folder / "op.so").read_bytes())
 
 
 def _run_ninja(folder: Path, compiler: Compiler) -> None:
