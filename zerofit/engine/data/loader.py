@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from zerofit.checkpoint.state import random_state
 from zerofit.device import CPU
 from zerofit.engine.data.batches import map_tensors, to_device
+from zerofit.engine.data.fingerprint import fingerprint_of
 from zerofit.errors import ZerofitError
 
 _SET_BY_THE_LOADER = ("sampler", "batch_sampler", "generator")
@@ -165,9 +166,12 @@ class ShardedLoader:
         self.description = (
             f"{'a stream' if self._streams else f'{len(dataset)} samples'}, shuffle={self._shuffle}, {seed=}"
         )
+        self.fingerprint = fingerprint_of(dataset, None if self._streams else len(dataset))
         self.mark: dict[str, int] = {}
         """The state after the last batch that was trained on. A loader that only evaluates has none."""
+        self.before_pass: Callable[[], None] = lambda: None
         self.before_pass_from_mark: Callable[[], None] = lambda: None
+        self.after_pass: Callable[[bool], None] = lambda _was_empty: None
 
     def _check(self, options: dict[str, Any]) -> None:
         if given := [name for name in _SET_BY_THE_LOADER if name in options]:
@@ -209,6 +213,7 @@ class ShardedLoader:
         return this
 
     def __iter__(self) -> Iterator[Any]:
+        self.before_pass()
         self._open_passes.append(this := self._next_pass())
         if (this.epoch, this.position) == (self.mark.get("epoch"), self.mark.get("position")):
             self.before_pass_from_mark()
@@ -222,19 +227,27 @@ class ShardedLoader:
                         break
         finally:
             self._open_passes.remove(this)
+        was_empty = this.position == this.start
         this.move_to(this.epoch + 1, 0)
         if self.mark and this is self._current:
             self.mark.update(self.state_dict())
+        self.after_pass(was_empty)
+
+    def start_afresh(self) -> None:
+        self.mark.clear()
+        self._current.move_to(0, 0)
 
     def return_to(self, mark: dict[str, int]) -> None:
         self.mark.update(mark)
         self.load_state_dict(mark)
 
-    def move_mark(self) -> None:
+    def move_mark(self) -> bool:
+        """At a backward pass. Gives whether it is being trained on."""
         if self._open_passes:
             self._current = self._open_passes[-1]
             self._current.is_trained_on = True
             self.mark.update(self.state_dict())
+        return bool(self._open_passes)
 
     def _open(self, this: _Epoch) -> Iterator[_Collated]:
         epoch_seed = self._seed * 1_000_003 + this.epoch
