@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,12 +50,20 @@ def agree_on_folders(control: Control, directory: Path, look: Callable[[], list[
 
 
 class Load:
-    """One load, on all ranks. Making one checks all that `apply` will read, and changes nothing."""
+    """One load, on all ranks. Making one checks all that `apply` will read, and changes nothing.
+
+    Its shards stay open until `files` is closed.
+    """
 
     def __init__(
-        self, state: ShardedState, hyperparameters: Hyperparameters, folder: Path, options: LoadOptions
+        self,
+        state: ShardedState,
+        hyperparameters: Hyperparameters,
+        folder: Path,
+        options: LoadOptions,
+        files: ExitStack,
     ) -> None:
-        self._state, self._rank = state, state.rank
+        self._state, self._rank, self.folder = state, state.rank, folder
         self._hyperparameters, self._options = hyperparameters, options
         self._not_loaded = f"{folder} was not loaded."
         self._windows = Windows(state.tiers)
@@ -66,6 +74,7 @@ class Load:
         with self._on_all_ranks(self._not_loaded):
             self.manifest = manifests.parse(text, folder)
             self._reader = Reader(folder, self.manifest)
+            files.enter_context(self._reader.keeping_shards_open())
             self._check()
         self._check_what_was_left_out()
 

@@ -14,9 +14,11 @@ from torch import Tensor
 from zerofit.checkpoint.format import folders
 from zerofit.checkpoint.format.manifest import Manifest
 from zerofit.checkpoint.format.parts import Part
+from zerofit.checkpoint.io.claims import new_serial
 from zerofit.checkpoint.io.contents import Contents, ShardFile
 from zerofit.checkpoint.io.failures import checkpoint_error
-from zerofit.checkpoint.io.staging import Staging
+from zerofit.checkpoint.io.publishing import Publication
+from zerofit.checkpoint.io.removal import Lineage, prune
 from zerofit.checkpoint.state.attachments import Stateful, add_attachments
 from zerofit.checkpoint.state.hyperparameters import Hyperparameters
 from zerofit.checkpoint.state.inventory import Describe, Inventory, checksum_of, portable
@@ -29,7 +31,7 @@ from zerofit.version import __version__
 from zerofit.zero.state.sharded_state import ShardedState
 from zerofit.zero.state.windows import Extent, KeyedStore
 
-_CALL = "engine.save_checkpoint()"
+CALL = "engine.save_checkpoint()"
 _log = logging.getLogger("zerofit")
 
 
@@ -72,10 +74,12 @@ class Save:
     Each stage ends on all ranks or raises on all, and nothing that a load would find changes before `_publish`.
     """
 
-    def __init__(self, state: ShardedState, describe: Describe, options: SaveOptions) -> None:
+    def __init__(self, state: ShardedState, describe: Describe, options: SaveOptions, lineage: Lineage) -> None:
         self._state, self._describe, self._options, self._rank = state, describe, options, state.rank
         self._not_saved = checkpoint_error(f"The checkpoint {options.tag!r} was not saved.")
-        self._staging: Staging | None = None
+        self._lineage = lineage
+        self._publication: Publication | None = None
+        self._may_be_published = False
         self._shard: ShardFile | None = None
         self._unwritten: Iterable[tuple[Extent, Tensor]] = ()
         self._header: dict[str, Any] = {}
@@ -83,20 +87,20 @@ class Save:
 
     def begin(self, hyperparameters: Hyperparameters, record: dict[str, Any], states: Mapping[str, Stateful]) -> None:
         state, options, control = self._state, self._options, self._state.control
-        on_all_ranks = functools.partial(control.raising_on_all_ranks, _CALL, self._not_saved)
-        used = state.flush_gradients(_CALL, lambda: [state.used_positions(f) for f in state.table.trainable_flats])
+        on_all_ranks = functools.partial(control.raising_on_all_ranks, CALL, self._not_saved)
+        used = state.flush_gradients(CALL, lambda: [state.used_positions(f) for f in state.table.trainable_flats])
         with on_all_ranks():
             mine = _Asked(folders.check_tag(options.tag), options.exclude_frozen, options.background)
             inventory = Inventory(state)
-        if len(asked := control.all_gather(_CALL, mine)) > 1:
+        if len(asked := control.all_gather(CALL, mine)) > 1:
             shown = {rank: list(theirs) for rank, theirs in asked.items()}
             raise CheckpointError(
-                f"The ranks passed different tags or options to {_CALL}: {shown}. Pass the same on all ranks."
+                f"The ranks passed different tags or options to {CALL}: {shown}. Pass the same on all ranks."
             )
         frozen = [item for item in inventory.items.values() if item.kind == "frozen" and options.exclude_frozen]
         left_out = inventory.checksums({item: item.spec.dtype for item in frozen})
         checksums = {item.key: checksum_of(item.tensor) for item in inventory.items.values() if item.kind == "buffer"}
-        of_rank_0 = control.all_gather(_CALL, checksums)[0]
+        of_rank_0 = control.all_gather(CALL, checksums)[0]
 
         with on_all_ranks():
             contents = Contents(self._rank, state.tiers)
@@ -118,9 +122,9 @@ class Save:
                 "hugging_face": {} if self._rank else self._describe(state.table.module, inventory),
             }
         try:
-            with on_all_ranks():  # rank 0 stages first, so that it leads on its file system
-                serial = 0 if self._rank else self._stage(None)
-            serial = control.all_gather(_CALL, serial)[0]
+            with on_all_ranks():  # rank 0 claims first, so that it leads on its file system
+                serial = 0 if self._rank else self._open_first()
+            serial = control.all_gather(CALL, serial)[0]
             with on_all_ranks():
                 self._write(contents, serial)
         except BaseException:
@@ -147,18 +151,21 @@ class Save:
             if keys and flat.is_original:
                 contents.add(KeyedStore.of_array(flat, self._state.array(flat, "gradient"), keys))
 
-    def _stage(self, serial: int | None) -> int:
-        directory = self._options.directory
-        serial = serial or folders.next_serial(directory)
-        self._staging = self._staging or Staging(directory, serial)
-        if self._staging.leads:
-            folders.check_can_hold(directory / self._options.tag)
+    def _open_first(self) -> int:
+        serial = new_serial(max(folders.serials_newest_first(self._options.directory).values(), default=0) + 1)
+        if not self._open(serial).leads:
+            raise CheckpointError("Another job has begun to save this tag at the same instant. Save again.")
         return serial
 
+    def _open(self, serial: int) -> Publication:
+        self._lineage.saved.add(serial)
+        self._publication = Publication(self._options.directory / self._options.tag, serial, self._rank)
+        self._publication.open()
+        return self._publication
+
     def _write(self, contents: Contents, serial: int) -> None:
-        self._stage(serial)
-        assert self._staging
-        self._shard = shard = contents.file_at(self._staging.folder / folders.shard_name(serial, self._rank))
+        publication = self._publication or self._open(serial)
+        self._shard = shard = contents.file_at(publication.shard)
         fits = not contents.lies_on_disk() and _can_spare(shard.file.size, self._state.mesh.everyone.link.size)
         if self._options.background and fits:  # otherwise only the sync is left for the background
             self._unwritten = contents.copy_for(shard)
@@ -166,15 +173,16 @@ class Save:
         for part, values in contents.stream():
             shard.write(part, values)
 
-    def finish(self, control: Control, name: str = _CALL) -> None:
-        staging, tag = self._staging, self._options.tag
-        assert staging
+    def finish(self, control: Control, name: str = CALL) -> None:
+        publication, tag = self._publication, self._options.tag
+        assert publication
         try:
             with control.raising_on_all_ranks(name, self._not_saved):
                 mine = self._sync()
+            self._may_be_published = True
             parts = list(control.all_gather(name, mine).values())
             with control.raising_on_all_ranks(name, self._not_saved):
-                if self._rank and staging.leads:
+                if self._rank and publication.leads:
                     self._publish(parts)
             # Rank 0's manifest is the one that a load goes by, so it is the last to change.
             with control.raising_on_all_ranks(name, self._not_saved):
@@ -182,8 +190,8 @@ class Save:
                     self._publish(parts)
             half_saved = checkpoint_error(f"The checkpoint {tag!r} was saved, but `latest` may not name it.")
             with control.raising_on_all_ranks(name, half_saved):
-                if staging.leads:
-                    self._tidy_up(staging)
+                if publication.leads:
+                    self._tidy_up(publication)
         finally:
             self._close()
 
@@ -218,24 +226,27 @@ class Save:
             left_out={key: entry for part in parts for key, entry in part.left_out.items()},
             **self._header,
         )
-        assert self._staging
-        self._staging.publish(self._options.tag, manifest.text())
+        assert self._publication
+        self._publication.publish(manifest.text())
 
-    def _tidy_up(self, staging: Staging) -> None:
+    def _tidy_up(self, publication: Publication) -> None:
         options = self._options
         if options.save_latest:
-            staging.mark_latest(options.tag)
+            publication.mark_latest()
         try:
-            staging.remove_replaced_shards(options.tag)
+            publication.remove_replaced_files(self._lineage)
             if options.keep_last:
-                folders.prune(options.directory / options.tag, options.keep_last)
+                prune(options.directory / options.tag, options.keep_last, self._lineage)
         except (OSError, CheckpointError) as error:
             _log.warning("zerofit: the checkpoint is saved, but an older one could not be removed: %s", error)
-        staging.close()
+        publication.close()
 
     def _close(self) -> None:
         self._unwritten = ()
+        if not self._publication:
+            return
         if self._shard:
             self._shard.file.close()
-        if self._staging:
-            self._staging.close()
+            if not self._may_be_published:  # an object store shows it to the leader only now that it is closed
+                self._publication.withdraw_shard()
+        self._publication.close()

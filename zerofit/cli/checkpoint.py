@@ -2,8 +2,8 @@
 
 import argparse
 import math
-import sys
 from collections import Counter
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -34,25 +34,16 @@ def add_to(commands: Any) -> None:
     export.add_argument("--exclude-frozen-parameters", action="store_true", help="only the trained weights")
 
 
-def _folder(directory: Path) -> Path:
-    from zerofit.checkpoint.format import folders
+def _read(directory: Path, read: Callable[["Reader"], Any]) -> Any:
+    from zerofit.checkpoint.io.reader import read_checkpoint
 
-    if not (folder := folders.find(directory, None)):
-        raise CheckpointError(f"{directory} has no checkpoint. Name the directory that one was saved in.")
-    return folder
-
-
-def _open(directory: Path) -> "Reader":
-    from zerofit.checkpoint.format import manifest
-    from zerofit.checkpoint.io.reader import Reader
-
-    return Reader(folder := _folder(directory), manifest.read(folder))
+    return read_checkpoint(directory, None, read)
 
 
 def _inspect(options: argparse.Namespace) -> int:
-    from zerofit.checkpoint.format import folders, manifest
+    from zerofit.checkpoint.format import folders
 
-    saved = manifest.read(folder := _folder(options.folder))
+    folder, saved = _read(options.folder, lambda reader: (reader.folder, reader.manifest))
     tensors = saved.tensors | saved.left_out
     kinds = {entry.tensor: entry.kind for entry in saved.model.values() if entry.tensor}
     counts: Counter[str] = Counter()
@@ -78,10 +69,14 @@ def _inspect(options: argparse.Namespace) -> int:
 
 
 def _verify(options: argparse.Namespace) -> int:
-    reader = _open(options.folder)
-    if problems := reader.problems():
-        print(*problems, sep="\n", file=sys.stderr)
-        return 1
+    from zerofit.checkpoint.format.manifest import Damaged
+
+    def verify(reader: "Reader") -> "Reader":
+        if problems := reader.problems():
+            raise Damaged("\n".join(problems))
+        return reader
+
+    reader = _read(options.folder, verify)
     print(f"{reader.folder} is sound: {len(reader.manifest.tensors)} tensors in {len(reader.manifest.shards)} shards.")
     return 0
 
@@ -91,9 +86,14 @@ def _export(options: argparse.Namespace) -> int:
 
     from zerofit.checkpoint.export.from_checkpoint import export_checkpoint
 
-    reader, dtype = _open(options.folder), options.dtype and getattr(torch, _DTYPES[options.dtype])
-    try:
+    dtype = options.dtype and getattr(torch, _DTYPES[options.dtype])
+
+    def export(reader: "Reader") -> "Reader":
         export_checkpoint(reader, options.output, dtype, options.exclude_frozen_parameters)
+        return reader
+
+    try:
+        reader = _read(options.folder, export)
     except OSError as error:
         raise CheckpointError(f"{error.filename or options.output} cannot be written ({error.strerror}).") from None
     note = " It has no frozen weights, since they were not saved." if reader.manifest.left_out else ""

@@ -3,19 +3,21 @@
 import argparse
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
 from zerofit.checkpoint.export.from_checkpoint import export_checkpoint
-from zerofit.checkpoint.format import folders, manifest
-from zerofit.checkpoint.io.reader import Reader
+from zerofit.checkpoint.io.reader import Reader, read_checkpoint
+from zerofit.checkpoint.io.staged_files import open_atomically
 from zerofit.compat.lifetime import take_to_host
 from zerofit.errors import CheckpointError
 
 PathLike = str | os.PathLike[str]
+Result = TypeVar("Result")
 _SCRIPT = '''"""Writes this checkpoint's weights as one model: python zero_to_fp32.py . OUTPUT_DIR"""
 
 from zerofit.compat.zero_to_fp32 import main
@@ -27,19 +29,21 @@ main()
 def leave_script_in(directory: Path) -> None:
     """Never over DeepSpeed's own, which older checkpoints there still need."""
     if not (path := directory / "zero_to_fp32.py").exists():
-        path.write_text(_SCRIPT)
+        with open_atomically(path) as file:
+            file.write(_SCRIPT.encode())
 
 
-def _open(directory: PathLike, tag: object) -> Reader:
-    if not (folder := folders.find(Path(directory), None if tag is None else str(tag))):
-        raise CheckpointError(f"{directory} has no checkpoint. Name the directory that one was saved in.")
-    return Reader(folder, manifest.read(folder))
+def _read(directory: PathLike, tag: object, read: Callable[[Reader], Result]) -> Result:
+    return read_checkpoint(Path(directory), None if tag is None else str(tag), read)
 
 
 def get_fp32_state_dict_from_zero_checkpoint(
     checkpoint_dir: PathLike, tag: object = None, exclude_frozen_parameters: bool = False, lazy_mode: bool = False
 ) -> dict[str, Any]:
-    reader = _open(checkpoint_dir, tag)
+    return _read(checkpoint_dir, tag, lambda reader: _fp32_state(reader, exclude_frozen_parameters))
+
+
+def _fp32_state(reader: Reader, exclude_frozen_parameters: bool) -> dict[str, Any]:
     entries, stored = reader.manifest.model, reader.manifest.tensors
     keys = {
         name: entry.tensor
@@ -69,21 +73,15 @@ def convert_zero_checkpoint_to_fp32_state_dict(
 ) -> None:
     """One pytorch_model.bin, or with `safe_serialization` what `zerofit checkpoint export` writes."""
     if safe_serialization:
-        return export_checkpoint(_open(checkpoint_dir, tag), Path(output_dir), torch.float32, exclude_frozen_parameters)
+        output, partly = Path(output_dir), exclude_frozen_parameters
+        return _read(checkpoint_dir, tag, lambda reader: export_checkpoint(reader, output, torch.float32, partly))
     state = get_fp32_state_dict_from_zero_checkpoint(checkpoint_dir, tag, exclude_frozen_parameters)
     save_atomically(state, Path(output_dir, "pytorch_model.bin"))
 
 
 def save_atomically(state: dict[str, Any], path: Path) -> None:
-    """The file gets its name only once it is whole."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    part = path.with_name(f".zerofit-{path.name}.part")
-    try:
-        with part.open("wb") as file:
-            torch.save(state, file)
-        part.replace(path)
-    finally:
-        part.unlink(missing_ok=True)
+    with open_atomically(path) as file:
+        torch.save(state, file)
 
 
 def main() -> None:

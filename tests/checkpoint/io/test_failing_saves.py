@@ -1,6 +1,5 @@
 """Whatever goes wrong in a save, the last published checkpoint stays whole."""
 
-import contextlib
 import errno
 import itertools
 import os
@@ -11,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.support.file_systems import FILE_SYSTEMS, before_disk_calls
 from tests.support.parity import assert_same_bits, train_engine
 from tests.support.sampling import slow
 from tests.support.saved_runs import SMALL, refusal, shards, started, state_of, trained
@@ -18,22 +18,6 @@ from tests.zero.storage.test_offload import start_offloaded
 from zerofit import CheckpointError
 
 TINY = SMALL.but(model=lambda: torch.nn.Linear(7, 1), steps=1)
-DISK_CALLS = ("pwrite", "fsync", "rename", "replace", "mkdir", "unlink", "rmdir")
-
-
-@contextlib.contextmanager
-def before_disk_calls(action):
-    """`action(name)` runs before each call that changes the disk."""
-
-    def watched(name, original):
-        def call(*arguments, **options):
-            action(name)
-            return original(*arguments, **options)
-
-        return call
-
-    with mock.patch.multiple(os, **{name: watched(name, getattr(os, name)) for name in DISK_CALLS}):
-        yield
 
 
 def filling_up_at(index, calls):
@@ -85,12 +69,13 @@ def test_a_failure_at_every_write_sync_and_rename(two, tmp_path, tag, background
                 assert_same_bits(loaded_state(probe, tmp_path), states[engine.global_steps])
         return failed_in
 
-    assert two.run(run)[0] == {"pwrite", "fsync", "rename", "replace", "mkdir"}
+    assert two.run(run)[0] == {"pwrite", "fsync", "replace"} | (set() if tag else {"mkdir"})
     assert not list(tmp_path.glob(".*")) and len(list(tmp_path.glob("*/shard-*"))) == 2
 
 
+@pytest.mark.parametrize("file_system", ["local", "Mountpoint"])
 @pytest.mark.parametrize("tag", [None, "again"], ids=["a new tag", "the same tag"])
-def test_a_kill_before_every_disk_call(one, tmp_path, tag):
+def test_a_kill_before_every_disk_call(one, tmp_path, tag, file_system):
     """A kill leaves what is on the disk at that moment, with no clean-up, and so does a copy of the folder."""
 
     def run(rank):
@@ -105,7 +90,7 @@ def test_a_kill_before_every_disk_call(one, tmp_path, tag):
                 copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
                 copying.release()
 
-        with before_disk_calls(copy):
+        with FILE_SYSTEMS[file_system](), before_disk_calls(copy):
             engine.save_checkpoint(folder, tag, keep_last=1)
         found = []
         for left in copies:
@@ -113,7 +98,7 @@ def test_a_kill_before_every_disk_call(one, tmp_path, tag):
             found.append(probe.global_steps)
             engine.save_checkpoint(left, tag, keep_last=1)
             assert_same_bits(loaded_state(probe, left), states[2])
-            assert not list(left.glob(".*")) and len(list(left.glob("*/shard-*"))) == 1
+            assert not list(left.rglob(".*")) and len(list(left.glob("*/shard-*"))) == 1
         return found
 
     [found] = one.run(run)
@@ -122,16 +107,56 @@ def test_a_kill_before_every_disk_call(one, tmp_path, tag):
 
 def test_all_is_synced_before_the_rename_that_publishes_it(one, tmp_path):
     def run(rank):
-        engine, synced, real_sync, real_rename = trained(rank), set(), os.fsync, os.rename
+        engine, synced, real_sync, real_replace = trained(rank), [], os.fsync, os.replace
 
-        def rename(source, target):
-            assert {path.stat().st_ino for path in (source, *source.iterdir())} <= synced
-            synced.clear()
-            real_rename(source, target)
+        def replace(source, target):
+            needed = [source, *shards(source.parent)]
+            assert {path.stat().st_ino for path in (*needed, source.parent, tmp_path)} <= set(synced)
+            real_replace(source, target)
+            synced.append(target.name)
 
-        with mock.patch.multiple(os, rename=rename, fsync=lambda fd: (synced.add(os.fstat(fd).st_ino), real_sync(fd))):
-            engine.save_checkpoint(tmp_path)
-        assert synced == {tmp_path.stat().st_ino, (tmp_path / "latest").stat().st_ino}
+        def fsync(descriptor):
+            real_sync(descriptor)
+            synced.append(os.fstat(descriptor).st_ino)
+
+        with mock.patch.multiple(os, replace=replace, fsync=fsync):
+            engine.save_checkpoint(tmp_path, "tag")
+        for path in (tmp_path / "tag/manifest.json", tmp_path / "latest"):
+            assert synced[synced.index(path.name) + 1] == path.parent.stat().st_ino
+
+    one.run(run)
+
+
+@pytest.mark.parametrize("tag", ["new", "old"])
+def test_a_rename_that_took_effect_but_reported_an_error_keeps_its_shards(two, tmp_path, tag):
+    def run(rank):
+        engine, real_replace = trained(rank, TINY), os.replace
+        engine.save_checkpoint(tmp_path, "old")
+        train_engine(engine, TINY)
+
+        def replace(source, target):
+            real_replace(source, target)
+            raise OSError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT))
+
+        with mock.patch.object(os, "replace", replace):
+            assert "timed out" in refusal(engine.save_checkpoint, tmp_path, tag)
+        assert_same_bits(loaded_state(started(rank, TINY), tmp_path / tag), state_of(engine))
+
+    two.run(run)
+
+
+def test_a_manifest_whose_copy_was_cut_short_is_read_from_the_staged_one(one, tmp_path):
+    def run(rank):
+        (engine := trained(rank, TINY)).save_checkpoint(tmp_path, "tag")
+        train_engine(engine, TINY)
+
+        def cut_short(source, copy):
+            copy.write(source.read(100))
+            raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+        with FILE_SYSTEMS["Mountpoint"](), mock.patch("shutil.copyfileobj", cut_short):
+            assert "Input/output error" in refusal(engine.save_checkpoint, tmp_path, "tag")
+        assert_same_bits(loaded_state(started(rank, TINY), tmp_path), state_of(engine))
 
     one.run(run)
 

@@ -91,6 +91,19 @@ def test_a_new_run_does_not_bury_an_old_one_but_a_restarted_job_resumes(one, tmp
         assert '"auto_resume": true' in one.run(partial(refusal, attempt, run="new", restarts=restarts))[0]
 
 
+@pytest.mark.parametrize("failed", [0, 1])
+def test_all_ranks_resume_if_only_one_node_has_counted_the_restart(two, tmp_path, failed):
+    case = saving_to(tmp_path, every_steps=1)
+
+    def attempt(rank, restarted):
+        count = str(int(rank == restarted))
+        after_task(mock.patch.dict(os.environ, TORCHELASTIC_RUN_ID="run", TORCHELASTIC_RESTART_COUNT=count))
+        train_engine(engine := started(rank, case), case)
+        return engine.global_steps
+
+    assert [two.run(partial(attempt, restarted=rank)) for rank in (None, failed)] == [[2, 2], [4, 4]]
+
+
 def test_a_second_engine_or_a_warm_start_cannot_spoil_the_run(one, tmp_path):
     case = saving_to(tmp_path / "run", every_steps=1, auto_resume=True)
 

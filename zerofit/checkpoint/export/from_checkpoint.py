@@ -1,5 +1,6 @@
 """Exports a checkpoint, in one process and a window at a time."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -20,14 +21,13 @@ def export_checkpoint(reader: Reader, directory: Path, dtype: torch.dtype | None
     export = Export(directory, source, dtype, exclude_frozen or bool(manifest.left_out))
     # Reused, since a new tensor for each window would leave holes in malloc's heap.
     windows = {stored: allocate(WINDOW, stored, CPU) for stored in {spec.dtype for spec in specs.values()}}
-    try:
-        for key in (key for key in export.targets if key in specs):
-            size = manifest.tensors[key].size
-            for start in range(0, size, WINDOW):
-                values = windows[specs[key].dtype][: size - start]
-                reader.verify(key, start, start + len(values))
-                reader.read_into(key, start, values)
-                export.write(key, start, values)
-        export.finish()
-    finally:
-        export.close()
+
+    def parts_of(key: str) -> Iterator[torch.Tensor]:
+        size = manifest.tensors[key].size
+        for start in range(0, size, WINDOW):
+            values = windows[specs[key].dtype][: size - start]
+            reader.verify(key, start, start + len(values))
+            reader.read_into(key, start, values)
+            yield values
+
+    export.write(map(parts_of, export.keys))

@@ -1,6 +1,8 @@
-"""Exports a running model, one flat at a time."""
+"""Exports a running model, one unit at a time."""
 
+from collections import deque
 from collections.abc import Iterator
+from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -28,19 +30,30 @@ def export_model(
             extra = {portable(name): value for name, value in inventory.extra.items()}
             source = Source(inventory.entries(), specs, extra, describe(state.table.module, inventory))
             export = Export(directory, source, dtype, exclude_frozen)
-    wanted = set(control.all_gather(_CALL, list(export.targets) if export else [])[0])
+    items = {item.key: item for item in inventory.items.values()}
+    order = [items[key] for key in control.all_gather(_CALL, export.keys if export else [])[0]]
+    tensors = _gathered_in_order(state, inventory, order)
     with control.raising_on_all_ranks(_CALL, not_exported):
-        _write(export, inventory.full_tensors([item for item in inventory.items.values() if item.key in wanted]))
+        try:
+            if export:
+                export.write(tensors)
+        finally:
+            deque(tensors, maxlen=0)  # the other ranks go on gathering, whatever happened here
 
 
-def _write(export: Export | None, tensors: Iterator[tuple[Item, Tensor]]) -> None:
-    try:
-        if export:
-            for item, values in tensors:
-                export.write(item.key, 0, values)
-            export.finish()
-    finally:
-        for _ in tensors:  # the other ranks go on gathering, whatever happened here
-            pass
-        if export:
-            export.close()
+def _gathered_in_order(state: ShardedState, inventory: Inventory, order: list[Item]) -> Iterator[list[Tensor]]:
+    """A collective. Neighbours in one unit are gathered together."""
+    refs = state.table.refs
+    runs = (list(run) for _, run in groupby((i for i in order if i.sharded), lambda item: refs[item.tensor].unit))
+    gathered: dict[Item, Tensor] = {}
+    left = 0
+    for item in order:
+        if not item.sharded:
+            yield [item.tensor]
+            continue
+        if not left:
+            gathered.clear()
+            gathered.update(inventory.full_tensors(run := next(runs)))
+            left = len(run)
+        left -= 1
+        yield [gathered[item]]

@@ -3,16 +3,18 @@
 import json
 import logging
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zerofit.checkpoint.format.manifest import HuggingFace, ModelEntry
 from zerofit.checkpoint.format.tensor_file import CODES, Spec, TensorFile, bytes_of, dtype_name
-from zerofit.checkpoint.io.staging import sync_folder, write_synced
+from zerofit.checkpoint.io.files import write_synced
+from zerofit.checkpoint.io.staged_files import StagedFiles
 from zerofit.device import dense
 from zerofit.errors import CheckpointError, some_of
 
@@ -35,6 +37,12 @@ class Source:
     """By the key that the entries give."""
     extra: dict[str, Any]
     hugging_face: HuggingFace
+
+
+class _Entry(NamedTuple):
+    key: str
+    file: TensorFile
+    offset: int
 
 
 def _split(names: list[str], sizes: list[int]) -> dict[str, list[str]]:
@@ -83,33 +91,41 @@ class Export:
         if adapter:
             self._contents[_ADAPTER] = adapter
         self._files: dict[str, TensorFile] = {}
-        self.targets: dict[str, list[tuple[TensorFile, int]]] = {}
+        self._staged, self._entries = StagedFiles(directory), list[_Entry]()
         for file, contents in self._contents.items():
             if odd := [name for name, key in contents.items() if self._specs[key].dtype not in CODES]:
                 raise CheckpointError(f"safetensors has no type for {some_of(odd)}. Use engine.full_state_dict().")
             specs = {name: self._specs[key] for name, key in contents.items()}
-            self._files[file] = output = TensorFile(self._staged(file), specs)
-            for name, key in contents.items():
-                self.targets.setdefault(key, []).append((output, output.offsets[name]))
+            self._files[file] = output = TensorFile(self._staged.path_of(file), specs)
+            self._entries += [_Entry(contents[name], output, offset) for name, offset in output.offsets.items()]
 
-    def _staged(self, name: str) -> Path:
-        return self._directory / f".zerofit-{name}.part"
+    @property
+    def keys(self) -> list[str]:
+        """Those that `write` needs, in the files' order. A tied tensor's comes once for each of its names."""
+        return [entry.key for entry in self._entries if entry.key not in self._extra]
 
-    def write(self, key: str, start: int, values: Tensor) -> None:
-        self._directory.mkdir(parents=True, exist_ok=True)
-        dtype = self._specs[key].dtype
-        for index, part in enumerate(values.detach().reshape(-1).split(_CAST_AT_ONCE)):
+    def write(self, tensors: Iterator[Iterable[Tensor]]) -> None:
+        """`tensors` gives the values of each of `keys`, in one or more consecutive parts."""
+        try:
+            self._staged.open()
+            for entry in self._entries:
+                self._write_tensor(entry, [self._extra[entry.key]] if entry.key in self._extra else next(tensors))
+            self._finish()
+        finally:
+            for file in self._files.values():
+                file.close()
+            self._staged.close()
+
+    def _write_tensor(self, entry: _Entry, parts: Iterable[Tensor]) -> None:
+        dtype, offset = self._specs[entry.key].dtype, entry.offset
+        for part in (part for values in parts for part in values.detach().reshape(-1).split(_CAST_AT_ONCE)):
             cast = dense(part.to("cpu", dtype))
             if dtype != part.dtype and cast.float().isinf().sum() > part.isinf().sum().cpu():
-                raise CheckpointError(f"{key} has values too large for {dtype_name(dtype)}. Use bf16 or fp32.")
-            for file, offset in self.targets[key]:
-                file.write(offset + (start + index * _CAST_AT_ONCE) * dtype.itemsize, bytes_of(cast))
+                raise CheckpointError(f"{entry.key} has values too large for {dtype_name(dtype)}. Use bf16 or fp32.")
+            entry.file.write(offset, bytes_of(cast))
+            offset += cast.nbytes
 
-    def finish(self) -> None:
-        self._directory.mkdir(parents=True, exist_ok=True)
-        for name, value in self._extra.items():
-            if name in self.targets:
-                self.write(name, 0, value)
+    def _finish(self) -> None:
         texts: dict[str, Any] = {name: dict(content) for name, content in self._source.hugging_face.files.items()}
         if "config.json" in texts and self._dtype:
             texts["config.json"]["dtype"] = dtype_name(self._dtype)
@@ -122,19 +138,18 @@ class Export:
         for file in self._files.values():
             file.finish()
         for name, content in texts.items():
-            write_synced(self._staged(name), json.dumps(content, indent=2) + "\n")
-        for name in (*self._files, *texts):
-            self._staged(name).replace(self._directory / name)
-        for path in self._directory.iterdir():  # an earlier export's would be read in place of these, or on top
-            if self._is_complete and _OF_A_MODEL.fullmatch(path.name) and path.name not in (*self._files, *texts):
-                path.unlink()
-        sync_folder(self._directory)
+            write_synced(self._staged.path_of(name), json.dumps(content, indent=2) + "\n")
+        with self._staged.alone():
+            self._publish([*self._files, *texts])
 
-    def close(self) -> None:
-        for file in self._files.values():
-            file.close()
-        for path in self._directory.glob(self._staged("*").name):
-            path.unlink()
+    def _publish(self, names: list[str]) -> None:
+        if _INDEX in names:  # it comes last, and until then the old one would join old files with new ones
+            (self._directory / _INDEX).unlink(missing_ok=True)
+        for name in names:
+            self._staged.publish(name)
+        for path in self._directory.iterdir():  # an earlier export's would be read in place of these, or on top
+            if self._is_complete and _OF_A_MODEL.fullmatch(path.name) and path.name not in names:
+                path.unlink()
 
 
 def _is_castable(dtype: torch.dtype) -> bool:

@@ -1,18 +1,19 @@
-"""A folder of checkpoints: their tags, their order, `latest`, and the removal of old ones."""
+"""A folder of checkpoints: their tags, their order, and `latest`. Other jobs may be changing it."""
 
 import contextlib
 import logging
-import re
-import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from zerofit.checkpoint.format import manifest
+from zerofit.checkpoint.format import manifest, names
 from zerofit.checkpoint.format.manifest import MANIFEST, Damaged
 from zerofit.errors import CheckpointError
 
 LATEST = "latest"
 
-_SHARD = re.compile(r"shard-([0-9a-f]{16})-\d+\.safetensors")
+Result = TypeVar("Result")
+_READ_ATTEMPTS = 10
 _log = logging.getLogger("zerofit")
 
 
@@ -25,43 +26,55 @@ def check_tag(tag: str) -> str:
     return tag
 
 
-def shard_name(serial: int, rank: int) -> str:
-    """Each save has its own serial, so saving a tag again overwrites nothing before it is published."""
-    return f"shard-{serial:016x}-{rank:05}.safetensors"
+def serial_of(folder: Path) -> int:
+    """That of its published save, or 0. A save that is under way or was killed does not count."""
+    serials = set(names.shards_in(folder).values())
+    finished = serials - set(names.claims_in(folder, "saving").values())
+    if finished or not (folder / MANIFEST).exists():
+        return max(finished, default=0)
+    return max(serials, default=0)
 
 
-def shards_in(folder: Path) -> dict[Path, int]:
-    """With their serials."""
-    matches = ((path, _SHARD.fullmatch(path.name)) for path in folder.glob("shard-*"))
-    return {path: int(match[1], 16) for path, match in matches if match}
+def has_our_manifest(folder: Path) -> bool:
+    return manifest.FORMAT.encode() in _start_of(folder / MANIFEST)
 
 
-def _serial_of(folder: Path) -> int:
-    return max(shards_in(folder).values(), default=0)
+def _start_of(path: Path) -> bytes:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(256)
+    return b""
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return bool(serial_of(folder)) or has_our_manifest(folder)
+
+
+def _is_unpublished(folder: Path) -> bool:
+    """Whether the first save of its tag is under way, or was killed."""
+    try:
+        is_ours = names.claims_in(folder, "saving") or not any(folder.iterdir())
+    except FileNotFoundError:
+        return True
+    return bool(is_ours) and not _is_checkpoint(folder)
+
+
+def serials_newest_first(directory: Path) -> dict[Path, int]:
+    """The checkpoints in a directory, damaged ones included."""
+    serials = {path: serial_of(path) for path in directory.glob("[!.]*") if path.is_dir()}
+    ours = [folder for folder, serial in serials.items() if serial or has_our_manifest(folder)]
+    ours.sort(key=lambda folder: (serials[folder], folder.name), reverse=True)
+    return {folder: serials[folder] for folder in ours}
 
 
 def newest_first(directory: Path) -> list[Path]:
-    """The checkpoints in a directory, damaged ones included."""
-    folders = (path for path in directory.glob("[!.]*") if path.is_dir())
-    ours = (folder for folder in folders if _serial_of(folder) or _has_our_manifest(folder))
-    return sorted(ours, key=lambda folder: (_serial_of(folder), folder.name), reverse=True)
-
-
-def _has_our_manifest(folder: Path) -> bool:
-    with contextlib.suppress(OSError), (folder / MANIFEST).open("rb") as file:
-        return manifest.FORMAT.encode() in file.read(256)
-    return False
+    return list(serials_newest_first(directory))
 
 
 def check_can_hold(folder: Path) -> None:
-    in_the_way = folder / MANIFEST if folder.is_dir() else folder
-    if in_the_way.exists() and folder not in newest_first(folder.parent):
+    is_foreign = folder.is_file() or ((folder / MANIFEST).exists() and not _is_checkpoint(folder))
+    in_the_way = folder if folder.is_file() else folder / MANIFEST
+    if is_foreign and in_the_way.exists():  # asked again, since another job may have just removed its checkpoint
         raise CheckpointError(f"{in_the_way} exists and is not zerofit's. Move it, or use another tag.")
-
-
-def next_serial(directory: Path) -> int:
-    """The time, unless a clock has gone back."""
-    return max([time.time_ns(), *(_serial_of(folder) + 1 for folder in newest_first(directory))])
 
 
 def latest_tag(directory: Path) -> str | None:
@@ -80,13 +93,13 @@ def latest_tag(directory: Path) -> str | None:
 def find(directory: Path, tag: str | None) -> Path | None:
     """The checkpoint that a user means, or None if nothing was saved. `directory` may be a checkpoint itself."""
     if tag is None and not (directory / LATEST).exists():
-        if _serial_of(directory) or _has_our_manifest(directory) or next(directory.glob("*_model_states.pt"), None):
+        if _is_checkpoint(directory) or next(directory.glob("*_model_states.pt"), None):
             return directory
         if directory.is_file():
             raise CheckpointError(f"{directory} is a file. Name the directory that the checkpoints were saved in.")
         return next(iter(newest_first(directory)), None)
     folder = directory / (check_tag(tag) if tag is not None else latest_tag(directory) or "")
-    if folder.is_dir():
+    if folder.is_dir() and not _is_unpublished(folder):
         return folder
     if not (tags := [each.name for each in newest_first(directory)]) and tag is not None:
         return None
@@ -105,16 +118,24 @@ def to_resume_from(directory: Path) -> list[Path]:
     return list(dict.fromkeys([*named, *folders]))
 
 
-def prune(saved: Path, keep: int) -> None:
-    """Only those whose tags differ from the saved one's in their numbers, so a "best" outlives a run's steps."""
-    directory, family = saved.parent, re.sub(r"\d+", "0", saved.name)
-    others = [folder for folder in newest_first(directory) if folder != saved and not folder.is_symlink()]
-    alike = [folder for folder in others if re.sub(r"\d+", "0", folder.name) == family]
-    for folder in alike[keep - 1 :]:
-        if folder.name == latest_tag(directory) or not _has_our_manifest(folder):
-            continue
-        # The manifest goes last, so that the next save finishes an interrupted removal.
-        for path in (*shards_in(folder), folder / MANIFEST):
-            path.unlink()
-        if not any(folder.iterdir()):
-            folder.rmdir()
+def _published_in(directory: Path) -> list[bytes]:
+    """It changes with each save, since a manifest starts with its checksum."""
+    manifests = (folder / MANIFEST for folder in (directory, *sorted(directory.glob("[!.]*"))))
+    return [start for path in (directory / LATEST, *manifests) if (start := _start_of(path))]
+
+
+def read_despite_saves(
+    directory: Path, read: Callable[[], Result], *, watches: bool = True, agree: Callable[[bool], bool] = bool
+) -> Result:
+    """Calls `read` again if it found files missing because another job has replaced or pruned them meanwhile.
+
+    Of several ranks, one `watches` the directory, and `agree` tells all whether it saw a change.
+    """
+    for _ in range(_READ_ATTEMPTS - 1):
+        before = _published_in(directory) if watches else []
+        try:
+            return read()
+        except Damaged:
+            if not agree(watches and _published_in(directory) != before):
+                raise
+    return read()

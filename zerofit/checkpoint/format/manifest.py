@@ -1,5 +1,6 @@
 """The manifest: which tensors a checkpoint has, and where their pieces lie."""
 
+import contextlib
 import json
 import math
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import xxhash
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
+from zerofit.checkpoint.format import names
 from zerofit.checkpoint.format.parts import Part
 from zerofit.errors import CheckpointError
 
@@ -132,7 +134,7 @@ def is_plain_name(name: str) -> bool:
 
 def read_text(folder: Path) -> str:
     try:
-        return (folder / MANIFEST).read_text("ascii", "replace")
+        text = (folder / MANIFEST).read_text("ascii", "replace")
     except OSError as error:
         if next(folder.glob("*_model_states.pt"), None):
             raise CheckpointError(
@@ -140,6 +142,13 @@ def read_text(folder: Path) -> str:
                 "with --safe_serialization, and pass that output folder to zerofit.initialize as `weights=`."
             ) from None
         raise Damaged(f"{folder / MANIFEST} cannot be read ({error.strerror}).") from None
+    # Where files cannot be renamed it is a copy of the staged one, and a kill may have cut that short.
+    for path, serial in names.serials_in(folder, names.STAGED).items():
+        if path.name == names.staged_name(serial, MANIFEST):
+            with contextlib.suppress(OSError):
+                if (whole := path.read_text("ascii", "replace")).startswith(text):
+                    return whole
+    return text
 
 
 def parse(text: str, folder: Path) -> Manifest:

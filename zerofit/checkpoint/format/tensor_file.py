@@ -1,5 +1,6 @@
 """Writes a safetensors file a part at a time. The library's own writer needs every tensor in memory at once."""
 
+import contextlib
 import ctypes
 import json
 import math
@@ -50,7 +51,10 @@ def bytes_of(tensor: Tensor) -> memoryview:
 
 
 class TensorFile:
-    """A type that safetensors lacks is stored as its bytes."""
+    """It is written from front to back, as object stores need: give it the tensors in the order of `offsets`.
+
+    That is the order of `specs`, with the wider types first. A type that safetensors lacks is stored as its bytes.
+    """
 
     def __init__(self, path: Path, specs: Mapping[str, Spec]) -> None:
         entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
@@ -65,16 +69,22 @@ class TensorFile:
         self.offsets = {name: len(self.header) + start for name, start in starts.items()}
         self.size = len(self.header) + end
         self._descriptor: int | None = None
-        self._unsent = 0
+        self._unsent = self._written = 0
 
     def write(self, offset: int, data: memoryview) -> None:
+        if not self._written:
+            self._append(memoryview(self.header))
+        assert offset == self._written
+        self._append(data)
+
+    def _append(self, data: memoryview) -> None:
         self._unsent += len(data)
         try:
             if self._descriptor is None:
                 self._descriptor = os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)
             while data:
-                written = os.pwrite(self._descriptor, data, offset)
-                offset, data = offset + written, data[written:]
+                count = os.pwrite(self._descriptor, data, self._written)
+                self._written, data = self._written + count, data[count:]
         except OSError as error:
             error.filename = str(self.path)
             raise
@@ -84,12 +94,15 @@ class TensorFile:
             self._unsent = 0
 
     def finish(self) -> None:
-        self.write(0, memoryview(self.header))
+        self.write(self.size, memoryview(b""))
         assert self._descriptor is not None
         os.fsync(self._descriptor)
-        self.close()
+        descriptor, self._descriptor = self._descriptor, None
+        os.close(descriptor)  # a mount may upload only now, and fail
 
     def close(self) -> None:
+        """Gives up a file that is not finished."""
         descriptor, self._descriptor = self._descriptor, None
         if descriptor is not None:
-            os.close(descriptor)
+            with contextlib.suppress(OSError):
+                os.close(descriptor)

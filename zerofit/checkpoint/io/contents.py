@@ -70,7 +70,7 @@ class Contents:
 
     def stream(self) -> Iterator[tuple[Extent, Tensor]]:
         windows = Windows(self._tiers)
-        for keyed in self._stores:
+        for keyed in sorted(self._stores, key=lambda keyed: -keyed.store.dtype.itemsize):  # as they lie in the file
             yield from windows.read(keyed)
 
     def copy_for(self, shard: "ShardFile") -> list[tuple[Extent, Tensor]]:

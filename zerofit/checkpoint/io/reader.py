@@ -3,7 +3,7 @@
 import contextlib
 import json
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from io import FileIO
 from pathlib import Path
 from typing import Any
@@ -12,14 +12,18 @@ import torch
 import xxhash
 from torch import Tensor
 
+from zerofit.checkpoint.format import folders
+from zerofit.checkpoint.format import manifest as manifests
 from zerofit.checkpoint.format.encoding import decode
 from zerofit.checkpoint.format.manifest import MANIFEST, Damaged, Manifest, Piece, StoredTensor
 from zerofit.checkpoint.format.parts import Block, Part, blocks_of
 from zerofit.checkpoint.format.tensor_file import bytes_of, dtype_named
+from zerofit.errors import CheckpointError
 from zerofit.zero.state.windows import Extent
 
 # Small enough to stay in the cache between being read and being hashed.
 _BLOCK_BYTES = 1 << 19
+_MOST_OPEN_SHARDS = 128
 
 
 def record_key(rank: int) -> str:
@@ -32,6 +36,19 @@ class Reader:
         self._sound_pieces: set[Piece] = set()
         self._sound_shards: set[int] = set()
         self._block = memoryview(bytearray(_BLOCK_BYTES))
+        self._open_shards: dict[int, FileIO] | None = None
+
+    @contextlib.contextmanager
+    def keeping_shards_open(self) -> Iterator[None]:
+        """A shard that has been opened can then be read to the end, even if another job's save removes it."""
+        files: dict[int, FileIO] = {}
+        self._open_shards = files
+        try:
+            yield
+        finally:
+            self._open_shards = None
+            for file in files.values():
+                file.close()
 
     def entry(self, key: str) -> StoredTensor:
         if key not in self.manifest.tensors:
@@ -151,7 +168,10 @@ class Reader:
     def _open(self, shard: int) -> Iterator[FileIO]:
         path = self.path_of(shard)
         try:
-            with FileIO(path) as file:
+            kept = self._open_shards
+            if kept is not None and shard not in kept and len(kept) < _MOST_OPEN_SHARDS:
+                kept[shard] = FileIO(path)
+            with contextlib.nullcontext(kept[shard]) if kept and shard in kept else FileIO(path) as file:
                 yield file
         except FileNotFoundError:
             raise Damaged(
@@ -160,6 +180,19 @@ class Reader:
             ) from None
         except (OSError, EOFError) as error:
             raise Damaged(f"{path} cannot be read ({getattr(error, 'strerror', 'it ends early')}).") from None
+
+
+def read_checkpoint(directory: Path, tag: str | None, read: Callable[[Reader], folders.Result]) -> folders.Result:
+    """In one process. `read` may be called again, with the checkpoint that has replaced its first one."""
+
+    def attempt() -> folders.Result:
+        if not (folder := folders.find(directory, tag)):
+            raise CheckpointError(f"{directory} has no checkpoint. Name the directory that one was saved in.")
+        reader = Reader(folder, manifests.read(folder))
+        with reader.keeping_shards_open():
+            return read(reader)
+
+    return folders.read_despite_saves(directory, attempt)
 
 
 def _fill(file: FileIO, memory: memoryview) -> None:

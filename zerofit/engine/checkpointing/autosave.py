@@ -4,14 +4,16 @@ import logging
 import multiprocessing
 import os
 import signal
-import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
 from zerofit.checkpoint.format import folders
+from zerofit.checkpoint.io.claims import Claim, new_serial
 from zerofit.checkpoint.io.failures import checkpoint_error
+from zerofit.checkpoint.io.files import make_folder
+from zerofit.checkpoint.io.staged_files import open_atomically
 from zerofit.comm.ordering.control import Control
 from zerofit.comm.world import START_UP
 from zerofit.config.checkpoint import CheckpointConfig
@@ -48,9 +50,9 @@ class Autosave:
         self._received: set[int] = set()
         self._earlier_handlers: dict[int, Any] = {}
         self._pid: int | None = os.getpid()
-        is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        with control.raising_on_all_ranks(START_UP, checkpoint_error("checkpoint.dir cannot be used.")):
-            self._check(section.auto_resume, is_restart)
+        # torchrun counts only a node's own failures, so the nodes that were restarted along with it still have 0.
+        is_restart = not control.all_true(START_UP, os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") == "0")
+        self._take_directory(section.auto_resume, is_restart)
         if section.auto_resume or is_restart:
             checkpoints.resume(self._directory)
         Autosave._owner_of_signals = self
@@ -60,25 +62,35 @@ class Autosave:
         for number in (signal.SIGTERM, signal.SIGUSR1):
             self._earlier_handlers[number] = signal.signal(number, self._note)
 
-    def _check(self, auto_resume: bool, is_restart: bool) -> None:
+    def _take_directory(self, auto_resume: bool, is_restart: bool) -> None:
+        control, unusable = self._control, checkpoint_error("checkpoint.dir cannot be used.")
+        # A job that its launcher has restarted is the same run, but the folder may be the reason why it failed.
+        note, run = self._directory / ".zerofit-run", os.environ.get("TORCHELASTIC_RUN_ID")
+        with control.raising_on_all_ranks(START_UP, unusable):
+            self._check()
+            has_our_note = is_restart and note.exists() and note.read_text() == run
+        if not control.all_true(START_UP, not has_our_note) or auto_resume:
+            return
+        with control.raising_on_all_ranks(START_UP, unusable):
+            if earlier := folders.newest_first(self._directory):
+                raise CheckpointError(
+                    f"{self._directory} holds another run's {earlier[0].name}, which this one would overwrite. Add "
+                    '"auto_resume": true to go on from it, or name another folder.'
+                )
+        with control.raising_on_all_ranks(START_UP, unusable):
+            if run and not self._rank:
+                with open_atomically(note) as file:
+                    file.write(run.encode())
+
+    def _check(self) -> None:
         if Autosave._owner_of_signals:
             raise CheckpointError(
                 "Another engine already saves automatically, and two would not be saved at the same step. Destroy "
                 "that one first, or leave checkpoint.dir out and call save_checkpoint() on each."
             )
         self._checkpoints.check_can_save()
-        self._directory.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=self._directory).close()
-        # A job that its launcher has restarted is the same run, but the folder may be the reason why it failed.
-        claim, run = self._directory / ".zerofit-run", os.environ.get("TORCHELASTIC_RUN_ID")
-        is_ours = auto_resume or (is_restart and claim.exists() and claim.read_text() == run)
-        if not is_ours and (earlier := folders.newest_first(self._directory)):
-            raise CheckpointError(
-                f"{self._directory} holds another run's {earlier[0].name}, which this one would overwrite. Add "
-                '"auto_resume": true to go on from it, or name another folder.'
-            )
-        if run and not is_ours:
-            claim.write_text(run)
+        make_folder(self._directory)
+        Claim(self._directory, "writing", new_serial()).release()  # to see that it can be written
 
     def _note(self, number: int, _frame: Any) -> None:
         if os.getpid() == self._pid:
@@ -90,13 +102,23 @@ class Autosave:
         # A signal may have reached only some ranks, and all must save at the same step.
         replies = self._control.all_gather("engine.step()", sorted(self._received))
         received = sorted({number for numbers in replies.values() for number in numbers})
-        if received or (self._every and not global_steps % self._every):
-            self._checkpoints.save(self._directory, background=False if received else None)
-        self._received -= set(received)
-        for number in received:
+        if received:
+            self._save_on(received, global_steps)
+        elif self._every and not global_steps % self._every:
+            self._checkpoints.save(self._directory)
+
+    def _save_on(self, signals: list[int], global_steps: int) -> None:
+        earlier = self._checkpoints.background.take_error()
+        self._checkpoints.save(self._directory, background=False)
+        self._received -= set(signals)
+        for number in signals:
             if not self._rank:
                 _log.warning("zerofit: saved step %s on %s.", global_steps, signal.Signals(number).name)
             self._pass_on(number)
+        if earlier:  # a process that exits on the signal has logged it, and keeps the exit code that says why
+            raise CheckpointError(
+                f"Step {global_steps} was saved, but the save in the background before it failed. {earlier}"
+            ) from earlier
 
     def _pass_on(self, number: int) -> None:
         handler = self._earlier_handlers.get(number, signal.SIG_DFL)

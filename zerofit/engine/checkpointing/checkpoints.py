@@ -3,12 +3,15 @@
 import functools
 import logging
 import os
+from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from zerofit.checkpoint.format import folders
 from zerofit.checkpoint.format.manifest import Damaged
 from zerofit.checkpoint.io.background import Background
+from zerofit.checkpoint.io.removal import Lineage
 from zerofit.checkpoint.loading import Load, LoadOptions, agree_on_folders
 from zerofit.checkpoint.saving import Save, SaveOptions
 from zerofit.checkpoint.state import random_state
@@ -40,7 +43,8 @@ class Checkpoints:
     ) -> None:
         self._state, self._section, self._progress, self._phases = state, section, progress, phases
         self._hyperparameters = Hyperparameters(state.optimizer.optimizer if state.optimizer else None, scheduler)
-        self.background = Background(link)
+        self.background = Background(link, state.control)
+        self._lineage = Lineage()
         self.attachments = Attachments(state)
         self._resumed: tuple[Path, int] | None = None
 
@@ -55,7 +59,8 @@ class Checkpoints:
         keep_last: int | None = None,
         background: bool | None = None,
     ) -> None:
-        section, state = self._section, self._state
+        """The error of an earlier save in the background is raised afterwards, so that it does not cost this one."""
+        section = self._section
         if keep_last is not None and (not isinstance(keep_last, int) or keep_last < 1):
             raise CheckpointError(f"keep_last is {keep_last!r}. Pass 1 or more, or None for the config's.")
         options = SaveOptions(
@@ -66,14 +71,23 @@ class Checkpoints:
             keep_last or section.keep_last,
             section.background if background is None else background,
         )
-        self.background.wait()
+        earlier = self.background.take_error()
+        self._save(options, client_state)
+        if earlier:
+            outcome = "is being saved" if options.background else "was saved"
+            raise CheckpointError(
+                f"{options.tag!r} {outcome}, but the save in the background before it failed. {earlier}"
+            ) from earlier
+
+    def _save(self, options: SaveOptions, client_state: Any) -> None:
+        state = self._state
         record: dict[str, Any] = {
             "engine": self._progress.state_dict(),
             "random": random_state.capture(state.device, state.rank),
             "client_state": {} if client_state is None else client_state,
             "shard_size": self._state.mesh.shape.shard,
         }
-        save = Save(state, describe, options)
+        save = Save(state, describe, options, self._lineage)
         with self._phases.during("checkpoint"):
             save.begin(self._hyperparameters, record, self.attachments.states)
             if options.background:
@@ -85,16 +99,38 @@ class Checkpoints:
         """Without `options`, only the model."""
         self.background.wait()
         path, name = Path(directory).expanduser(), None if tag is None else str(tag)
-        found = agree_on_folders(self._state.control, path, lambda: list(filter(None, [folders.find(path, name)])))
-        if not found:
+
+        def check(files: ExitStack) -> Load | None:
+            found = agree_on_folders(self._state.control, path, lambda: list(filter(None, [folders.find(path, name)])))
+            if not found:
+                return None
+            self._refuse_to_undo_a_resume(found[0])
+            what = options or LoadOptions(strict, False, False, False)
+            return Load(self._state, self._hyperparameters, found[0], what, files)
+
+        if not (load := self._load_despite_saves(path, check, options)):
             self._say(f"{path} has no checkpoint, so nothing was loaded.")
             return None, None
-        self._refuse_to_undo_a_resume(found[0])
-        load = Load(self._state, self._hyperparameters, found[0], options or LoadOptions(strict, False, False, False))
-        self._apply(load, options)
         if options:
             self._restore_randomness(load)
-        return str(found[0]), load.record["client_state"]
+        return str(load.folder), load.record["client_state"]
+
+    def _load_despite_saves(
+        self, directory: Path, check: Callable[[ExitStack], Load | None], options: LoadOptions | None
+    ) -> Load | None:
+        def on_any_rank(has_changed: bool) -> bool:
+            return not self._state.control.all_true("engine.load_checkpoint()", not has_changed)
+
+        with ExitStack() as files:
+
+            def attempt() -> Load | None:
+                files.close()
+                return check(files)
+
+            if load := folders.read_despite_saves(directory, attempt, watches=not self._state.rank, agree=on_any_rank):
+                self._apply(load, options)
+                self._lineage.inherit(load.folder)
+        return load
 
     def _restore_randomness(self, load: Load) -> None:
         first_of_tensor_group = self._state.rank - self._state.mesh.index(TENSOR_AXES)
@@ -110,27 +146,32 @@ class Checkpoints:
 
     def resume(self, directory: Path) -> None:
         """From the last checkpoint that is sound. To start afresh beside damaged ones would bury a run."""
+        load = self._load_despite_saves(directory, functools.partial(self._last_sound, directory), LoadOptions())
+        if not load:
+            return
+        self._resumed = directory.resolve(), self._progress.global_steps
+        restore = functools.partial(self._restore_randomness, load)
+        if load.record["engine"]["loaders"]:  # until then the script must draw what it drew in the first run
+            self._progress.loaders.when_training_resumes = restore
+        else:
+            restore()
+        self._say(f"resuming from {load.folder}, after step {self._progress.global_steps}.")
+
+    def _last_sound(self, directory: Path, files: ExitStack) -> Load | None:
         problems = []
         for folder in agree_on_folders(self._state.control, directory, lambda: folders.to_resume_from(directory)):
             try:
-                load = Load(self._state, self._hyperparameters, folder, LoadOptions())
+                return Load(self._state, self._hyperparameters, folder, LoadOptions(), files)
             except Damaged as error:
+                files.close()
                 problems.append(str(error))
                 self._say(f"PASSING OVER A DAMAGED CHECKPOINT. {error}")
-                continue
-            self._apply(load, LoadOptions())
-            self._resumed = directory.resolve(), self._progress.global_steps
-            restore = functools.partial(self._restore_randomness, load)
-            if load.record["engine"]["loaders"]:  # until then the script must draw what it drew in the first run
-                self._progress.loaders.when_training_resumes = restore
-            else:
-                restore()
-            return self._say(f"resuming from {folder}, after step {self._progress.global_steps}.")
         if problems:
-            raise CheckpointError(
+            raise Damaged(
                 f"No checkpoint in {directory} is sound. {problems[0]} Restore its files, or move the folder away to "
                 "start afresh."
             )
+        return None
 
     def check_can_save(self) -> None:
         """So that a run that could not be saved stops before it has cost anything."""
