@@ -208,6 +208,16 @@ def test_a_resume_gives_each_of_two_calls_its_own_state(two, tmp_path, after):
     assert two.run(lambda _: attempt()) == [5, 5]
 
 
+def test_an_error_in_the_last_evaluation_does_not_cost_the_last_steps(one, tmp_path):
+    def run(_rank):
+        engine = engine_for(checkpoint={"dir": str(tmp_path), "every_steps": 2})
+        with pytest.raises(ZeroDivisionError):
+            fit(engine, data(), steps=3, eval_dataset=data(), eval_fn=lambda *_: 1 / 0)
+
+    one.run(run)
+    assert (tmp_path / "latest").read_text() == "global_step3"
+
+
 def test_one_rank_can_stop_all_at_the_start(two):
     class Stopping(zerofit.training.Callback):
         def on_start(self, run):

@@ -179,9 +179,14 @@ class _Loop:
             _log.warning(
                 "zerofit: fit made no step: the run is at its end, step %d. Durations count from 0.", self._run.step
             )
+        section, run = self._engine.config.checkpoint, self._run
+        folder = section.dir if has_trained else None
+        is_saved = section.every_steps and not run.step % section.every_steps
+        if folder and not is_saved and (self.evaluate or self._callbacks):
+            self._engine.save_checkpoint(folder)  # an error in what follows must not cost the last steps
         self._evaluate_once()
         for callback in self._callbacks:
-            callback.on_end(self._run)
-        if has_trained and (folder := self._engine.config.checkpoint.dir):
+            callback.on_end(run)
+        if folder:
             self._engine.save_checkpoint(folder)
         self._engine.wait_for_checkpoint()
