@@ -13,7 +13,7 @@ import torch
 from tests.support.file_systems import FILE_SYSTEMS, before_disk_calls
 from tests.support.parity import assert_same_bits, train_engine
 from tests.support.sampling import slow
-from tests.support.saved_runs import SMALL, refusal, shards, started, state_of, trained
+from tests.support.saved_runs import SMALL, collect_warnings, refusal, shards, started, state_of, trained
 from tests.zero.storage.test_offload import start_offloaded
 from zerofit import CheckpointError
 
@@ -236,6 +236,32 @@ def test_the_checkpoint_that_latest_names_is_never_pruned(one, tmp_path):
 
     assert one.run(run) == [str(tmp_path / "0")]
     assert {path.name for path in tmp_path.iterdir()} == {"0", "2", "latest"}
+
+
+def test_keep_last_spares_a_linked_checkpoint_and_does_not_count_one_without_a_manifest(one, tmp_path):
+    def run(rank):
+        engine = started(rank, TINY)
+        for number in range(4):
+            engine.save_checkpoint(tmp_path, number)
+        (tmp_path / "best").symlink_to("0")
+        (tmp_path / "3/manifest.json").unlink()
+        engine.save_checkpoint(tmp_path, 4, keep_last=2)
+
+    one.run(run)
+    assert {path.parent.name for path in tmp_path.glob("[0-9]/manifest.json")} == {"0", "2", "4"}
+
+
+def test_a_save_that_leaves_out_loaded_state_that_was_not_attached_yet_says_so(one, tmp_path):
+    def run(rank):
+        (first := started(rank, TINY)).add_companion("average")
+        first.save_checkpoint(tmp_path)
+        (second := started(rank, TINY)).load_checkpoint(tmp_path)
+        warnings = collect_warnings()
+        second.save_checkpoint(tmp_path)
+        return warnings
+
+    [[warning]] = one.run(run)
+    assert "average, which this save leaves out" in warning
 
 
 def test_hosts_with_no_common_file_system(two, one, tmp_path):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import threading
+import traceback
 
 import pytest
 import torch
@@ -76,6 +77,29 @@ def test_a_save_that_stalled_past_the_deadline_does_not_doom_the_later_ones(two,
 
     two.run(run)
     assert (tmp_path / "latest").read_text() == "later"
+
+
+def test_a_wait_that_ctrl_c_cut_short_can_be_repeated(one, tmp_path):
+    def run(rank):
+        engine, main, go_on = started(rank), threading.main_thread(), threading.Event()
+
+        def interrupt(_number, frame):
+            if "wait_for_checkpoint" in (each.f_code.co_name for each, _ in traceback.walk_stack(frame)):
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                raise KeyboardInterrupt
+
+        earlier = signal.signal(signal.SIGALRM, interrupt)
+        with before_disk_calls(lambda _: threading.current_thread() is main or go_on.wait(60)):
+            engine.save_checkpoint(tmp_path, background=True)
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.01, 0.01)
+                engine.wait_for_checkpoint()
+            signal.signal(signal.SIGALRM, earlier)
+            go_on.set()
+            engine.wait_for_checkpoint()
+            return (tmp_path / "latest").exists()
+
+    assert one.run(run) == [True]
 
 
 LAST_SAVE_FAILS = """

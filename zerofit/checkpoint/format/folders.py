@@ -120,8 +120,10 @@ def to_resume_from(directory: Path) -> list[Path]:
 
 def _published_in(directory: Path) -> list[bytes]:
     """It changes with each save, since a manifest starts with its checksum."""
-    manifests = (folder / MANIFEST for folder in (directory, *sorted(directory.glob("[!.]*"))))
-    return [start for path in (directory / LATEST, *manifests) if (start := _start_of(path))]
+    paths = [directory / LATEST, directory / MANIFEST]
+    with contextlib.suppress(OSError):  # the read itself reports that, and on all ranks
+        paths += [folder / MANIFEST for folder in sorted(directory.glob("[!.]*"))]
+    return [start for path in paths if (start := _start_of(path))]
 
 
 def read_despite_saves(

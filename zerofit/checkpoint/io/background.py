@@ -35,7 +35,7 @@ class Background:
     def __init__(self, main_link: Link, main_control: Control) -> None:
         self._main_link, self._main_control = main_link, main_control
         self._link: Link | None = None
-        self._thread: threading.Thread | None = None
+        self._finished: threading.Event | None = None
         self._error: Exception | None = None
         self._at_exit: Any = None
 
@@ -44,7 +44,7 @@ class Background:
         if self._link and not self._main_control.all_true(CALL, not self._link.failure):
             self._close_link()
         link = self._link = self._link or Link(self._main_link.timeout)
-        control = Control(Sequencer(link))
+        control, finished = Control(Sequencer(link)), threading.Event()
 
         def run() -> None:
             try:
@@ -52,19 +52,21 @@ class Background:
             except Exception as error:
                 self._error = error
                 _log.error("zerofit: %s", error)
+            finally:
+                finished.set()
 
         # Not a daemon, so that it also finishes if the script ends or raises.
-        self._thread = threading.Thread(target=run, name="zerofit checkpoint", daemon=False)
-        self._thread.start()
+        threading.Thread(target=run, name="zerofit checkpoint", daemon=False).start()
+        self._finished = finished
         # Unlike an `atexit` handler, this also runs in a rank that `multiprocessing` has forked.
         self._at_exit = Finalize(None, self._fail_the_process_if_unsaved, exitpriority=_AFTER_OTHER_FINALIZERS)
 
     def take_error(self) -> Exception | None:
         """Waits for the save. Its error has been logged, and is now the caller's to raise."""
-        if self._thread:
-            self._thread.join()
+        if self._finished:
+            self._finished.wait()  # after Ctrl-C in a join, Python takes the thread for ended while it still writes
             self._at_exit.cancel()
-        error, self._thread, self._error = self._error, None, None
+        error, self._finished, self._error = self._error, None, None
         return error
 
     def wait(self) -> None:

@@ -63,15 +63,18 @@ def remove_what_killed_saves_left(directory: Path) -> None:
 def prune(saved: Path, keep: int, lineage: Lineage) -> None:
     """Only those whose tags differ from the saved one's in their numbers, so a "best" outlives a run's steps."""
     directory, family = saved.parent, re.sub(r"\d+", "0", saved.name)
-    alike = [
-        (folder, serial)
-        for folder, serial in folders.serials_newest_first(directory).items()
+    serials = folders.serials_newest_first(directory)
+    linked = {folder.resolve() for folder in serials if folder.is_symlink()}  # as by `ln -s global_step500 best`
+    older = [
+        folder
+        for folder, serial in serials.items()
         if folder != saved and not folder.is_symlink() and re.sub(r"\d+", "0", folder.name) == family
+        if serial in lineage and folders.has_our_manifest(folder)
     ]
-    for folder, serial in [(folder, serial) for folder, serial in alike if serial in lineage][keep - 1 :]:
-        if folder.name != folders.latest_tag(directory) and folders.has_our_manifest(folder):
+    for folder in older[keep - 1 :]:
+        if folder.name != folders.latest_tag(directory) and folder.resolve() not in linked:
             with contextlib.suppress(FileNotFoundError):  # another job was quicker
-                _remove(folder, serial)
+                _remove(folder, serials[folder])
 
 
 def _remove(folder: Path, serial: int) -> None:

@@ -54,12 +54,16 @@ class Attachments:
 
     def after_update(self) -> None:
         """From here on the checkpoint's parts no longer belong to the weights."""
-        saved, self._saved = self._saved, None
+        self.warn_of_unclaimed("this run goes on without", "before the first step")
+        self._saved = None
+
+    def warn_of_unclaimed(self, consequence: str, when: str) -> None:
+        saved = self._saved
         if not saved or self._state.rank:
             return
         if unclaimed := (saved.kinds - set(self._state.per_parameter)) | (saved.states - set(self.states)):
             _log.warning(
-                "zerofit: the checkpoint also holds %s, which this run goes on without. To keep that, attach the same "
-                "methods and callbacks before the first step.",
-                some_of(sorted(unclaimed)),
+                "zerofit: the checkpoint also holds %s, which %s. To keep that, attach the same methods and callbacks "
+                "%s.",
+                *(some_of(sorted(unclaimed)), consequence, when),
             )

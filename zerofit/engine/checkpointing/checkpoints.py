@@ -81,6 +81,7 @@ class Checkpoints:
 
     def _save(self, options: SaveOptions, client_state: Any) -> None:
         state = self._state
+        self.attachments.warn_of_unclaimed("this save leaves out", "before saving")
         record: dict[str, Any] = {
             "engine": self._progress.state_dict(),
             "random": random_state.capture(state.device, state.rank),
