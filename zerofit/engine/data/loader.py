@@ -233,13 +233,11 @@ class ShardedLoader:
             self.mark.update(self.state_dict())
         self.after_pass(was_empty)
 
-    def start_afresh(self) -> None:
-        self.mark.clear()
-        self._current.move_to(0, 0)
-
     def return_to(self, mark: dict[str, int]) -> None:
+        """An empty mark is the start, before any training."""
+        self.mark.clear()
         self.mark.update(mark)
-        self.load_state_dict(mark)
+        self.load_state_dict(mark or {"epoch": 0, "position": 0})
 
     def move_mark(self) -> bool:
         """At a backward pass. Gives whether it is being trained on."""

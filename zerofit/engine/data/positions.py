@@ -101,14 +101,14 @@ class LoaderPositions:
                 place.was_recognised |= place.is_surely_of(each.identity)
                 loader.return_to(place.position)
             else:
-                loader.start_afresh()
+                loader.return_to({})
 
     def _before_pass(self, each: _Tracked) -> None:
         """An evaluation must not begin at a place that is perhaps another loader's."""
         is_doubtful = each.offer and not each.offer.is_surely_of(each.identity)
         if is_doubtful and not torch.is_grad_enabled() and (loader := each.loader()) is not None:
             each.offer, each.is_settled = None, True
-            loader.start_afresh()
+            loader.return_to({})
             self._make_offers()
 
     def _after_pass(self, each: _Tracked, was_empty: bool) -> None:
@@ -166,7 +166,7 @@ class LoaderPositions:
         self._tracked = [each for each, _ in live]
         for each, loader in live:
             if each.mark:
-                loader.start_afresh()
+                loader.return_to({})
             each.offer, each.is_settled, each.is_trained_on = None, False, False
         self._make_offers()
 
