@@ -185,6 +185,11 @@ def observe_collectives(observers: Mapping[str, Callable[[Any], None]]) -> Calla
     return library._destroy
 
 
+def timeout_of(group: Any) -> timedelta | None:
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    return getattr(options, "_timeout", None)
+
+
 def set_timeout(group: Any, timeout: timedelta) -> None:
     dist.distributed_c10d._set_pg_timeout(timeout, group)
 

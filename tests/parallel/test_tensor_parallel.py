@@ -19,12 +19,14 @@ from tests.support.parity import (
     assert_same_bits,
     assert_same_weights,
     every_stage,
+    squares,
     start_case,
     train_engine,
     train_plain,
 )
 from tests.support.ranks import DEVICE, Raised, after_task, start
 from tests.support.transports import BOTH_KINDS
+from tests.zero.test_user_hooks import centralise, hooked, normalise_rows
 from zerofit import ConfigError, ZerofitError
 from zerofit.parallel.group import TensorGroup
 
@@ -340,3 +342,49 @@ def test_an_error_on_one_rank_of_a_group_does_not_leave_the_other_waiting(four):
     results = four.attempt(train)
     assert [each.type for each in results] == ["RankError", "ZeroDivisionError", "RankError", "RankError"]
     assert all("Rank 1 stopped after this error: ZeroDivisionError" in each.message for each in results[::2])
+
+
+def in_forward(read):
+    return Case(partial(even_stack, lambda stack, x: stack.blocks[0](x) * read(stack.blocks[0], x)))
+
+
+PART_READS = {
+    "a penalty in forward": in_forward(lambda block, x: block.up.weight.norm()),
+    "a scale without a gradient": in_forward(lambda block, x: block.up.weight.detach().abs().max()),
+    "a product that goes round the layer": in_forward(lambda block, x: F.linear(x, block.up.weight).mean()),
+    "a penalty in the loss": Case(
+        even_stack, lambda m, t: squares(m, t) + sum(p.square().sum() for p in m.parameters())
+    ),
+    "rows picked between steps": Case(
+        even_stack, before_step=lambda model, _: model.blocks[0].up.weight.data[:2].zero_()
+    ),
+}
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("name", PART_READS)
+def test_a_part_that_is_taken_for_the_whole_weight_is_named(two, stage, name):
+    case = PART_READS[name].but(config=split(plan=MLP))
+
+    def train(rank):
+        with pytest.raises(ZerofitError, match=r"blocks.0.up.weight is split over a tensor|weight is sharded across"):
+            train_engine(start_case(case, stage, rank, LATE), case)
+
+    two.run(train)
+
+
+def clamp_all(model, _step):
+    for parameter in model.parameters():
+        parameter.data.copy_(parameter.data.clamp(-0.3, 0.3) * 0.9)
+
+
+@pytest.mark.parametrize(
+    ("case", "stage"),
+    [
+        (Case(even_stack, before_step=clamp_all), 1),
+        (in_forward(lambda block, x: torch.ones((), dtype=block.up.weight.dtype)), 3),
+        (hooked(centralise, normalise_rows, model=even_stack), 3),
+    ],
+)
+def test_edits_by_element_and_step_hooks_work_on_split_weights(four, case, stage):
+    assert_matches(four, case.but(config=split(plan=MLP)), stage, LATE)

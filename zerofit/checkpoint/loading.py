@@ -158,6 +158,7 @@ class Load:
             f"{self._reader.folder} passed its checks, but failed while it was being read, so the engine now holds a "
             "part of it. Load a checkpoint again."
         )
+        state.is_half_updated = True
         # Each rank reads only its own shard, so what ranks replicate is completed afterwards.
         with state.replacing_gradients(), state.writing_weights(), self._on_all_ranks(half_loaded):
             arrays = self._read_shards(gradient_factor)
@@ -168,6 +169,7 @@ class Load:
                 self._replicate(item)
         with self._on_all_ranks(half_loaded):
             self._read_own_buffers()
+        state.is_half_updated = False
         if self._optimizer_state and not self._rank:
             self._hyperparameters.warn_of_overridden_options(self.record)
         if self._swaps_experts and not self._rank:

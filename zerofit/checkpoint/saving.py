@@ -85,10 +85,21 @@ class Save:
         self._header: dict[str, Any] = {}
         self._written = _Written({}, {}, {}, {}, {})
 
-    def begin(self, hyperparameters: Hyperparameters, record: dict[str, Any], states: Mapping[str, Stateful]) -> None:
+    def begin(
+        self,
+        hyperparameters: Hyperparameters,
+        record: dict[str, Any],
+        states: Mapping[str, Stateful],
+        *,
+        with_gradients: bool,
+    ) -> None:
         state, options, control = self._state, self._options, self._state.control
         on_all_ranks = functools.partial(control.raising_on_all_ranks, CALL, self._not_saved)
-        used = state.flush_gradients(CALL, lambda: [state.used_positions(f) for f in state.table.trainable_flats])
+        flats = state.table.trainable_flats
+        if with_gradients:
+            used = state.flush_gradients(CALL, lambda: [state.used_positions(flat) for flat in flats])
+        else:
+            used = state.flush_weights(CALL, [[] for _ in flats])
         with on_all_ranks():
             mine = _Asked(folders.check_tag(options.tag), options.exclude_frozen, options.background)
             inventory = Inventory(state)

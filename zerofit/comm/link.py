@@ -84,6 +84,15 @@ class Link:
             for group in self.groups:
                 torch_internals.set_timeout(group, timeout)
 
+    @contextlib.contextmanager
+    def waiting_up_to(self, timeout: timedelta) -> Iterator[None]:
+        """For the transfers that are waited for inside."""
+        usual, self.timeout = self.timeout, timeout
+        try:
+            yield
+        finally:
+            self.timeout = usual
+
     def peers(self) -> list[int]:
         return _following(self.rank, self.size)
 

@@ -105,7 +105,9 @@ class World:
     def _watch_user_collectives(self) -> None:
         if self.size > 1:
             own_groups = self.link.groups, self._device_groups
-            user_collectives.watch(self.sequencer, lambda group: any(group in groups for groups in own_groups))
+            user_collectives.watch(
+                self.sequencer, self.link, lambda group: any(group in groups for groups in own_groups)
+            )
 
     # Groups
 

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from zerofit.checkpoint.export.from_checkpoint import export_checkpoint
+from zerofit.checkpoint.format.manifest import REPLACED
 from zerofit.checkpoint.io.reader import Reader, read_checkpoint
 from zerofit.checkpoint.io.staged_files import open_atomically
 from zerofit.compat.lifetime import take_to_host
@@ -44,7 +45,8 @@ def get_fp32_state_dict_from_zero_checkpoint(
 
 
 def _fp32_state(reader: Reader, exclude_frozen_parameters: bool) -> dict[str, Any]:
-    entries, stored = reader.manifest.model, reader.manifest.tensors
+    entries = {name: entry for name, entry in reader.manifest.model.items() if not name.startswith(REPLACED)}
+    stored = reader.manifest.tensors
     keys = {
         name: entry.tensor
         for name, entry in entries.items()

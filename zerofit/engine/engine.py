@@ -1,6 +1,7 @@
 """What the training loop talks to."""
 
 import functools
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -36,6 +37,7 @@ from zerofit.zero.state.full_tensor import FullTensor
 from zerofit.zero.state.shards import for_each_shard
 
 LossFunction = Callable[["Engine", Any], Tensor | tuple[Tensor, Tensor | float]]
+_log = logging.getLogger("zerofit")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -126,6 +128,7 @@ class Engine(nn.Module):
                 f'{self.config.source}: a micro-batch size of "auto" is for engine.train_batch(). For a loop that '
                 "calls engine.backward(), write a number or leave the key out."
             )
+        self._begin_backward()
         weight = 1 / self._batch_sizes.accumulation if scale_wrt_gas else 1.0
         self._backward(loss, weight, self.is_gradient_accumulation_boundary(), retain_graph)
         self._losses.append(loss.detach().reshape(()).to(self.device, torch.float64) * weight)
@@ -140,6 +143,7 @@ class Engine(nn.Module):
             self._update(Weighting(one, sum(self._losses, 0 * one)))
         else:
             self._progress.micro_steps += 1
+            self._progress.end_micro_step()
 
     def train_batch(self, batch: Any, loss_fn: LossFunction) -> float:
         """One optimizer step on this rank's share of the global batch. Gives the mean loss over all ranks.
@@ -149,6 +153,7 @@ class Engine(nn.Module):
         self._optimizer_step()
         if self._progress.micro_steps:
             raise ZerofitError("engine.train_batch() is a whole step. Finish the accumulation that is under way first.")
+        self._begin_backward()
         samples, model = batches.count_samples(batch), self._model()
         if not samples:
             self._progress.loaders.note_backward()
@@ -176,6 +181,7 @@ class Engine(nn.Module):
         """Drop the gradients so far. `step` does this itself."""
         self._model().reducer.clear()
         self._losses.clear()
+        self._progress.end_micro_step()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -257,7 +263,10 @@ class Engine(nn.Module):
         keep_last: int | None = None,
         background: bool | None = None,
     ) -> bool:
-        """Call it on every rank. Saves the whole run as `save_dir/tag`, or raises on all ranks and changes nothing."""
+        """Call it on every rank. Saves the whole run as `save_dir/tag`, or raises on all ranks and changes nothing.
+
+        The error of an earlier save in the background is raised after this one is made.
+        """
         self._model()
         self._checkpoints.save(
             save_dir,
@@ -414,8 +423,14 @@ class Engine(nn.Module):
             raise ZerofitError('This engine has no optimizer. Add "optimizer" to the config, or pass `optimizer=`.')
         return self._step
 
-    def _backward(self, loss: Tensor, weight: Tensor | float, before_step: bool, retain_graph: bool = False) -> None:
+    def _begin_backward(self) -> None:
         self._optimizer_step()
+        if not self._progress.begin_backward():
+            self._model().reducer.clear()
+            if not self.rank:
+                _log.warning("zerofit: the checkpoint was saved between backward() and step(). That step begins again.")
+
+    def _backward(self, loss: Tensor, weight: Tensor | float, before_step: bool, retain_graph: bool = False) -> None:
         self._progress.loaders.note_backward()
         with self._phases.during("backward"), self._model().backward(before_step=before_step and self._syncs):
             batches.check_loss(loss)
@@ -429,7 +444,7 @@ class Engine(nn.Module):
                 observer(self)
             result = self._optimizer_step().run(weighting)
         self._checkpoints.attachments.after_update()
-        self._progress.micro_steps = 0
+        self._progress.begin_step()
         self._progress.grad_norm, self._progress.loss = result.norm, result.mean_loss
         self._progress.global_steps += 1
         self._progress.skipped_steps += result.skipped
@@ -437,6 +452,7 @@ class Engine(nn.Module):
         on_plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         if self.lr_scheduler is not None and not result.skipped and not on_plateau:
             self.lr_scheduler.step()
+        self._checkpoints.note_whole_step()
         with self._model().running():
             for observer in list(self._observers[False]):
                 observer(self)

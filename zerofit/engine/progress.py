@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from zerofit.engine.data.positions import LoaderPositions
 from zerofit.engine.step.precision import LossScaler
@@ -12,6 +12,8 @@ _log = logging.getLogger("zerofit")
 
 @dataclass
 class Progress:
+    BETWEEN_STEPS: ClassVar[dict[str, Any]] = {"micro_steps": 0, "lacks_step": False}
+
     scaler: LossScaler
     accumulation: int
     global_steps: int = 0
@@ -20,11 +22,34 @@ class Progress:
     grad_norm: float | None = None
     loss: float | None = None
     loaders: LoaderPositions = field(default_factory=LoaderPositions)
+    awaits_step: bool = False
+    """Whether a backward pass has begun since the last call of `step`."""
+    _has_several_backwards: bool = False
+    """Whether the script ever runs more than one between two such calls."""
+    _loaded_lacks_step: bool = False
+
+    def begin_step(self) -> None:
+        self.micro_steps = 0
+        self.end_micro_step()
+
+    def end_micro_step(self) -> None:
+        self.awaits_step = self._loaded_lacks_step = False
+
+    def begin_backward(self) -> bool:
+        """False if the gradient so far must be dropped: it was saved before its call of `step`, which the resumed
+        script has not made. It would be added to the next one."""
+        is_stale = self._loaded_lacks_step
+        if is_stale:
+            self.begin_step()
+        self._has_several_backwards |= self.awaits_step
+        self.awaits_step = True
+        return not is_stale
 
     def state_dict(self) -> dict[str, Any]:
         counters = ("global_steps", "skipped_steps", "micro_steps", "accumulation", "grad_norm")
         parts = {"loss_scaler": self.scaler.state_dict(), "loaders": self.loaders.state_dict()}
-        return {name: getattr(self, name) for name in counters} | parts
+        lacks_step = self.awaits_step and not self._has_several_backwards
+        return {name: getattr(self, name) for name in counters} | parts | {"lacks_step": lacks_step}
 
     def load_state_dict(self, saved: dict[str, Any], *, with_gradients: bool) -> None:
         self.global_steps, self.skipped_steps = saved["global_steps"], saved["skipped_steps"]
@@ -33,6 +58,7 @@ class Progress:
         if not with_gradients:
             return
         self.scaler.load_state_dict(saved["loss_scaler"])
+        self.awaits_step = self._loaded_lacks_step = saved.get("lacks_step", False)
         self.micro_steps, rest = divmod(saved["micro_steps"] * self.accumulation, saved["accumulation"])
         if rest:
             _log.warning(

@@ -1,6 +1,5 @@
 """Compiles the CUDA kernels with NVRTC, which comes with torch's CUDA wheels and needs no toolkit and no GPU."""
 
-import os
 from pathlib import Path
 from typing import Any
 
@@ -52,13 +51,4 @@ def compile_source(recipe: Recipe, output: str = "CUBIN") -> bytes:
 
 def find_or_build(recipe: Recipe) -> Path:
     cubin = builder.cache_directory() / builder.library_name(recipe, find_nvrtc(), ".cubin")
-
-    def build() -> None:
-        code, unfinished = compile_source(recipe), cubin.with_suffix(".new")
-        with unfinished.open("wb") as file:
-            file.write(code)
-            file.flush()
-            os.fsync(file.fileno())
-        unfinished.replace(cubin)
-
-    return builder.cached(cubin, build)
+    return builder.cached(cubin, lambda: builder.store(cubin, compile_source(recipe)))

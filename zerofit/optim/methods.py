@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, closing
 from typing import Any
 
 from torch import Tensor
@@ -63,7 +63,8 @@ class Methods:
                 stop_watching()
                 exits.enter_context(self._lend(f"optimizer.{name}()"))
 
-        with ExitStack() as exits:
+        # Closed as if nothing had been raised, since the other ranks count on this one to give the weights back.
+        with closing(ExitStack()) as exits:
             exits.callback(setattr, self, "_is_running", False)
             exits.callback(stop_watching)
             self._is_running = True

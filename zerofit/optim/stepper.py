@@ -42,6 +42,7 @@ class Stepper:
         self.optimizer = optimizer
         self._kernels = kernels
         self.is_stepping = False
+        self._error: Exception | None = None
         self._calls_own_step = torch_internals.has_replaced_step(optimizer)
         self._handles = [
             optimizer.register_step_pre_hook(refuse_direct_step),
@@ -61,7 +62,21 @@ class Stepper:
 
     @torch.no_grad()
     def step(self, operands: Operands, scale: float) -> None:
-        """Update the operands with their gradients times `scale`. The gradients may be overwritten."""
+        """Update the operands with their gradients times `scale`. The gradients may be overwritten.
+
+        An error waits for `take_error`, since the other ranks count on this one for the update's collectives.
+        """
+        try:
+            if not self._error:
+                self._step(operands, scale)
+        except Exception as error:
+            self._error = error
+
+    def take_error(self) -> Exception | None:
+        error, self._error = self._error, None
+        return error
+
+    def _step(self, operands: Operands, scale: float) -> None:
         mapping = rule_for(self.optimizer)
         all_fp32 = all(operand.master.dtype is torch.float32 for operand in operands.values())
         if self._kernels and mapping and all_fp32 and not self._calls_own_step:

@@ -41,9 +41,9 @@ def _needs_no_values(name: str, args: tuple[Any, ...]) -> bool:
     return name in _NO_VALUES
 
 
-def nan_like(tensor: Tensor) -> Tensor:
+def nan_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """It takes no memory. Code that gets past the guard reads this, and not freed memory."""
-    return tensor.new_full((), torch.nan).expand(tensor.shape)
+    return tensor.new_full((), torch.nan, dtype=dtype).expand(tensor.shape)
 
 
 class ShardedByEngine:
@@ -52,8 +52,8 @@ class ShardedByEngine:
     __slots__ = ()
 
 
-class ShardedByInit:
-    """The mark of a parameter that is sharded outside any engine (init/zero_init.py)."""
+class PlainCopies:
+    """For the mark of tensors whose values can be had, so that they can be copied."""
 
     __slots__ = ()
 
@@ -62,6 +62,12 @@ class ShardedByInit:
         values = self.data.clone()
         copy = nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
         return memo.setdefault(id(self), copy)
+
+
+class ShardedByInit(PlainCopies):
+    """The mark of a parameter that is sharded outside any engine (init/zero_init.py)."""
+
+    __slots__ = ()
 
 
 def _no_reader(*_: Any) -> NoReturn:
@@ -76,8 +82,9 @@ class Guard:
     parameter. So a `state_dict()` that is taken only for its names and shapes costs nothing.
     """
 
-    def __init__(self, mark: type) -> None:
-        self._mark = mark
+    def __init__(self, mark: type, *, hands_over_grad: bool = False, has_true_strides: bool = False) -> None:
+        """Without true strides its tensors may be resharded, and answer as they would in their flats."""
+        self._mark, self._hands_over_grad, self._has_true_strides = mark, hands_over_grad, has_true_strides
         self._reader: Reader = _no_reader
         self._guarded: dict[type, type] = {}
         self._plain: dict[type, type] = {}
@@ -133,10 +140,11 @@ class Guard:
     def _intercept(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(function)
         with torch_internals.unguarded():
-            if _needs_no_values(name, args):
+            if _needs_no_values(name, args) and not (self._hands_over_grad and name.startswith("grad.")):
                 return function(*args, **kwargs)
             if name in _ABOUT_STRIDES:
-                return function(torch.empty(args[0].shape, device="meta"), *args[1:], **kwargs)
+                tensor = args[0] if self._has_true_strides else torch.empty(args[0].shape, device="meta")
+                return function(tensor, *args[1:], **kwargs)
             if name in _CONVERSIONS and args and isinstance(args[0], Tensor):
                 # Tried on the NaN first: one that changes nothing, or only takes this tensor's type, needs no values.
                 converted = function(*args, **kwargs)

@@ -21,8 +21,6 @@ from zerofit.errors import ZerofitError
 from zerofit.optim.kinds import Reach
 from zerofit.optim.methods import Methods
 from zerofit.optim.stepper import Stepper
-from zerofit.zero.additions import Additions
-from zerofit.zero.grads.history import Digest
 from zerofit.zero.grads.reducer import Reducer
 from zerofit.zero.hooks import ModuleHook, takes_hooks
 from zerofit.zero.params.sync import WeightSync
@@ -30,10 +28,12 @@ from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.state.sharded_state import ShardedState
 from zerofit.zero.step.updater import Updater
+from zerofit.zero.step_checks import StepChecks
+from zerofit.zero.step_report import OnAnyRank, StepReport
 from zerofit.zero.storage.flat import Selection
 from zerofit.zero.storage.pool import Pools
 from zerofit.zero.storage.stores import Tiers
-from zerofit.zero.table import ParameterTable, check_in_model
+from zerofit.zero.table import ParameterTable
 from zerofit.zero.unit import Unit
 from zerofit.zero.user_hooks import Present, UserHooks
 
@@ -59,24 +59,6 @@ class StepResult(NamedTuple):
         return not math.isfinite(self.norm)
 
 
-class _Report(NamedTuple):
-    """One rank's, at the step's rendezvous."""
-
-    used: list[str]
-    """A mask for each flat."""
-    history: Digest
-    hooks: Present
-    backwards: int
-
-
-class _Agreed(NamedTuple):
-    with_gradient: set[Tensor]
-    """On any rank."""
-    hooks: Present
-    backwards: int
-    """The most that a rank has run, where hooks make it matter."""
-
-
 @dataclass(eq=False)
 class ShardedModel:
     """One engine's sharded model. It owns the parts that build.py has made, and closes them. Only the engine calls it;
@@ -86,7 +68,7 @@ class ShardedModel:
 
     1. The user's model runs. At stage 3 `triggers` has each unit unsharded for its turn, and resharded after it.
     2. Inside `backward`, the same happens in reverse, and `reducer` has each unit's gradient reduced.
-    3. `step` has `updater` update this rank's shards.
+    3. `step` has `updater` update this rank's shards, with the `user_hooks` around that.
     """
 
     number: int
@@ -110,11 +92,9 @@ class ShardedModel:
     """Those of this process, this one included. A loss may flow through any of them."""
     _parts: ExitStack
     """Closes them, the last made first."""
-    is_half_updated: bool = False
-    """From the start of an update to its end, which an error may have prevented."""
 
     def __post_init__(self) -> None:
-        self._additions = Additions(self.table)
+        self._checks = StepChecks(self.table)
         for stepper, reach in self.updater.steppers.items() if self.updater else ():
             if reach is not Reach.ELEMENT:
                 methods = Methods(stepper, functools.partial(self._lend_to_optimizer, stepper))
@@ -189,49 +169,39 @@ class ShardedModel:
                 return self._name_non_finite(result, updater, selection) if finds_non_finite else result
 
             scale = unscale * (min(1.0, clip / (result.norm + 1e-6)) if clip else 1.0)
-            self.is_half_updated = True
             if hooks.before_update or hooks.after_update:
                 self.reducer.rescale(scale)
                 scale = 1.0
             if hooks.before_update:
                 user_hooks.before_update(with_gradient)
                 selection = self._select(with_gradient & optimized)
+            self.state.is_half_updated = True
             self._update(updater, selection, scale)
             if hooks.after_update:
                 user_hooks.after_update(with_gradient)
-            self.is_half_updated = False
+            self.state.is_half_updated = False
             return result
         finally:
             self.reducer.clear(optimized)
 
-    def _finish_gradients(self, updater: Updater, optimized: set[Tensor], hooks: Present) -> _Agreed:
+    def _finish_gradients(self, updater: Updater, optimized: set[Tensor], hooks: Present) -> OnAnyRank:
         """Reduce what is left, and reshard all that is not retained."""
         try:
             self.world.sequencer.end_failed_autograd_call()
-            self._check_trainable(updater)
+            self._checks.run(updater)
             self.reducer.send_remaining()
         except Exception as error:
             self.control.report_failure(error)
             raise
-        accumulators, history = self.reducer.accumulators, self.reducer.history
-        masks = [_as_mask(accumulator.used) for accumulator in accumulators.values()]
-        mine = _Report(masks, history.digest(optimized), hooks, history.backwards if hooks.after_accumulation else 0)
         try:
             # This is the step's rendezvous. Before it, the root unit and the first block are resharded.
-            reports = self.weight_sync.flush(_STEP, mine)
-            history.check(_STEP, {rank: report.history for rank, report in reports.items()})
+            reports = self.weight_sync.flush(_STEP, StepReport.of(self.reducer, optimized, hooks))
+            self.reducer.history.check(_STEP, {rank: report.history for rank, report in reports.items()})
         except ZerofitError:
             self.reducer.show_placeholders()  # so that the model's zero_grad() is noticed
             raise
         self.reducer.average_replicas(_STEP)
-
-        masks_by_rank, _, hooks_by_rank, backwards = zip(*reports.values(), strict=True)
-        with_gradient = {
-            flat.parameters[position]
-            for flat, *masks_of_flat in zip(accumulators, *masks_by_rank, strict=True)
-            for position in _positions_in(masks_of_flat)
-        }
-        return _Agreed(with_gradient, Present(*map(any, zip(*hooks_by_rank, strict=True))), max(backwards))
+        return OnAnyRank.of(reports.values(), self.reducer.accumulators)
 
     def _select(self, parameters: set[Tensor]) -> Selection:
         """For the update. The ranks of a tensor-parallel group get the same gradient for them."""
@@ -260,6 +230,8 @@ class ShardedModel:
             updater.update(selection, scale)
             _wait_for([wait for unit in units for wait in unit.finish_update(selection)])
         self.weight_sync.refresh_retained()
+        for error in [error for stepper in updater.steppers if (error := stepper.take_error())]:
+            raise error
 
     @contextmanager
     def _lend_to_optimizer(self, stepper: Stepper, call: str) -> Iterator[None]:
@@ -268,20 +240,6 @@ class ShardedModel:
             self.state.flush_weights(call)
             with self.state.writing_weights(), self.weight_sync.guards_off(), self.updater.on_owners(stepper):
                 yield
-
-    def _check_trainable(self, updater: Updater) -> None:
-        with torch_internals.unguarded():
-            for flat in (flat for flat in self.table.flats if not flat.plan.trainable):
-                for name, parameter in zip(flat.names, flat.parameters, strict=True):
-                    if parameter.requires_grad:
-                        raise ZerofitError(
-                            f"{name} was frozen at zerofit.initialize and is trainable now. Leave it trainable for "
-                            "that call and freeze it afterwards; requires_grad_() then works both ways."
-                        )
-        self._additions.check()
-        check_in_model(updater.state.parameters(), self.table)
-        for stepper in updater.steppers:
-            stepper.check_step_is_as_it_was()
 
     def close(self) -> None:
         """Each part takes its hooks off and drops its buffers, which must not wait for the garbage collector."""
@@ -292,15 +250,3 @@ class ShardedModel:
 def _wait_for(waits: list[Wait]) -> None:
     for wait in waits:
         wait()
-
-
-def _as_mask(positions: set[int]) -> str:
-    """A bit for each position, so that the step's message stays small."""
-    return hex(sum(1 << position for position in positions))
-
-
-def _positions_in(masks: list[str]) -> list[int]:
-    union = 0
-    for mask in masks:
-        union |= int(mask, 16)
-    return [position for position in range(union.bit_length()) if union >> position & 1]

@@ -23,6 +23,7 @@ from zerofit.zero.plan.policy import Policy
 from zerofit.zero.storage.accumulator import Accumulator
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.storage.pool import Pools
+from zerofit.zero.storage.views import Views
 
 
 class State(Enum):
@@ -247,6 +248,7 @@ class Unit:
         with torch_internals.unguarded():
             for flat in self.flats:
                 clean = self._clean_shards.pop(flat, None)
+                flat.take_back_assigned(Views())
                 flat.keep_writes(clean)
                 if clean is not None:
                     self._pools.of(flat.plan, "clean").give(clean)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zerofit.checkpoint.format.manifest import HuggingFace, ModelEntry
+from zerofit.checkpoint.format.manifest import REPLACED, HuggingFace, ModelEntry
 from zerofit.checkpoint.format.tensor_file import CODES, Spec, TensorFile, bytes_of, dtype_name
 from zerofit.checkpoint.io.files import write_synced
 from zerofit.checkpoint.io.staged_files import StagedFiles
@@ -71,6 +71,7 @@ class Export:
         if dropped := [name for name in source.extra if name not in self._extra]:
             _log.warning("zerofit: safetensors holds only tensors, so the export lacks %s.", some_of(dropped))
         keys = {name: e.tensor for name, e in source.entries.items() if e.tensor and e.tensor in source.specs}
+        keys = {name: key for name, key in keys.items() if not name.startswith(REPLACED)}
         weights = {keys[name] for name in keys if source.entries[name].kind != "buffer"}
         self._specs = {
             key: Spec(dtype if dtype and key in weights and _is_castable(spec.dtype) else spec.dtype, spec.shape)

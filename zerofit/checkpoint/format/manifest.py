@@ -15,6 +15,8 @@ from zerofit.errors import CheckpointError
 
 MANIFEST = "manifest.json"
 FORMAT, VERSION = "zerofit checkpoint", 1
+REPLACED = "replaced/"
+"""Before the name of a weight that the script has taken out of the model, if another has that name now."""
 
 Size = Annotated[int, Field(ge=0)]
 Kind = Literal["trainable", "frozen", "buffer", "extra"]

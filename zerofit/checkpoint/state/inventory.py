@@ -9,7 +9,7 @@ import xxhash
 from torch import Tensor, nn
 
 from zerofit import torch_internals
-from zerofit.checkpoint.format.manifest import HuggingFace, Kind, ModelEntry
+from zerofit.checkpoint.format.manifest import REPLACED, HuggingFace, Kind, ModelEntry
 from zerofit.checkpoint.format.tensor_file import Spec, bytes_of, dtype_name
 from zerofit.device import dense
 from zerofit.zero.state.sharded_state import ShardedState
@@ -56,9 +56,11 @@ class Inventory:
                 self._add(portable(name) + suffix, part, "buffer" if value in buffers else "frozen")
             if not parts:
                 self.extra[name] = value
+        taken = {*map(portable, self.extra), *(name for item in self.items.values() for name in item.names)}
         for parameter, ref in table.refs.items():
-            if parameter not in self.items:  # a hook hides it from the state_dict
-                self._add(portable(ref.name), parameter, "frozen")
+            if parameter not in self.items:  # a hook hides it from the state_dict, or the script has taken it out
+                name = portable(ref.name)
+                self._add(REPLACED + name if name in taken else name, parameter, "frozen")
 
     def _add(self, name: str, tensor: Tensor, kind: Kind) -> None:
         if tensor not in self.items:

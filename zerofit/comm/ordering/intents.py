@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from zerofit.comm.ordering.schedule import Trace
-from zerofit.errors import ZerofitError, summarize
+from zerofit.errors import RankError, ZerofitError, summarize
 
 
 class Failure(NamedTuple):
@@ -77,3 +77,13 @@ def ready_collectives(intents: Iterable[Intent]) -> list[UserCollective]:
         return ready
     # All ranks are at one. If their groups differ even so, they do not block: ranks may start those in any order.
     return [each for each in waiting if each]
+
+
+def check_none_skipped_a_collective(intents: dict[int, Intent]) -> None:
+    """Ranks at a collective that is not ready, and all others at a rendezvous, would wait for each other."""
+    ranks = {intent.state: rank for rank, intent in reversed(intents.items())}
+    if ranks.keys() == {"collective", "rendezvous"} and (collective := intents[ranks["collective"]].collective):
+        raise RankError(
+            f"Rank {ranks['collective']} is in your own {collective.name} while rank {ranks['rendezvous']} is in "
+            f"{intents[ranks['rendezvous']].rendezvous}. Make each of the two calls on all ranks, in the same order."
+        )

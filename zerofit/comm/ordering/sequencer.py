@@ -10,12 +10,18 @@ from typing import Any, NamedTuple, Protocol
 from zerofit import torch_internals
 from zerofit.comm.link import GroupLink, Link
 from zerofit.comm.ordering import exchange, signals
-from zerofit.comm.ordering.intents import Failure, Intent, UserCollective, ready_collectives
+from zerofit.comm.ordering.intents import (
+    Failure,
+    Intent,
+    UserCollective,
+    check_none_skipped_a_collective,
+    ready_collectives,
+)
 from zerofit.comm.ordering.schedule import PAUSE, Schedule, Trace, Traces, make_schedule, number_of
 from zerofit.comm.ordering.threads import Threads
 from zerofit.errors import RankError, ZerofitError
 
-_REPORTED = "reported_to_ranks"
+_REPORTED, _INTERRUPTED = "reported_to_ranks", "a_rank_has_a_signal"
 
 
 class Operation(Protocol):
@@ -52,6 +58,8 @@ class Needs(NamedTuple):
     """Whether its passes also run collectives that the sequencer does not order, as tensor parallelism does."""
     group: tuple[int, ...] | None = None
     """The ranks that take part in its operations, once that is known."""
+    reshards_weights: bool = False
+    """Whether even a forward pass needs the other ranks."""
 
 
 class Sequencer:
@@ -118,6 +126,11 @@ class Sequencer:
     @property
     def _exchanges_intents(self) -> bool:
         return any(needs.exchanges_intents for needs in self._needs.values())
+
+    @property
+    def serves_between_passes(self) -> bool:
+        """Whether one rank may still be in a forward pass that needs the others, when those have none left to run."""
+        return any(needs.reshards_weights for needs in self._needs.values()) and not self._link.failure
 
     def register(self, operation: Operation) -> int:
         """All ranks must register the same operations in the same order. The caller keeps them alive."""
@@ -222,13 +235,14 @@ class Sequencer:
             self._wanted = None
 
     def wait_for_collective(self, collective: UserCollective) -> None:
-        """Inside a call: wait, serving, until all ranks of this collective are about to start it."""
+        """Wait, serving, until all ranks of this collective are about to start it."""
         if not self._exchanges_intents:
             return
-        with self.threads.lock:
+        self.end_failed_autograd_call()
+        with signals.deferred(), self.threads.lock, self._ending_unless_in_call():
             if self._key and self._trace:
                 self._trace.append(PAUSE)
-            mine, activity = Intent("collective", collective=collective), f"the model's own {collective.name}"
+            mine, activity = Intent("collective", collective=collective), f"your own {collective.name}"
             while True:
                 intents = self._round(mine, activity).values()
                 if all(intent.state != "busy" for intent in intents) and collective in ready_collectives(intents):
@@ -237,20 +251,19 @@ class Sequencer:
     def rendezvous(self, name: str, payload: Any = None, failure: Failure | None = None) -> dict[int, Intent]:
         """Wait, serving, until every rank of the world is here. Gives the distinct intents, by their lowest sender."""
         self.end_failed_autograd_call()
-        try:
+        with self._ending_unless_in_call():
             while True:
                 intents = self._round(Intent("rendezvous", rendezvous=name, payload=payload, failure=failure), name)
                 if all(intent.state == "rendezvous" for intent in intents.values()):
                     break
-        finally:
-            if not self._depth:
-                self._end()
         for rank, intent in intents.items():
             if intent.rendezvous != intents[0].rendezvous:
-                raise RankError(
+                error = RankError(
                     f"Rank 0 is in {intents[0].rendezvous} while rank {rank} is in {intent.rendezvous}. "
                     "All ranks must make these calls, in the same order."
                 )
+                vars(error)[_INTERRUPTED] = any(exchange.all_gather(self._link, signals.are_pending(), name).values())
+                raise error
         return intents
 
     def report_failure(self, error: BaseException) -> None:
@@ -269,6 +282,14 @@ class Sequencer:
             self._round(Intent("failed", failure=Failure.of(error)))
         except RankError:
             return  # this rank's own error says more
+
+    @contextmanager
+    def _ending_unless_in_call(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if not self._depth:
+                self._end()
 
     def _end(self) -> None:
         callbacks, self._at_end = self._at_end, {}
@@ -305,15 +326,14 @@ class Sequencer:
             return intents
         if talks and not spans_world:
             intents = _exchange(self._link, mine, activity)
-        if ready_collectives(intents.values()):
+        failures = {rank: each.failure for rank, each in intents.items() if each.state == "failed" and each.failure}
+        if ready_collectives(intents.values()) and not failures:
             self._schedule.pass_pause()
-        else:
-            self._schedule = Schedule()
-            _check_none_skipped_a_collective(intents)
-        for rank, intent in intents.items():
-            if intent.state == "failed" and intent.failure:
-                self._schedule = Schedule()
-                raise RankError(f"Rank {rank} failed with {intent.failure.summary}")
+            return intents
+        self._schedule = Schedule()
+        for rank, failure in failures.items():
+            raise RankError(f"Rank {rank} failed with {failure.summary}")
+        check_none_skipped_a_collective(intents)
         return intents
 
     def _serve(self, busy: list[Intent]) -> None:
@@ -373,15 +393,9 @@ class Sequencer:
             self._next_gather[self._key.kind] = dict(itertools.pairwise(gathers))
 
 
-def _check_none_skipped_a_collective(intents: dict[int, Intent]) -> None:
-    """Ranks at a collective that is not ready, and all others at a rendezvous, would wait for each other."""
-    ranks = {intent.state: rank for rank, intent in reversed(intents.items())}
-    if ranks.keys() == {"collective", "rendezvous"} and (collective := intents[ranks["collective"]].collective):
-        raise RankError(
-            f"Rank {ranks['collective']} is in the model's own {collective.name} while rank {ranks['rendezvous']} has "
-            f"gone on to {intents[ranks['rendezvous']].rendezvous}. A collective must not be in a branch that only "
-            "some of its ranks take."
-        )
+def was_interrupted(error: RankError) -> bool:
+    """Whether ranks were at different rendezvous while some had a signal, such as Ctrl-C, yet to handle."""
+    return bool(vars(error).get(_INTERRUPTED))
 
 
 def _exchange(link: Link | GroupLink, mine: Intent, activity: str) -> dict[int, Intent]:

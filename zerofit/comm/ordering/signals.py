@@ -5,6 +5,7 @@ ranks out of step or the weights half updated, just when the script wants to sav
 """
 
 import inspect
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -27,7 +28,7 @@ def never_deferred(handler: Handler) -> Handler:
 class _Deferral:
     def __init__(self) -> None:
         self._handlers: dict[int, Any] = {}
-        self._pending: list[int] = []
+        self.pending: list[int] = []
         self.is_on = False
 
     def begin(self) -> None:
@@ -40,8 +41,8 @@ class _Deferral:
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if not self.is_on:  # the script took this for the handler, and has put it back
             self._handlers[number](number, frame)
-        elif number not in self._pending:
-            self._pending.append(number)
+        elif number not in self.pending:
+            self.pending.append(number)
         elif number == signal.SIGINT:  # a second Ctrl-C does not wait
             self.end(frame)
 
@@ -49,12 +50,24 @@ class _Deferral:
         for number, handler in self._handlers.items():
             if signal.getsignal(number) == self._on_signal:
                 signal.signal(number, handler)
-        pending, self._pending, self.is_on = self._pending, [], False
+        pending, self.pending, self.is_on = self.pending, [], False
         for number in pending:
             self._handlers[number](number, frame)
 
 
 _deferral = _Deferral()
+
+
+def _end_in_child() -> None:
+    _deferral.pending.clear()
+    _deferral.end(None)
+
+
+os.register_at_fork(after_in_child=_end_in_child)
+
+
+def are_pending() -> bool:
+    return bool(_deferral.pending)
 
 
 @contextmanager

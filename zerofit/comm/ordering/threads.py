@@ -24,6 +24,12 @@ class Threads:
         self.lock = threading.RLock()
         self._in_calls: list[int] = []
         self._owner: _Owner | None = None
+        self._last_owner = threading.get_ident()
+
+    @property
+    def is_driving(self) -> bool:
+        """Whether the calling thread is the one that makes the engines' calls."""
+        return threading.get_ident() == self._last_owner
 
     @property
     def is_in_call(self) -> bool:
@@ -50,6 +56,7 @@ class Threads:
             if self._in_calls and not self.is_in_call:
                 _refuse(f"{call} was called", "a forward pass")
             outer, self._owner = self._owner, self._owner or _Owner(threading.get_ident(), call)
+            self._last_owner = self._owner.thread
         try:
             yield
         finally:

@@ -1,4 +1,4 @@
-"""Tells the sequencer of each collective that the user's code starts inside a pass, as SyncBatchNorm does.
+"""Tells the sequencer of each collective that the user's code starts, as SyncBatchNorm or a contrastive loss does.
 
 A rank that waited in such a collective would serve nobody, and a rank that still needs a gather or a reduction would
 never get there. So it first serves, until all ranks of that collective have arrived.
@@ -7,10 +7,12 @@ never get there. So it first serves, until all ranks of that collective have arr
 import functools
 from collections.abc import Callable
 from contextlib import ExitStack
+from typing import NamedTuple
 
 import torch.distributed as dist
 
 from zerofit import torch_internals
+from zerofit.comm.link import Link
 from zerofit.comm.ordering.intents import UserCollective
 from zerofit.comm.ordering.sequencer import Sequencer
 
@@ -25,36 +27,49 @@ _OPERATORS = {
     "reduce": "reduce_",
     "gather": "gather_",
     "scatter": "scatter_",
-    "barrier": "barrier monitored_barrier_",
+    "barrier": "barrier",
+    "monitored_barrier": "monitored_barrier_",
 }
 
-IsOwn = Callable[[dist.ProcessGroup], bool]
-"""Tells zerofit's groups from the user's."""
+
+class _Watcher(NamedTuple):
+    sequencer: Sequencer
+    link: Link
+    is_own: Callable[[dist.ProcessGroup], bool]
+
+    def before(self, name: str, group: dist.ProcessGroup) -> None:
+        sequencer, link, threads = self.sequencer, self.link, self.sequencer.threads
+        if self.is_own(group) or group.size() == 1:
+            return
+        spans_world = group.size() == link.size
+        if threads.is_in_call:
+            ranks = None if spans_world else sorted(dist.get_process_group_ranks(group))
+            sequencer.wait_for_collective(UserCollective(name, ranks, None if spans_world else link.rank))
+        # Outside a pass nothing says that the ranks beyond a smaller group will come to a round.
+        elif spans_world and threads.is_driving and sequencer.serves_between_passes and name != "monitored_barrier":
+            with link.waiting_up_to(torch_internals.timeout_of(group) or link.timeout):
+                sequencer.wait_for_collective(UserCollective(name))
+
 
 # torch takes one observer for an operator. A world whose link has failed can still be there when the next begins.
-_watched: dict[Sequencer, IsOwn] = {}
+_watchers: dict[Sequencer, _Watcher] = {}
 _observing = ExitStack()
 
 
-def watch(sequencer: Sequencer, is_own: IsOwn) -> None:
-    if not _watched:
+def watch(sequencer: Sequencer, link: Link, is_own: Callable[[dist.ProcessGroup], bool]) -> None:
+    """`is_own` tells zerofit's groups from the user's."""
+    if not _watchers:
         observers = {op: functools.partial(_before, name) for name, ops in _OPERATORS.items() for op in ops.split()}
         _observing.callback(torch_internals.observe_collectives(observers))
-    _watched[sequencer] = is_own
+    _watchers[sequencer] = _Watcher(sequencer, link, is_own)
 
 
 def stop_watching(sequencer: Sequencer) -> None:
-    _watched.pop(sequencer, None)
-    if not _watched:
+    _watchers.pop(sequencer, None)
+    if not _watchers:
         _observing.close()
 
 
 def _before(name: str, group: dist.ProcessGroup) -> None:
-    for sequencer, is_own in list(_watched.items()):
-        if not sequencer.threads.is_in_call or is_own(group) or group.size() == 1:
-            continue
-        if group.size() == dist.get_world_size():
-            sequencer.wait_for_collective(UserCollective(name))
-        else:
-            ranks = sorted(dist.get_process_group_ranks(group))
-            sequencer.wait_for_collective(UserCollective(name, ranks, dist.get_rank()))
+    if _watchers:
+        next(reversed(_watchers.values())).before(name, group)

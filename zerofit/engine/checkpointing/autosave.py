@@ -15,6 +15,7 @@ from zerofit.checkpoint.io.failures import checkpoint_error
 from zerofit.checkpoint.io.files import make_folder
 from zerofit.checkpoint.io.staged_files import open_atomically
 from zerofit.comm.ordering.control import Control
+from zerofit.comm.ordering.signals import never_deferred
 from zerofit.comm.world import START_UP
 from zerofit.config.checkpoint import CheckpointConfig
 from zerofit.engine.checkpointing.checkpoints import Checkpoints
@@ -73,6 +74,8 @@ class Autosave:
             return
         with control.raising_on_all_ranks(START_UP, unusable):
             if earlier := folders.newest_first(self._directory):
+                if run == "none":  # every static torchrun has this id, and a restart would take the note for its own
+                    note.unlink(missing_ok=True)
                 raise CheckpointError(
                     f"{self._directory} holds another run's {earlier[0].name}, which this one would overwrite. Add "
                     '"auto_resume": true to go on from it, or name another folder.'
@@ -92,6 +95,7 @@ class Autosave:
         make_folder(self._directory)
         Claim(self._directory, "writing", new_serial()).release()  # to see that it can be written
 
+    @never_deferred
     def _note(self, number: int, _frame: Any) -> None:
         if os.getpid() == self._pid:
             self._received.add(number)

@@ -20,6 +20,7 @@ from zerofit.comm.link import Link
 from zerofit.config.checkpoint import CheckpointConfig
 from zerofit.config.mesh import TENSOR_AXES
 from zerofit.engine.checkpointing.attachments import Attachments
+from zerofit.engine.checkpointing.interruptions import is_gradient_whole
 from zerofit.engine.progress import Progress
 from zerofit.errors import CheckpointError
 from zerofit.integrations.hugging_face.export import describe
@@ -47,6 +48,15 @@ class Checkpoints:
         self._lineage = Lineage()
         self.attachments = Attachments(state)
         self._resumed: tuple[Path, int] | None = None
+        self.note_whole_step()
+
+    def note_whole_step(self) -> None:
+        """A save after an interruption goes back to here."""
+        self._at_whole_step = self._moment()
+
+    def _moment(self) -> dict[str, Any]:
+        state = self._state
+        return {"engine": self._progress.state_dict(), "random": random_state.capture(state.device, state.rank)}
 
     def save(
         self,
@@ -82,15 +92,20 @@ class Checkpoints:
     def _save(self, options: SaveOptions, client_state: Any) -> None:
         state = self._state
         self.attachments.warn_of_unclaimed("this save leaves out", "before saving")
-        record: dict[str, Any] = {
-            "engine": self._progress.state_dict(),
-            "random": random_state.capture(state.device, state.rank),
+        if is_whole := is_gradient_whole(state, self._progress):
+            moment = self._moment()
+        else:
+            moment = self._at_whole_step | {"engine": self._at_whole_step["engine"] | Progress.BETWEEN_STEPS}
+            self._say(
+                f"a step was interrupted, so this saves the run as it was after step {self._progress.global_steps}."
+            )
+        record: dict[str, Any] = moment | {
             "client_state": {} if client_state is None else client_state,
             "shard_size": self._state.mesh.shape.shard,
         }
         save = Save(state, describe, options, self._lineage)
         with self._phases.during("checkpoint"):
-            save.begin(self._hyperparameters, record, self.attachments.states)
+            save.begin(self._hyperparameters, record, self.attachments.states, with_gradients=is_whole)
             if options.background:
                 self.background.finish(save)
             else:
@@ -183,10 +198,12 @@ class Checkpoints:
         scale = progress.scaler.scale_after_loading(saved["loss_scaler"])
         summed_over = load.record.get("shard_size", len(load.manifest.shards))
         load.apply(scale / saved["loss_scaler"]["scale"] * state.mesh.shape.shard / summed_over)
-        progress.micro_steps, progress.loaders.when_training_resumes = 0, None
+        progress.begin_step()
+        progress.loaders.when_training_resumes = None
         if options:
             progress.load_state_dict(saved, with_gradients=options.optimizer and bool(state.optimizer))
             self.attachments.restore(load.attachments)
+        self._at_whole_step = self._moment() | ({"random": load.record["random"]} if options else {})
 
     def _say(self, text: str) -> None:
         if not self._state.rank:

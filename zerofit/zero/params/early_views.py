@@ -28,6 +28,8 @@ class _Source(NamedTuple):
     """Of the view in the parameter. None if it is not a view that can be made again."""
     is_whole: bool
     """Whether it has the parameter's own shape and strides."""
+    leaves_trace: bool
+    """Whether a write to it counts as one to the parameter, as it does after `detach()` and not after `.data`."""
     version: int = 0
     """The parameter's, once it was sharded."""
 
@@ -37,8 +39,8 @@ class EarlyViews:
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
         self._sources: Any = WeakIdKeyDictionary()
-        self._guard, views = Guard(_FollowsWeight), Views()
-        self._guard.set_reader(self._read)
+        self._guard, views = Guard(_FollowsWeight, has_true_strides=True), Views()
+        self._guard.set_reader(torch.compiler.disable(self._read))
         buffers = {buffer: name for name, buffer in plan.units[0].module.named_buffers()}
         for flat in plan.flats():
             for name, parameter in flat.parameters.items():
@@ -60,7 +62,11 @@ class EarlyViews:
         is_inside = first <= start and stop <= end and (is_whole or parameter.is_contiguous())
         is_same_kind = view.dtype == parameter.dtype and not (view.is_conj() or view.is_neg() or is_split)
         offset = (start - first) // view.element_size() if is_inside and is_same_kind else None
-        self._sources[view] = _Source(name, parameter, offset, is_whole)
+        with torch_internals.keeping_versions([parameter]):
+            before = torch_internals.version_of(view)
+            torch.autograd.graph.increment_version(parameter)
+            leaves_trace = torch_internals.version_of(view) != before
+        self._sources[view] = _Source(name, parameter, offset, is_whole, leaves_trace)
 
     def follow(self) -> None:
         with torch_internals.unguarded():
@@ -95,6 +101,10 @@ class EarlyViews:
 def _view_again(source: _Source, like: Tensor) -> Tensor:
     if source.offset is None:
         raise ZerofitError("It cannot follow that weight, so make it from the parameter where it is used.")
-    values = source.parameter.view_as(source.parameter) if like.requires_grad else source.parameter.detach()
+    parameter = source.parameter
+    if like.requires_grad:
+        values = parameter.view_as(parameter)
+    else:
+        values = parameter.detach() if source.leaves_trace else parameter.data
     start = int(values.storage_offset()) + source.offset  # where the weight is released, this raises
     return values if source.is_whole else values.as_strided(like.shape, like.stride(), start)

@@ -64,13 +64,15 @@ class WeightSync:
         self._retained = [self._table.units[index] for index in sorted(retained_anywhere)]
         with torch_internals.unguarded():
             self._writes.reconcile({rank: report.written for rank, report in reports.items()}, suspects, writer)
+            views = Views()
+            for flat in self._table.flats:  # before any rank writes, since in shared memory all would see that
+                flat.take_back_assigned(views)
         with self._transport.writing_weights(), torch_internals.unguarded():
             if self._unsharder:
                 self._unsharder.reshard_all()  # again, for what was reconciled in retained units
             else:
-                views = Views()
                 for flat in self._table.flats:
-                    flat.keep_writes(views=views)
+                    flat.keep_writes()
         return {rank: received_like(message, report.message) for rank, report in reports.items()}
 
     @contextmanager
@@ -87,6 +89,9 @@ class WeightSync:
 
     def guards_off(self) -> AbstractContextManager[None]:
         return self._unsharder.guards_off() if self._unsharder else nullcontext()
+
+    def without_triggers(self) -> AbstractContextManager[None]:
+        return self._triggers.paused() if self._triggers else nullcontext()
 
     def refresh_retained(self) -> None:
         if self._unsharder and self._retained:

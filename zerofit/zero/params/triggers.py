@@ -77,7 +77,7 @@ class Triggers:
         self.saved = SavedWeights(unsharder, table, self._ensure_backward_call, self._lock)
         self._in_backward: Unit | None = None
         self._held_to_the_end: list[Unit] = []
-        self._gives_stand_ins = self._is_closed = False
+        self._gives_stand_ins = self._is_paused = self._is_closed = False
         self._handles: list[Handle] = []
         guard.set_reader(self._read)
         self._add_hooks()
@@ -104,9 +104,19 @@ class Triggers:
     def _add_after_forward(self, module: nn.Module, *, boundary: bool) -> RemovableHandle:
         return module.register_forward_hook(ModuleHook(self._after_forward, boundary=boundary), always_call=True)
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._is_paused = True
+        try:
+            yield
+        finally:
+            self._is_paused = False
+
     # Forward
 
     def _before_forward(self, name: str, unit: Unit, module: nn.Module, _args: Any) -> None:
+        if self._is_paused:
+            return
         outer = self._frames[-1] if self._frames else None
         if outer and (unit is outer.unit or unit.index == ROOT):
             if module is outer.module:
@@ -233,7 +243,7 @@ class Triggers:
 
     def _call(self, kind: str | None) -> AbstractContextManager[None]:
         self._sequencer.end_failed_autograd_call()
-        if self._runs_alone():
+        if self._is_paused or self._runs_alone():
             return nullcontext()
         return self._sequencer.call(None if kind is None else self._key(kind))
 

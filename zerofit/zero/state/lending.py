@@ -4,12 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
-from zerofit.zero.guard import Guard
+from zerofit.zero.guard import Guard, PlainCopies, name_of, nan_like
 from zerofit.zero.state.sharded_state import ShardedState
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.table import ParamRef
@@ -17,7 +16,7 @@ from zerofit.zero.table import ParamRef
 Kind = Literal["weight", "gradient"]
 
 
-class _Lent:
+class _Lent(PlainCopies):
     __slots__ = ()
 
 
@@ -50,10 +49,12 @@ class Lender:
 
     def __init__(self, state: ShardedState) -> None:
         self._state, self.refs = state, list(state.table.refs.values())
-        self._guard = Guard(_Lent)
+        self._guard = Guard(_Lent, hands_over_grad=True)
         self._guard.set_reader(self._read)
         self._name = ""
         self._keys: dict[Tensor, tuple[int, Kind]] = {}
+        self._grads: dict[Tensor, Any] = {}
+        """What the user's code finds in `.grad`, or has put there."""
         self._loans: dict[tuple[int, Kind], _Loan] = {}
         self._edits = Edits([], [], [], [])
 
@@ -64,42 +65,41 @@ class Lender:
         written: list[Flat] = []
         with self._state.writing_weights(written):
             try:
-                with self._guarding(with_gradient):
+                with self._state.without_gathers(), self._guarding(with_gradient):
                     yield self._edits
             except BaseException as error:
                 self._state.control.report_failure(error)
                 raise
             finally:
-                self._keys, self._loans = {}, {}
+                self._keys, self._grads, self._loans = {}, {}, {}
             written += self._agree_on_edits()
         self._state.flush_weights(name)  # for what was written through a view, past the guard
 
     @contextmanager
     def _guarding(self, with_gradient: set[Tensor]) -> Iterator[None]:
         parameters = [ref.parameter for ref in self.refs]
-        classes, stand_ins = [type(parameter) for parameter in parameters], {}
         with torch_internals.unguarded():
             for number, (ref, parameter) in enumerate(zip(self.refs, parameters, strict=True)):
                 self._keys[parameter] = number, "weight"
                 if parameter in with_gradient:
-                    nan = torch.full((), torch.nan, dtype=ref.flat.master.dtype, device=parameter.device)
-                    parameter.grad_dtype = nan.dtype
-                    parameter.grad = stand_ins[number] = nan.expand(parameter.shape)
-                    self._keys[stand_ins[number]] = number, "gradient"
+                    self._grads[parameter] = nan_like(parameter, ref.flat.master.dtype)
+                    self._keys[self._grads[parameter]] = number, "gradient"
+        stand_ins = dict(self._grads)
         self._guard.put_on(self._keys)
         try:
             yield
-            for number in (number for number, ref in enumerate(self.refs) if ref.flat.plan.trainable):
-                self._take_assigned(number, stand_ins.get(number))
+            for parameter, grad in self._grads.items():
+                self._take_assigned(self._keys[parameter][0], grad, stand_ins.get(parameter))
             self._take_edits()
         finally:
-            with torch_internals.unguarded():
-                for number, (parameter, cls) in enumerate(zip(parameters, classes, strict=True)):
-                    parameter.__class__, parameter.grad = cls, None
-                    if number in stand_ins:
-                        parameter.grad_dtype = parameter.dtype
+            self._guard.take_off(parameters)
 
     def _read(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (name := name_of(function)) == "grad.__get__":
+            return self._grads.get(args[0])
+        if name.startswith("grad."):  # not in torch's own, which would refuse fp32 for a 16-bit parameter
+            self._grads[args[0]] = args[1] if name == "grad.__set__" else None
+            return None
         guarded = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if self._guard.is_on(leaf)]
         if any(tensor not in self._keys for tensor in guarded):
             raise ZerofitError("This .grad was kept from a hook, and has values only there. Keep a clone of it.")
@@ -133,11 +133,10 @@ class Lender:
                 self._write(number, kind, values, just_zeroed=bool((is_same | (values == 0)).all()))
                 before.copy_(values)
 
-    def _take_assigned(self, number: int, stand_in: Tensor | None) -> None:
-        assigned = self.refs[number].parameter.grad
+    def _take_assigned(self, number: int, assigned: Tensor | None, stand_in: Tensor | None) -> None:
         if assigned is None and stand_in is not None:
             self._edits.dropped.append(number)
-        elif assigned is not None and assigned is not stand_in:
+        elif assigned is not None and assigned is not stand_in and self.refs[number].flat.plan.trainable:
             values = assigned.detach().to_dense()
             if stand_in is None:
                 self._write(number, "gradient", values, just_zeroed=False)

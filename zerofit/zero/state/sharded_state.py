@@ -59,6 +59,8 @@ class ShardedState:
     _weight_sync: WeightSync
     _reducer: Reducer
     per_parameter: dict[str, PerParameterState] = field(default_factory=dict)
+    is_half_updated: bool = False
+    """From the start of an update to its end, which an error may have prevented."""
 
     @property
     def rank(self) -> int:
@@ -67,6 +69,11 @@ class ShardedState:
     @property
     def device(self) -> torch.device:
         return self.tiers.device.compute
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether this rank's gradient has a part of a backward pass that raised."""
+        return self._reducer.history.was_cut_short
 
     # Reading
 
@@ -108,6 +115,10 @@ class ShardedState:
     def gathered(self, things: Iterable[Any], writer: int | None = None) -> AbstractContextManager[None]:
         """With a `writer`, that rank's values count, whoever else wrote."""
         return self._weight_sync.gathered(self.table.sharded_among(things, "engine.gathered()"), writer)
+
+    def without_gathers(self) -> AbstractContextManager[None]:
+        """Inside, running the model unshards nothing. That is for a caller who supplies the weights another way."""
+        return self._weight_sync.without_triggers()
 
     def full_state_dict(
         self, *, rank0_only: bool, rounded: bool = False, exclude_frozen: bool = False

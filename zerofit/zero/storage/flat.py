@@ -129,16 +129,13 @@ class Flat:
         """Whether any tensor but the parameters still looks into `full`."""
         return self.full is not None and torch_internals.storage_users(self.full) > self._storage_users
 
-    def keep_writes(self, clean: Tensor | None = None, views: Views | None = None) -> None:
-        """Take into `weights` what was written to the parameters, in place or by assigning `.data`.
+    def keep_writes(self, clean: Tensor | None = None) -> None:
+        """Take into `weights` what was written to `full`.
 
         With a `clean` copy of the shard as it arrived, an unchanged one is not written back.
         """
         if self.full is None:
             return
-        if (offsets := self._current_offsets(self.full)) != self._offsets:
-            assigned = [position for position, offset in enumerate(offsets) if offset != self._offsets[position]]
-            self._take_back(self.full, assigned, views or Views())
         # Compared as integers, because a NaN differs from itself.
         if clean is None or not torch.equal(clean.view(torch.int64), self.full[self.local].view(torch.int64)):
             self._write_back(self.full)
@@ -146,7 +143,11 @@ class Flat:
     def _write_back(self, full: Tensor) -> None:
         self.weights.store.write(0, full[self.local]).wait()
 
-    def _take_back(self, full: Tensor, assigned: list[int], views: Views) -> None:
+    def take_back_assigned(self, views: Views) -> None:
+        """A parameter whose `.data` was assigned becomes a view of `full` again, with its new values."""
+        if (full := self.full) is None or (offsets := self._current_offsets(full)) == self._offsets:
+            return
+        assigned = [position for position, offset in enumerate(offsets) if offset != self._offsets[position]]
         if torch_internals.storage_users(full) + len(assigned) > self._users_at_last_search:
             # After `old = p.data; p.data = new`, `old` must keep its values, and they are about to be overwritten.
             for view in [view for position in assigned for view in views.of(self.view(full, position))]:

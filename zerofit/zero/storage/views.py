@@ -16,7 +16,7 @@ class Views:
     def _by_storage(self) -> dict[int | None, list[Tensor]]:
         found = defaultdict(list)
         for value in gc.get_objects():
-            if type(value) is Tensor and torch_internals.is_plain(value) and value.numel():
+            if type(value) is Tensor and torch_internals.is_plain(value) and value.numel() and not value.is_inference():
                 found[torch_internals.storage_id(value)].append(value)
         return found
 

@@ -1,0 +1,43 @@
+"""Decides what a save can hold after an error or Ctrl-C, which leaves each rank somewhere else in a step."""
+
+import sys
+from typing import NamedTuple
+
+from zerofit.checkpoint.saving import CALL
+from zerofit.comm.ordering.sequencer import was_interrupted
+from zerofit.engine.progress import Progress
+from zerofit.errors import CheckpointError, RankError
+from zerofit.zero.state.sharded_state import ShardedState
+
+
+class _Standing(NamedTuple):
+    is_half_updated: bool
+    was_cut_short: bool
+    micro_steps: int
+    awaits_step: bool
+    is_handling_error: bool
+
+
+def is_gradient_whole(state: ShardedState, progress: Progress) -> bool:
+    """A rendezvous. If it is not, the save goes back to the end of the last step."""
+    is_handling_error = sys.exc_info()[1] is not None
+    mine = _Standing(
+        state.is_half_updated, state.was_cut_short, progress.micro_steps, progress.awaits_step, is_handling_error
+    )
+    try:
+        standings = state.control.all_gather(CALL, mine)
+    except RankError as error:
+        if not (is_handling_error or was_interrupted(error)):
+            raise
+        # The others were still in the step. They have raised now, and so come to their own save.
+        standings = state.control.all_gather(CALL, mine)
+    for rank, standing in standings.items():
+        if standing.is_half_updated:
+            raise CheckpointError(
+                f"Nothing was saved: on rank {rank} an error interrupted an update or a load, so only a part of the "
+                "weights is new. Go on from the last checkpoint, or take them as they are with engine.export()."
+            )
+    _, cut_short, micro_steps, awaiting_step, handling_error = zip(*standings.values(), strict=True)
+    if any(cut_short) or len(set(micro_steps)) > 1:
+        return False
+    return not (any(handling_error) and any(awaiting_step + micro_steps))
