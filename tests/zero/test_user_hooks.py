@@ -201,6 +201,18 @@ def test_post_accumulate_hook_sees_no_loss_scale(two):
     two.run(run)
 
 
+def test_gathered_in_a_hook_is_not_needed_and_does_no_harm(two):
+    def run(rank):
+        def hook(*_):
+            with engine.gathered():
+                normalise_rows(engine.parameters())
+
+        (engine := start_case(Case(), 3, rank, TRANSPORTS[0])).optimizer.register_step_post_hook(hook)
+        return train_engine(engine, Case())
+
+    assert_same_weights(two.run(run)[0], train_plain(hooked(after=normalise_rows), 2))
+
+
 def on_rank_1(parameters):
     if torch.distributed.get_rank():
         parameters[0].data.zero_()
@@ -217,6 +229,11 @@ def replace_step(engine):
         (after_accumulation(sign_descent, early=True).but(accumulation=2), id, "may only zero elements"),
         (hooked(after=on_rank_1), id, r"Ranks \[0, 1\] changed different weights"),
         (hooked(lambda parameters: 1 / torch.distributed.get_rank()), id, "division by zero"),
+        (
+            Case(),
+            lambda e: e.optimizer.register_step_pre_hook(lambda *_: e.global_steps or e.full_state_dict()),
+            "was called in a hook",
+        ),
         (Case(), replace_step, "optimizer.step was replaced"),
     ],
 )

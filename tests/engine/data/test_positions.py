@@ -95,7 +95,11 @@ def test_loaders_that_nothing_tells_apart_go_by_which_is_trained_on(earlier_rele
     assert seen + second.train(loader) == A and evaluate(held_out) == B
 
 
-@pytest.mark.parametrize(("kind", "order"), [(list, -1), (np.array, -1), (Files, -1), (opaque, 1)], ids=repr)
+@pytest.mark.parametrize(
+    ("kind", "order"),
+    [(list, -1), (np.array, -1), (Files, -1), (opaque, 1)],
+    ids=lambda value: getattr(value, "__name__", None),
+)
 @pytest.mark.parametrize("loads_first", [False, True])
 def test_two_training_loaders(kind, order, loads_first):
     first = Run()

@@ -42,6 +42,7 @@ class WeightSync:
         self._table, self._triggers, self._control, self._transport = table, triggers, control, transport
         self._unsharder = triggers.unsharder if triggers else None
         self._writes = Writes(table, mesh)
+        self._is_lent = False
         self._retained: list[Unit] = []
         """On any rank, at the last flush."""
         if self._unsharder:
@@ -58,6 +59,11 @@ class WeightSync:
         self, name: str, message: Message, *, suspects: Sequence[Tensor] = (), writer: int | None = None
     ) -> dict[int, Message]:
         """A rendezvous, which gives the ranks' messages as `Control.all_gather` does."""
+        if self._is_lent:
+            raise ZerofitError(
+                f"{name} was called in a hook, in the middle of the step. Parameters and their .grad are whole there. "
+                "For anything else, use engine.add_step_observer()."
+            )
         retained = self.reshard_all()
         reports = self._control.all_gather(name, _Report(message, self._writes.seen(), retained))
         retained_anywhere = {index for report in reports.values() for index in report.retained_units}
@@ -90,8 +96,14 @@ class WeightSync:
     def guards_off(self) -> AbstractContextManager[None]:
         return self._unsharder.guards_off() if self._unsharder else nullcontext()
 
-    def without_triggers(self) -> AbstractContextManager[None]:
-        return self._triggers.paused() if self._triggers else nullcontext()
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        self._is_lent = True
+        try:
+            with self._triggers.paused() if self._triggers else nullcontext():
+                yield
+        finally:
+            self._is_lent = False
 
     def refresh_retained(self) -> None:
         if self._unsharder and self._retained:
@@ -102,6 +114,9 @@ class WeightSync:
     @contextmanager
     def gathered(self, parameters: list[Tensor], writer: int | None) -> Iterator[None]:
         """Inside, the parameters have full values on every rank. With a `writer`, that rank's writes count."""
+        if self._is_lent:
+            yield
+            return
         refs = [self._table.refs[parameter] for parameter in parameters]
         if split := [ref.name for ref in refs if ref.flat.plan.splits]:
             raise ZerofitError(

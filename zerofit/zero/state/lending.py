@@ -65,7 +65,7 @@ class Lender:
         written: list[Flat] = []
         with self._state.writing_weights(written):
             try:
-                with self._state.without_gathers(), self._guarding(with_gradient):
+                with self._state.lent(), self._guarding(with_gradient):
                     yield self._edits
             except BaseException as error:
                 self._state.control.report_failure(error)

@@ -116,9 +116,9 @@ class ShardedState:
         """With a `writer`, that rank's values count, whoever else wrote."""
         return self._weight_sync.gathered(self.table.sharded_among(things, "engine.gathered()"), writer)
 
-    def without_gathers(self) -> AbstractContextManager[None]:
-        """Inside, running the model unshards nothing. That is for a caller who supplies the weights another way."""
-        return self._weight_sync.without_triggers()
+    def lent(self) -> AbstractContextManager[None]:
+        """Inside, the caller supplies the weights (lending.py). Nothing is unsharded, and no shard can be flushed."""
+        return self._weight_sync.lent()
 
     def full_state_dict(
         self, *, rank0_only: bool, rounded: bool = False, exclude_frozen: bool = False
