@@ -4,6 +4,7 @@ docs/architecture.md lists the undocumented behaviour that other files rely on.
 """
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import timedelta
@@ -156,7 +157,9 @@ def step_hooks(optimizer: torch.optim.Optimizer | None) -> tuple[dict[int, Any],
 def has_replaced_step(optimizer: torch.optim.Optimizer) -> bool:
     """Whether something other than one of torch's schedulers has assigned to `optimizer.step`."""
     step: Any = vars(optimizer).get("step")
-    return step is not None and not (hasattr(step, "_wrapped_by_lr_sched") and step.__wrapped__ is type(optimizer).step)
+    if not hasattr(step, "_wrapped_by_lr_sched") or hasattr(step.__wrapped__, "_wrapped_by_lr_sched"):
+        return step is not None
+    return inspect.unwrap(step) is not inspect.unwrap(type(optimizer).step)
 
 
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

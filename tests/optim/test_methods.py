@@ -1,11 +1,25 @@
 """Optimizers that write the weights outside `step`."""
 
+import functools
+from contextlib import contextmanager
+from unittest import mock
+
 import pytest
 import torch
 
-from tests.support.parity import Case, Turn, assert_same_weights, every_stage, squares, start_case, train_engine
+from tests.support.parity import (
+    Case,
+    Turn,
+    assert_same_weights,
+    every_stage,
+    squares,
+    start_case,
+    train_engine,
+    train_plain,
+)
 from tests.support.transports import TRANSPORTS
 from zerofit import RankError
+from zerofit.torch_internals import has_replaced_step
 
 
 class Averaging(torch.optim.Optimizer):
@@ -93,3 +107,66 @@ def test_a_method_between_micro_batches_keeps_their_gradients(two, transport):
         return [train_engine(start_case(case, 2, rank, transport), each) for each in (case, case.but(loss=swapping))]
 
     assert_same_weights(*two.run(run)[0])
+
+
+class Swapping(Averaging):
+    def scale_each(self, factors):
+        for each, factor in zip(self.param_groups[0]["params"], factors, strict=True):
+            each.data.mul_(factor)
+
+    def size(self):
+        return sum(each.numel() for group in self.param_groups for each in group["params"])
+
+    def take_means(self):
+        for each, state in self.state.items():
+            each.data.copy_(state["mean"])
+
+    @contextmanager
+    def averaged(self):
+        parameters = list(self.param_groups[0]["params"])
+        kept = [each.data for each in parameters]
+        for each in parameters:
+            each.data = self.state[each]["mean"]
+        yield
+        for each, values in zip(parameters, kept, strict=True):
+            each.data = values
+
+
+def inside_averaged(optimizer, model):
+    with optimizer.averaged(), torch.no_grad():
+        return squares(model, Turn(9, 0, 0)).cpu()
+
+
+CALLS = {
+    "pairs the parameters with a list": lambda optimizer, _: optimizer.scale_each(torch.linspace(0.5, 1, 28).tolist()),
+    "counts the weights": lambda optimizer, _: optimizer.size(),
+    "goes through the state": lambda optimizer, _: optimizer.take_means(),
+    "gives a context": inside_averaged,
+}
+
+
+@every_stage
+@pytest.mark.parametrize("name", CALLS)
+def test_a_method_finds_all_parameters_and_their_state(two, transport, stage, name):
+    def calling(results):
+        made = []
+        return Case(
+            optimizer=lambda parameters: made.append(Swapping(parameters)) or made[0],
+            before_step=lambda model, step: step == 2 and results.append(CALLS[name](made[0], model)),
+        )
+
+    def run(rank):
+        case = calling(results := [])
+        return train_engine(start_case(case, stage, rank, transport), case), results
+
+    expected = train_plain(calling(results := []), 2), results
+    assert_same_weights(two.run(run), [expected] * 2)
+
+
+def test_a_scheduler_is_not_taken_for_a_replaced_step():
+    optimizer = torch.optim.SparseAdam([torch.ones(1, requires_grad=True)])
+    torch.optim.lr_scheduler.StepLR(optimizer, 1)
+    with mock.patch.object(type(optimizer), "step", torch.compiler.disable(type(optimizer).step)):  # as dynamo does
+        assert not has_replaced_step(optimizer)
+    optimizer.step = functools.wraps(optimizer.step)(lambda: None)
+    assert has_replaced_step(optimizer)

@@ -5,6 +5,7 @@ import gc
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.optim.swa_utils import AveragedModel
@@ -15,6 +16,7 @@ from tests.support.parity import (
     Turn,
     adamw,
     assert_matches,
+    assert_same_bits,
     assert_same_weights,
     every_stage,
     sgd,
@@ -214,7 +216,7 @@ def test_gathered_in_a_hook_is_not_needed_and_does_no_harm(two):
 
 
 def on_rank_1(parameters):
-    if torch.distributed.get_rank():
+    if dist.get_rank():
         parameters[0].data.zero_()
 
 
@@ -228,7 +230,7 @@ def replace_step(engine):
     [
         (after_accumulation(sign_descent, early=True).but(accumulation=2), id, "may only zero elements"),
         (hooked(after=on_rank_1), id, r"Ranks \[0, 1\] changed different weights"),
-        (hooked(lambda parameters: 1 / torch.distributed.get_rank()), id, "division by zero"),
+        (hooked(lambda parameters: 1 / dist.get_rank()), id, "division by zero"),
         (
             Case(),
             lambda e: e.optimizer.register_step_pre_hook(lambda *_: e.global_steps or e.full_state_dict()),
@@ -242,7 +244,7 @@ def test_what_cannot_match_is_an_error_on_all_ranks(two, transport, case, prepar
         prepare(engine := start_case(case, 3, rank, transport))
         with pytest.raises((ZerofitError, ZeroDivisionError), match=message):
             train_engine(engine, case)
-        assert engine.global_steps == 0 and weights_of(engine.module, engine.full_state_dict())
+        assert weights_of(engine.module, engine.full_state_dict())
 
     two.run(run)
 
@@ -278,3 +280,46 @@ def test_hook_may_average_copy_and_run_the_model(two, transport, stage):
     watch(model, optimizer := sgd(model.parameters()), expected := [])
     train_plain(Case(lambda: model, optimizer=lambda _: optimizer), 2)
     assert_same_weights(two.run(run), [expected] * 2)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_hook_may_read_on_one_rank_and_then_wait_for_all(two, stage):
+    def log_and_clip(parameters):
+        if dist.is_initialized() and dist.get_rank():
+            parameters[3].norm()
+        parameters[0].grad.mul_(0.5)
+        if dist.is_initialized():
+            dist.barrier()
+
+    assert_matches(two, hooked(log_and_clip), stage, TRANSPORTS[0])
+
+
+def test_noise_that_a_hook_adds_is_the_same_in_all_replicas(two):
+    def add_noise(parameters):
+        for each in parameters:
+            each.data.add_(torch.randn_like(each))
+
+    case = hooked(after=add_noise, config={"zero_optimization": {"shard_size": 1}})
+    assert_same_bits(*two.run(lambda rank: train_engine(start_case(case, 2, rank, TRANSPORTS[0]), case)))
+
+
+def test_step_counts_and_can_be_saved_although_a_hook_after_it_raised(two, tmp_path):
+    def run(rank):
+        engine = start_case(hooked(after=lambda _: 1 / rank), 2, rank, TRANSPORTS[0])
+        with pytest.raises((ZeroDivisionError, ZerofitError)):
+            train_engine(engine, Case())
+        engine.save_checkpoint(tmp_path)
+        (engine := start_case(Case(), 2, rank, TRANSPORTS[0])).load_checkpoint(tmp_path)
+        return train_engine(engine, Case(), range(engine.global_steps, 3))
+
+    assert_same_weights(two.run(run)[0], train_plain(Case(), 2))
+
+
+def test_backward_whose_gradient_was_dropped_does_not_count_as_a_second_one(one):
+    def run(rank):
+        engine = start_case(case := after_accumulation(sign_descent, early=True).but(steps=1), 2, rank, TRANSPORTS[0])
+        engine.backward(squares(engine, Turn(7, 0, 0)))
+        engine.module.zero_grad()
+        assert_same_weights(train_engine(engine, case), on_the_whole_batch(case, 1))
+
+    one.run(run)

@@ -138,6 +138,7 @@ class Engine(nn.Module):
     def step(self) -> None:
         """Call it after every micro-batch. It updates the weights at each accumulation boundary."""
         self._optimizer_step()
+        self._progress.before_step_call()
         if self.is_gradient_accumulation_boundary():
             one = torch.ones((), dtype=torch.float64, device=self.device)
             self._update(Weighting(one, sum(self._losses, 0 * one)))
@@ -181,7 +182,7 @@ class Engine(nn.Module):
         """Drop the gradients so far. `step` does this itself."""
         self._model().reducer.clear()
         self._losses.clear()
-        self._progress.end_micro_step()
+        self._progress.note_zero_grad()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -453,6 +454,8 @@ class Engine(nn.Module):
         if self.lr_scheduler is not None and not result.skipped and not on_plateau:
             self.lr_scheduler.step()
         self._checkpoints.note_whole_step()
+        if result.hook_error:
+            raise result.hook_error
         with self._model().running():
             for observer in list(self._observers[False]):
                 observer(self)

@@ -1,6 +1,7 @@
 """How far a run has come."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -26,19 +27,29 @@ class Progress:
     """Whether a backward pass has begun since the last call of `step`."""
     _has_several_backwards: bool = False
     """Whether the script ever runs more than one between two such calls."""
-    _loaded_lacks_step: bool = False
+    finish_loaded_step: Callable[[], None] | None = None
+    """Only just after loading a checkpoint that was saved between a backward pass and its call of `step`."""
+
+    def before_step_call(self) -> None:
+        if self.finish_loaded_step:
+            self.finish_loaded_step()
 
     def begin_step(self) -> None:
         self.micro_steps = 0
         self.end_micro_step()
 
     def end_micro_step(self) -> None:
-        self.awaits_step = self._loaded_lacks_step = False
+        self.awaits_step, self.finish_loaded_step = False, None
+
+    def note_zero_grad(self) -> None:
+        if self.finish_loaded_step:
+            self.begin_step()
+        self.awaits_step = False
 
     def begin_backward(self) -> bool:
         """False if the gradient so far must be dropped: it was saved before its call of `step`, which the resumed
         script has not made. It would be added to the next one."""
-        is_stale = self._loaded_lacks_step
+        is_stale = self.finish_loaded_step is not None
         if is_stale:
             self.begin_step()
         self._has_several_backwards |= self.awaits_step
@@ -58,7 +69,7 @@ class Progress:
         if not with_gradients:
             return
         self.scaler.load_state_dict(saved["loss_scaler"])
-        self.awaits_step = self._loaded_lacks_step = saved.get("lacks_step", False)
+        self.awaits_step = saved.get("lacks_step", False)
         self.micro_steps, rest = divmod(saved["micro_steps"] * self.accumulation, saved["accumulation"])
         if rest:
             _log.warning(

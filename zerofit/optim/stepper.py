@@ -99,13 +99,13 @@ class Stepper:
         if operands and scale != 1:
             torch_internals.scale_all([operand.gradient for operand in operands.values()], scale)
         masters = {parameter: operand.master for parameter, operand in operands.items()}
-        with self.standing_for(masters), self._showing_gradients(operands), without_hooks(self.optimizer):
+        with self._standing_for(masters), self._showing_gradients(operands), without_hooks(self.optimizer):
             self.optimizer.step()
         for master, copy in copies:
             copy.copy_(master)
 
     @contextmanager
-    def standing_for(self, masters: Mapping[Tensor, Tensor]) -> Iterator[None]:
+    def _standing_for(self, masters: Mapping[Tensor, Tensor]) -> Iterator[None]:
         """Inside, the optimizer has only these parameters, and each has its master's values."""
         groups = self.optimizer.param_groups
         members = [group["params"] for group in groups]

@@ -53,6 +53,8 @@ class StepResult(NamedTuple):
     mean_loss: float
     non_finite: str | None = None
     """Whose gradient was to blame, if that was asked for."""
+    hook_error: Exception | None = None
+    """From a hook after the update. The step has been made, so it is raised once the step is counted."""
 
     @property
     def skipped(self) -> bool:
@@ -177,9 +179,12 @@ class ShardedModel:
                 selection = self._select(with_gradient & optimized)
             self.state.is_half_updated = True
             self._update(updater, selection, scale)
-            if hooks.after_update:
-                user_hooks.after_update(with_gradient)
             self.state.is_half_updated = False
+            try:
+                if hooks.after_update:
+                    user_hooks.after_update(with_gradient)
+            except Exception as error:
+                return result._replace(hook_error=error)
             return result
         finally:
             self.reducer.clear(optimized)
@@ -238,7 +243,11 @@ class ShardedModel:
         assert self.updater
         with self.alone(call), self.running():
             self.state.flush_weights(call)
-            with self.state.writing_weights(), self.weight_sync.guards_off(), self.updater.on_owners(stepper):
+            with (
+                self.state.writing_weights(),
+                self.weight_sync.guards_off(),
+                self.updater.on_owners(stepper, self.control, call),
+            ):
                 yield
 
     def close(self) -> None:

@@ -241,3 +241,28 @@ def test_a_barrier_keeps_its_own_deadline_and_other_threads_are_left_alone(two):
         talk.assert_not_called()
 
     two.run(run)
+
+
+@every_stage
+def test_rank_that_fails_can_save_while_the_others_add_up_their_losses(two, transport, stage, tmp_path):
+    def run(rank):
+        train_engine(engine := start_case(Case(), stage, rank, transport), Case(), [0])
+        try:
+            dist.all_reduce(torch.tensor(1 / rank, device="cpu"))
+        except (ZeroDivisionError, RankError):
+            engine.save_checkpoint(tmp_path)
+
+    two.run(run)
+    assert (tmp_path / "global_step1/manifest.json").exists()
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_rank_without_a_batch_may_make_the_collective_of_the_others_backward(two, stage):
+    def loss(model, turn):
+        join = lambda *_: (dist.is_initialized() and dist.all_reduce(torch.ones(1, device="cpu"))) or None  # noqa: E731
+        if turn.rank:
+            return join() or []
+        (own := squares(model, turn)).register_hook(join)
+        return own
+
+    assert_matches(two, Case(loss=loss), partial(train_plain, Case(loss=loss)), stage, TRANSPORTS[0])

@@ -1,4 +1,7 @@
+import gc
 import random
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -82,6 +85,7 @@ class Changing(Block):
     def __init__(self, change):
         super().__init__()
         self.change, self.calls, self.history, self.mean = change, 0, [], torch.zeros(WIDTH)
+        self.means = [torch.zeros(WIDTH)]
         self.python, self.numpy, self.torch = random.Random(1), np.random.default_rng(1), torch.Generator("cpu")
         self.frozen = torch.nn.Parameter(torch.zeros(WIDTH), requires_grad=False)
         self.table = torch.nn.Parameter(torch.zeros(10_000, WIDTH), requires_grad=False)
@@ -121,6 +125,8 @@ CHANGES = {
     "a list": lambda block, _: block.history.append(1) or len(block.history),
     "an attribute made at the first call": begin_from_data,
     "a tensor attribute": lambda block, x: block.mean.lerp_(x.cpu(), 0.3).sum().item(),
+    "a tensor in a list": lambda block, x: block.means[0].lerp_(x.cpu(), 0.3).sum().item(),
+    "a tensor that grows": lambda block, _: len(block.mean.resize_(len(block.mean) + 1).zero_()),
     "a frozen average": lambda block, x: block.frozen.lerp_(x, 0.3) + 1,
     "a frozen average, from a later call on": from_call(3, lambda block, x: block.frozen.data.lerp_(x, 0.3) + 1),
     "a large table, through data": lambda block, x: block.table.data.add_(x)[0] + 1,
@@ -166,3 +172,36 @@ def test_write_that_begins_too_late_to_be_undone_is_named(one):
             train_engine(start_case(case, 3, rank, TRANSPORTS[0]), case)
 
     one.run(run)
+
+
+@pytest.mark.parametrize(("keep", "trains"), [(lambda tensor: [tensor], False), (lambda t: SimpleNamespace(t=t), True)])
+def test_a_block_that_keeps_an_output_does_not_keep_all_earlier_batches(one, keep, trains):
+    class Logging(Block):
+        def forward(self, x):
+            self.logged = keep(x.square().mean())
+            return super().forward(x)
+
+    def run(rank):
+        engine, batches = start_case(Case(lambda: Stack(block=Logging), config=ON), 1, rank, TRANSPORTS[0]), []
+        for step in range(8):
+            batches.append(weakref.ref(batch := Turn(step, 0, 0).floats(4, WIDTH).requires_grad_()))
+            loss = engine.module.blocks[0](batch).sum()
+            if trains:
+                engine.backward(loss)
+                engine.step()
+        gc.collect()
+        return sum(each() is not None for each in batches)
+
+    assert one.run(run)[0] <= 2
+
+
+def test_a_generator_that_the_block_does_not_use_is_not_rewound_under_another_thread(one):
+    def run(rank):
+        engine, drawn = start_case(Case(config=ON), 1, rank, TRANSPORTS[0]), []
+        loss = squares(engine, Turn(0, 0, 0))
+        for block in engine.module.blocks:
+            block.norm.register_forward_hook(lambda *_: drawn.extend((random.random(), np.random.rand())))
+        engine.backward(loss)
+        return drawn
+
+    assert len(set(one.run(run)[0])) == 8

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import sys
 import time
 from functools import partial
 
@@ -142,16 +143,49 @@ class Dropping(Block):
         return F.dropout(super().forward(x), 0.3)
 
 
-def test_loader_and_dropout_go_back_to_the_last_whole_step(two, tmp_path):
+def backward_fails(engine, folder):
+    engine.module.blocks[1].register_full_backward_hook(fail)
+
+
+def handler_saves_after(hook):
+    def stop(engine, folder):
+        def save_and_exit(*_):
+            engine.save_checkpoint(folder)
+            sys.exit()
+
+        handling(signal.SIGTERM, save_and_exit)
+        getattr(engine.module.blocks[1], hook(engine.rank))(lambda *_: signal.raise_signal(signal.SIGTERM))
+
+    return stop
+
+
+def saves_and_fails_after_resuming(engine, folder):
+    engine.save_checkpoint(folder)
+    engine.load_checkpoint(folder)
+    fail()
+
+
+STOPS = {
+    "an error": backward_fails,
+    "a signal in backward": handler_saves_after(lambda rank: "register_full_backward_hook"),
+    "a signal at two places": handler_saves_after(
+        lambda r: "register_full_backward_hook" if r else "register_forward_hook"
+    ),
+    "an error in the loaded step": saves_and_fails_after_resuming,
+}
+
+
+@pytest.mark.parametrize("stop", STOPS)
+def test_loader_and_dropout_go_back_to_the_last_whole_step(two, tmp_path, stop):
     case = Case(partial(Stack, block=Dropping), accumulation=2, config={"train_micro_batch_size_per_gpu": 2})
     data = Turn(0, 0, 0).floats(24, WIDTH).cpu()
 
-    def train(rank, folder, failing_batch=None):
+    def train(rank, folder, last_batch=None):
         (engine := start_case(case, 2, rank, TRANSPORTS[0])).load_checkpoint(folder)
         try:
             for index, batch in enumerate(engine.dataloader(data)):
-                if index == failing_batch:
-                    engine.module.blocks[1].register_full_backward_hook(fail)
+                if index == last_batch:
+                    STOPS[stop](engine, folder)
                 engine.backward(engine(batch).square().mean())
                 engine.step()
         except ValueError:
@@ -159,10 +193,26 @@ def test_loader_and_dropout_go_back_to_the_last_whole_step(two, tmp_path):
         return engine.full_state_dict()
 
     def run(rank):
-        train(rank, tmp_path, failing_batch=3)
+        with contextlib.suppress(SystemExit):
+            train(rank, tmp_path, last_batch=3)
         return train(rank, tmp_path), train(rank, tmp_path / "none")
 
     assert_same_bits(*two.run(run)[0])
+
+
+def test_script_that_notes_its_micro_batch_keeps_the_gradient_so_far(two, tmp_path):
+    def run(rank):
+        engine = start_case(CASE, 2, rank, TRANSPORTS[0])
+        try:
+            train_until(engine, CASE, "before forward", fail)
+        except ValueError:
+            engine.save_checkpoint(tmp_path, client_state={"next": 1})
+        _, place = (engine := start_case(CASE, 2, rank, TRANSPORTS[0])).load_checkpoint(tmp_path)
+        engine.backward(squares(engine, Turn(1, place["next"], rank)))
+        engine.step()
+        return train_engine(engine, CASE, [2])
+
+    assert_same_weights(two.run(run)[0], train_plain(CASE, 2))
 
 
 @every_stage

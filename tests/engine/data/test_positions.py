@@ -62,7 +62,9 @@ def evaluate(loader):
 
 
 @pytest.mark.parametrize(
-    ("kind", "earlier_release"), [(list, False), (Files, False), (opaque, False), (list, True)], ids=repr
+    ("kind", "earlier_release"),
+    [(list, False), (Files, False), (opaque, False), (list, True)],
+    ids=lambda value: getattr(value, "__name__", None),
 )
 def test_an_evaluation_that_only_the_first_run_makes(kind, earlier_release):
     first = Run()

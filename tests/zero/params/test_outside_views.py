@@ -250,3 +250,23 @@ def test_a_deep_copy_of_the_engine_says_what_to_copy(one):
             copy.deepcopy(start_case(Case(), 1, rank, TRANSPORTS[0]))
 
     one.run(run)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_weights_that_were_swapped_with_another_models_come_back_after_a_save(two, transport, stage):
+    def swap(engine, other):
+        with engine.gathered():
+            for mine, theirs in zip(engine.parameters(), other.parameters(), strict=True):
+                mine.data, theirs.data = theirs.data, mine.data
+
+    def run(rank):
+        engine, other = start_case(Case(), stage, rank, transport), Case().build(seed=5)
+        train_engine(engine, Case(), [0])
+        swap(engine, other)
+        assert_same_bits(engine.full_state_dict(), Case().build(seed=5).cpu().state_dict())
+        swap(engine, other)
+        weights = train_engine(engine, Case(), [1, 2])
+        assert_same_bits(other.state_dict(), Case().build(seed=5).state_dict())
+        return weights
+
+    assert_same_weights(two.run(run)[1], train_plain(Case(), 2))

@@ -69,6 +69,15 @@ class Control:
                     raise worded
                 raise worded from (None if isinstance(own, ZerofitError) else own)
 
+    @contextmanager
+    def before_user_collectives(self, serve: Callable[[], object]) -> Iterator[None]:
+        """For code that calls the user's, while ranks may need each other in rendezvous of its own."""
+        self._sequencer.before_collective = serve
+        try:
+            yield
+        finally:
+            self._sequencer.before_collective = None
+
     def report_failure(self, error: BaseException) -> None:
         """On the failing rank alone, for a body that itself waits for other ranks: they raise wherever they wait."""
         self._sequencer.report_failure(error)

@@ -58,8 +58,6 @@ class Needs(NamedTuple):
     """Whether its passes also run collectives that the sequencer does not order, as tensor parallelism does."""
     group: tuple[int, ...] | None = None
     """The ranks that take part in its operations, once that is known."""
-    reshards_weights: bool = False
-    """Whether even a forward pass needs the other ranks."""
 
 
 class Sequencer:
@@ -105,6 +103,7 @@ class Sequencer:
         self._wanted: int | None = None
         self._at_end: dict[Callable[[], None], None] = {}
         self._autograd_call = ExitStack()
+        self.before_collective: Callable[[], object] | None = None
 
     # Engines
 
@@ -129,8 +128,8 @@ class Sequencer:
 
     @property
     def serves_between_passes(self) -> bool:
-        """Whether one rank may still be in a forward pass that needs the others, when those have none left to run."""
-        return any(needs.reshards_weights for needs in self._needs.values()) and not self._link.failure
+        """Whether a rank may still be in a pass, or have failed, when the others come to a collective."""
+        return any(needs.group for needs in self._needs.values()) and not self._link.failure
 
     def register(self, operation: Operation) -> int:
         """All ranks must register the same operations in the same order. The caller keeps them alive."""
@@ -239,6 +238,8 @@ class Sequencer:
         if not self._exchanges_intents:
             return
         self.end_failed_autograd_call()
+        if self.before_collective and not collective.ranks:
+            self.before_collective()
         with signals.deferred(), self.threads.lock, self._ending_unless_in_call():
             if self._key and self._trace:
                 self._trace.append(PAUSE)

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -17,12 +18,16 @@ from zerofit.zero.hooks import WrappedMethod
 class Recomputation:
     def __init__(self, block: nn.Module) -> None:
         self._block, self._written, self._switch = block, WrittenTensors(), switch_on(block)
+        self._replays: weakref.WeakSet[Replay] = weakref.WeakSet()
         self._wrapper = WrappedMethod(block, "forward", lambda forward: functools.partial(self._run, forward))
 
     def _run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled() or (self._switch and not self._switch.is_ours_and_on()):
             return forward(*args, **kwargs)
+        for earlier in (each for each in self._replays if each.has_run_again):
+            earlier.forget_attributes()  # an object among them may hold the call before it, and so all calls
         replay, passes = Replay(self._block, self._written), itertools.count()
+        self._replays.add(replay)
 
         def once(keywords: dict[str, Any], *positional: Any) -> Any:
             with replay.second_pass() if next(passes) else replay.first_pass():

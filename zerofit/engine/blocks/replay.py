@@ -20,7 +20,7 @@ from zerofit.errors import ZerofitError
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 _CONTAINERS = (list, dict, set, deque)
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
-_SMALL = 1 << 16
+_SMALL, _SHORT = 1 << 16, 64
 
 Attributes = dict[nn.Module, dict[str, Any]]
 
@@ -30,15 +30,32 @@ def _attributes_of(block: nn.Module) -> Attributes:
     return {each: {name: vars(each)[name] for name in vars(each).keys() - _OF_EVERY_MODULE} for each in modules}
 
 
+def _items_in(value: Any) -> Any:
+    """Those of a short container. A long one is more likely a vocabulary than state."""
+    is_short = type(value) in (list, tuple, deque, dict) and len(value) <= _SHORT
+    return (value.values() if type(value) is dict else value) if is_short else ()
+
+
 def _copy_of(attributes: Attributes) -> Attributes:
     """As deep as a forward pass is likely to change them. What modules share stays shared."""
     copies: dict[int, Any] = {}
     for value in (value for values in attributes.values() for value in values.values()):
-        if type(value) in _CONTAINERS:
+        if any(_has_graph(item) for item in (value, *_items_in(value))):
+            copies[id(value)] = torch_internals.tree_map(_without_graph, value)
+        elif type(value) in _CONTAINERS:
             copies[id(value)] = copy.copy(value)
         elif type(value) in _GENERATORS:
             copies[id(value)] = copy.deepcopy(value)
     return {each: {n: copies.get(id(v), v) for n, v in values.items()} for each, values in attributes.items()}
+
+
+def _has_graph(value: Any) -> bool:
+    return type(value) is Tensor and value.grad_fn is not None
+
+
+def _without_graph(value: Any) -> Any:
+    """An earlier call's graph holds that call's replay, which would hold the graph before it, and so on."""
+    return value.detach().requires_grad_() if _has_graph(value) else value
 
 
 def _install(attributes: Attributes) -> None:
@@ -67,17 +84,23 @@ class Replay:
 
     def __init__(self, block: nn.Module, written: WrittenTensors) -> None:
         self._block, self._written = block, written
-        self._python, self._numpy = random.getstate(), np.random.get_state()
+        self._python: Any = random.getstate()
+        self._numpy: Any = np.random.get_state()
+        self.has_run_again = False
         self._buffers, self._attributes = copied(buffers_of(block)), _copy_of(_attributes_of(block))
         self._before: dict[Tensor, Tensor] = {}
         self._unforeseen: dict[Tensor, str] = {}
         """Written for the first time in this call, so their values from before it are gone."""
 
+    def forget_attributes(self) -> None:
+        self._attributes = {}
+
     def _tensors(self) -> dict[Tensor, str]:
         found: dict[Tensor, str] = {parameter: name for name, parameter in self._block.named_parameters()}
         for name, value in (named for values in self._attributes.values() for named in values.items()):
-            if type(value) is Tensor and not value.requires_grad:
-                found[value] = name
+            found |= {
+                each: name for each in (value, *_items_in(value)) if type(each) is Tensor and not each.requires_grad
+            }
         with torch_internals.unguarded():
             return {tensor: name for tensor, name in found.items() if _can_be_written(tensor)}
 
@@ -89,6 +112,9 @@ class Replay:
             suspects = [tensor for tensor in tensors if written.may_include(tensor)]
         before = {tensor: _clone(tensor) for tensor in suspects}
         yield
+        # Another thread may be drawing too, so a generator is rewound only if this pass can have used it.
+        self._python = None if random.getstate() == self._python else self._python
+        self._numpy = None if all(map(np.array_equal, np.random.get_state(), self._numpy)) else self._numpy
         with torch_internals.unguarded():
             bumped = [t for t, old in zip(tensors, versions, strict=True) if torch_internals.version_of(t) != old]
         compared = () if written.has_compared else before
@@ -101,12 +127,15 @@ class Replay:
     @contextmanager
     def second_pass(self) -> Iterator[None]:
         with ExitStack() as exits:
-            exits.callback(random.setstate, random.getstate())
-            exits.callback(np.random.set_state, np.random.get_state())
+            self.has_run_again = True
+            if self._python:
+                exits.callback(random.setstate, random.getstate())
+                random.setstate(self._python)
+            if self._numpy:
+                exits.callback(np.random.set_state, np.random.get_state())
+                np.random.set_state(self._numpy)
             exits.callback(install, buffers_of(self._block))
             exits.callback(_install, _attributes_of(self._block))
-            random.setstate(self._python)
-            np.random.set_state(self._numpy)
             install(copied(self._buffers))
             _install(_copy_of(self._attributes))
             exits.enter_context(torch_internals.keeping_versions([*self._before, *self._unforeseen]))
@@ -147,4 +176,7 @@ def _clone(tensor: Tensor) -> Tensor:
 
 
 def _set(tensor: Tensor, values: Tensor) -> None:
-    _values(tensor).copy_(values)
+    if tensor.shape == values.shape:
+        _values(tensor).copy_(values)
+    else:
+        tensor.data = values.clone()

@@ -90,10 +90,12 @@ class Checkpoints:
             ) from earlier
 
     def _save(self, options: SaveOptions, client_state: Any) -> None:
-        state = self._state
+        state, progress = self._state, self._progress
         self.attachments.warn_of_unclaimed("this save leaves out", "before saving")
-        if is_whole := is_gradient_whole(state, self._progress):
+        if is_whole := is_gradient_whole(state, progress, script_keeps_place=client_state is not None):
             moment = self._moment()
+            if progress.micro_steps or progress.awaits_step:
+                moment["whole_step"] = self._at_whole_step
         else:
             moment = self._at_whole_step | {"engine": self._at_whole_step["engine"] | Progress.BETWEEN_STEPS}
             self._say(
@@ -204,6 +206,22 @@ class Checkpoints:
             progress.load_state_dict(saved, with_gradients=options.optimizer and bool(state.optimizer))
             self.attachments.restore(load.attachments)
         self._at_whole_step = self._moment() | ({"random": load.record["random"]} if options else {})
+        if options and (whole_step := load.record.get("whole_step")):
+            self._at_whole_step = whole_step
+            if progress.awaits_step:
+                self._go_back_until_step(load, whole_step)
+
+    def _go_back_until_step(self, load: Load, whole_step: dict[str, Any]) -> None:
+        """A script that begins with a batch makes the saved step again. One that calls `step` first goes on from it."""
+        loaders, randomness = self._progress.loaders, load.record["random"]
+
+        def go_on() -> None:
+            loaders.load_state_dict(load.record["engine"]["loaders"])
+            load.record["random"] = randomness
+            self._restore_randomness(load)
+
+        loaders.load_state_dict(whole_step["engine"]["loaders"])
+        load.record["random"], self._progress.finish_loaded_step = whole_step["random"], go_on
 
     def _say(self, text: str) -> None:
         if not self._state.rank:

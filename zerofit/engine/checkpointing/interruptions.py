@@ -16,13 +16,19 @@ class _Standing(NamedTuple):
     micro_steps: int
     awaits_step: bool
     is_handling_error: bool
+    script_keeps_place: bool
 
 
-def is_gradient_whole(state: ShardedState, progress: Progress) -> bool:
+def is_gradient_whole(state: ShardedState, progress: Progress, *, script_keeps_place: bool) -> bool:
     """A rendezvous. If it is not, the save goes back to the end of the last step."""
     is_handling_error = sys.exc_info()[1] is not None
     mine = _Standing(
-        state.is_half_updated, state.was_cut_short, progress.micro_steps, progress.awaits_step, is_handling_error
+        state.is_half_updated,
+        state.was_cut_short,
+        progress.micro_steps,
+        progress.awaits_step,
+        is_handling_error,
+        script_keeps_place,
     )
     try:
         standings = state.control.all_gather(CALL, mine)
@@ -37,7 +43,9 @@ def is_gradient_whole(state: ShardedState, progress: Progress) -> bool:
                 f"Nothing was saved: on rank {rank} an error interrupted an update or a load, so only a part of the "
                 "weights is new. Go on from the last checkpoint, or take them as they are with engine.export()."
             )
-    _, cut_short, micro_steps, awaiting_step, handling_error = zip(*standings.values(), strict=True)
-    if any(cut_short) or len(set(micro_steps)) > 1:
+    _, cut_short, micro_steps, awaiting_step, handling_error, keeping_place = zip(*standings.values(), strict=True)
+    if any(cut_short) or len(set(micro_steps)) > 1 or len(set(awaiting_step)) > 1:
         return False
-    return not (any(handling_error) and any(awaiting_step + micro_steps))
+    # After an error a script goes on from `global_steps`, unless it has noted the micro-batch that it had got to.
+    is_in_mid_step = awaiting_step[0] or (micro_steps[0] and not any(keeping_place))
+    return not (any(handling_error) and is_in_mid_step)

@@ -218,6 +218,8 @@ class Reducer:
         for flat, positions in dropped.items():
             if flat in self.accumulators:
                 self.accumulators[flat].drop(positions)
+        if dropped and not any(accumulator.used for accumulator in self.accumulators.values()):
+            self.history.backwards = 0
         for ref, gradient in reversed(edits.assigned):  # in the order of a backward pass
             self._add(ref, gradient, self.loss_scale())
 

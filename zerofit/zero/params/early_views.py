@@ -48,6 +48,8 @@ class EarlyViews:
                 if isinstance(parameter, ShardedByInit) or parameter.device != device or not parameter.numel():
                     continue
                 for view in views.of(parameter) if torch_internals.shares_storage(parameter) else ():
+                    if type(view) is not Tensor:  # a parameter, which another engine may shard
+                        continue
                     if view not in buffers or not plan.policy.shard_weights:
                         self._note(view, name, parameter, is_split=parameter in flat.splits)
                     elif parameter.requires_grad:

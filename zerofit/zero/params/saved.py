@@ -76,13 +76,15 @@ class SavedWeights:
         # Only the innermost hooks apply, so those of a checkpoint around this must get all that is not a weight.
         pack_other, unpack_other = torch_internals.innermost_saved_tensor_hooks() or (_keep, _give_back)
 
+        casts = self._of_thread.casts  # this thread's, although a double backward packs on autograd's
+
         def pack(tensor: Tensor) -> Any:
             note = self._note(tensor)
             if note and not note.is_cast:
                 return note
             if note and pack_other is _keep:
                 cast = _SavedCast(_keep(tensor))
-                self._of_thread.casts.append((cast, torch_internals.base_of(tensor), note))
+                casts.append((cast, torch_internals.base_of(tensor), note))
                 return cast
             return (pack_other(tensor),)
 
@@ -99,7 +101,7 @@ class SavedWeights:
             with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
                 yield
         finally:
-            self._of_thread.casts.clear()
+            casts.clear()
 
     def drop_autocast_copies(self) -> None:
         """When a unit has run. Its cache and the graph would otherwise keep a copy of every unit's weights.
@@ -107,7 +109,8 @@ class SavedWeights:
         Only autocast's copies can be made again: the model may have edited one of its own, and through `.data` that
         leaves no trace. They are those that lose a holder with the cache.
         """
-        casts, self._of_thread.casts = self._of_thread.casts, []
+        casts = self._of_thread.casts.copy()
+        self._of_thread.casts.clear()
         holders = [torch_internals.holders_of(copy) for _, copy, _ in casts]
         torch.clear_autocast_cache()
         were_cached = [torch_internals.holders_of(copy) < n for (_, copy, _), n in zip(casts, holders, strict=True)]

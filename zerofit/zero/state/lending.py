@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from zerofit import torch_internals
-from zerofit.errors import ZerofitError
+from zerofit.errors import RankError, ZerofitError
 from zerofit.zero.guard import Guard, PlainCopies, name_of, nan_like
 from zerofit.zero.state.sharded_state import ShardedState
 from zerofit.zero.storage.flat import Flat
@@ -62,18 +62,23 @@ class Lender:
     def lending(self, name: str, with_gradient: set[Tensor]) -> Iterator[Edits]:
         """On every rank, once the gradient is complete. The edits are known at the end, and the same on all ranks."""
         self._name, self._edits = name, Edits([], [], [], [])
-        written: list[Flat] = []
-        with self._state.writing_weights(written):
+        state, written = self._state, list[Flat]()
+        with state.writing_weights(written):
             try:
-                with self._state.lent(), self._guarding(with_gradient):
+                with state.lent(), state.control.before_user_collectives(self._serve), self._guarding(with_gradient):
                     yield self._edits
+                written += self._agree_on_edits()
             except BaseException as error:
-                self._state.control.report_failure(error)
+                state.is_half_updated |= bool(self._edits.weights)
+                state.control.report_failure(error)
                 raise
             finally:
                 self._keys, self._grads, self._loans = {}, {}, {}
-            written += self._agree_on_edits()
-        self._state.flush_weights(name)  # for what was written through a view, past the guard
+            for flat in written:  # a hook that draws noise has made the replicas differ
+                if (replicas := state.mesh.replicas(flat.plan.shard_axes)).link.size > 1:
+                    with flat.master.editing() as values:
+                        replicas.broadcast(values, 0, name)
+        state.flush_weights(name)  # for what was written through a view, past the guard
 
     @contextmanager
     def _guarding(self, with_gradient: set[Tensor]) -> Iterator[None]:
@@ -126,6 +131,13 @@ class Lender:
                 self._loans[number, kind] = _Loan(full.clone(), full)
         return requests
 
+    def _serve(self, edits: Edits | None = None) -> dict[int, _Request]:
+        """Until no rank wants anything."""
+        while True:
+            requests = self._exchange(_Request(None, edits), keep=list(self._loans))
+            if not any(request.wanted for request in requests.values()):
+                return requests
+
     def _take_edits(self) -> None:
         for (number, kind), (values, before) in self._loans.items():
             is_same = (values == before) | (values.isnan() & before.isnan())
@@ -153,14 +165,11 @@ class Lender:
             self._edits.not_just_zeroed.append(number)
 
     def _agree_on_edits(self) -> list[Flat]:
-        """Serves until no rank wants anything. Gives the flats whose weights were edited."""
+        """Gives the flats whose weights were edited."""
         for numbers in self._edits:
             numbers[:] = sorted(set(numbers))
-        requests = self._exchange(_Request(None, self._edits), keep=[])
-        while any(request.wanted for request in requests.values()):
-            requests = self._exchange(_Request(None, self._edits), keep=[])
-        if len(requests) > 1:
-            raise ZerofitError(
+        if len(requests := self._serve(self._edits)) > 1:
+            raise RankError(
                 f"Ranks {list(requests)} changed different weights or gradients in {self._name}, and each rank keeps "
                 "only its shard of a change. A hook that changes something must run on every rank."
             )

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from zerofit.comm.ordering.control import Control
 from zerofit.ops import fallback
 from zerofit.ops.kernels import Kernels
 from zerofit.optim.combined import Combined
@@ -14,6 +15,7 @@ from zerofit.optim.stepper import Operand, Stepper
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.step.full_tensor_update import FullTensorUpdate
 from zerofit.zero.step.optimizer_state import OptimizerState
+from zerofit.zero.step.stand_ins import standing_in
 from zerofit.zero.step.streamed_update import StreamedUpdate
 from zerofit.zero.storage.accumulator import Accumulator
 from zerofit.zero.storage.flat import Flat, Selection
@@ -70,12 +72,13 @@ class Updater:
                 stepper.step(dict(self._operands_of(part)), scale)
 
     @contextmanager
-    def on_owners(self, stepper: Stepper) -> Iterator[None]:
-        """On every rank. Inside, an optimizer that needs full tensors has those that this rank owns, as in a step."""
-        everything = {flat: list(range(len(flat.parameters))) for flat in self._accumulators}
+    def on_owners(self, stepper: Stepper, control: Control, name: str) -> Iterator[None]:
+        """On every rank, around a method of an optimizer that needs full tensors."""
+        part = _part_for(stepper, {flat: list(range(len(flat.parameters))) for flat in self._accumulators})
+        trained = {flat.parameters[at]: flat.master.dtype for flat, positions in part.items() for at in positions}
         with (
-            self._full_tensors.on_owners(stepper, _part_for(stepper, everything)) as masters,
-            stepper.standing_for(masters),
+            self._full_tensors.on_owners(stepper, part) as masters,
+            standing_in(stepper.optimizer, trained, masters, self._policy, self.state.device, control, name),
         ):
             yield
 

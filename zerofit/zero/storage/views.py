@@ -4,7 +4,7 @@ import gc
 from collections import defaultdict
 from functools import cached_property
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from zerofit import torch_internals
 
@@ -16,12 +16,17 @@ class Views:
     def _by_storage(self) -> dict[int | None, list[Tensor]]:
         found = defaultdict(list)
         for value in gc.get_objects():
-            if type(value) is Tensor and torch_internals.is_plain(value) and value.numel() and not value.is_inference():
+            if (
+                type(value) in (Tensor, nn.Parameter)
+                and torch_internals.is_plain(value)
+                and value.numel()
+                and not value.is_inference()
+            ):
                 found[torch_internals.storage_id(value)].append(value)
         return found
 
     def of(self, tensor: Tensor) -> list[Tensor]:
-        """The plain tensors whose memory overlaps this one's."""
+        """The plain tensors and parameters whose memory overlaps this one's."""
         start, stop = byte_span(tensor)
         spans = ((view, byte_span(view)) for view in self._by_storage.get(torch_internals.storage_id(tensor), ()))
         return [view for view, span in spans if view is not tensor and span[0] < stop and start < span[1]]
