@@ -33,6 +33,7 @@ def fake_world(size: int) -> Iterator[None]:
     doubles = (
         mock.patch.dict(os.environ, place),
         mock.patch.object(exchange, "_pass_on", _agree),
+        mock.patch("zerofit.comm.link.wait_for_all_ranks"),
         mock.patch.object(Link, "new_group", _new_group),
         mock.patch.object(World, "_open_transport", lambda world: Transport(world.link)),
     )

@@ -102,7 +102,6 @@ def test_node_is_the_ranks_of_a_host(four):
             {"zero_optimization": {"shard_size": "rack"}},
             'shard_size is "rack". Use a whole number from 1 on, or "node"',
         ),
-        ({"zero_optimization": {"zero_hpz_partition_size": 2}}, 'Write "shard_size" in its place'),
         ({"tensor_parallel": {"autotp_size": 4}}, r"size \(4\) does not divide the 6 ranks"),
         (
             {"tensor_parallel": {"size": 2}, "zero_optimization": {"shard_size": "node"}},

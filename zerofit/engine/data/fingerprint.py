@@ -83,9 +83,12 @@ def _values(value: Any, depth: int) -> Iterator[Any]:
     elif isinstance(value, numbers.Real):
         yield float(f"{float(value):.2g}")
     elif _is_array(value):
-        for at in _spread(int(np.prod(value.shape)), _SAMPLES if depth == _DEPTH else 3):
-            item = value[tuple(map(int, np.unravel_index(at, tuple(value.shape))))]
-            yield from _values(item.item() if isinstance(item, Tensor | np.generic) else None, 0)
+        if places := _spread(int(np.prod(value.shape)), _SAMPLES if depth == _DEPTH else 3):
+            array = value if value.ndim else value.reshape(1)
+            # All at once, since each read waits for a GPU.
+            items = array[tuple(axis.tolist() for axis in np.unravel_index(places, tuple(array.shape)))].tolist()
+            for item in items:
+                yield from _values(item, 0)
     elif depth and type(value) in (list, tuple, range):
         for at in _spread(len(value), _SAMPLES if depth == _DEPTH else 3):
             yield from _values(value[at], depth - 1)
