@@ -23,8 +23,11 @@ def _agree(_link: Link, payload: bytes, *_: Any) -> bytes:
     return json.dumps(dict.fromkeys(json.loads(payload), 0)).encode()
 
 
-def _new_group(_link: Link, ranks: list[int] | None) -> Any:
-    return dist.new_group(ranks, backend="fake")
+def _new_group(link: Link, ranks: list[int] | None) -> Any:
+    group = dist.new_group(ranks, backend="fake")
+    if ranks is None or link.rank in ranks:
+        link.groups.append(group)  # or its collectives would be taken for the user's
+    return group
 
 
 @contextmanager

@@ -94,7 +94,7 @@ def test_fit_reads_no_tensor_beside_the_steps_sums(two):
         engine, dataset = kit.engine_for(), kit.data()
         kit.fit(engine, dataset, steps=1)
         after_task(mock.patch("tests.support.transports._same_bits", lambda *_: True))
-        with HostReads([state["step"] for state in engine.optimizer.state.values()]) as reads:
+        with HostReads([*dataset.tensors, *(state["step"] for state in engine.optimizer.state.values())]) as reads:
             kit.fit(engine, dataset, steps=3, callbacks=[Callback()])
         return reads.count
 
