@@ -117,6 +117,7 @@ class Engine(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = precision.cast_inputs(self.config, (args, kwargs))
         autocast = precision.autocast(self.config, self.device)
+        self._progress.has_run_forward |= torch.is_grad_enabled()
         with self._phases.during("forward"), self._model().running(), autocast:
             return self.module(*args, **kwargs)
 
@@ -145,6 +146,7 @@ class Engine(nn.Module):
         else:
             self._progress.micro_steps += 1
             self._progress.end_micro_step()
+            self._checkpoints.note_micro_step()
 
     def train_batch(self, batch: Any, loss_fn: LossFunction) -> float:
         """One optimizer step on this rank's share of the global batch. Gives the mean loss over all ranks.

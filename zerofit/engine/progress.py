@@ -23,6 +23,8 @@ class Progress:
     grad_norm: float | None = None
     loss: float | None = None
     loaders: LoaderPositions = field(default_factory=LoaderPositions)
+    has_run_forward: bool = False
+    """Whether a forward pass with gradients has begun since the last call of `step`."""
     awaits_step: bool = False
     """Whether a backward pass has begun since the last call of `step`."""
     _has_several_backwards: bool = False
@@ -39,7 +41,7 @@ class Progress:
         self.end_micro_step()
 
     def end_micro_step(self) -> None:
-        self.awaits_step, self.finish_loaded_step = False, None
+        self.has_run_forward, self.awaits_step, self.finish_loaded_step = False, False, None
 
     def note_zero_grad(self) -> None:
         if self.finish_loaded_step:

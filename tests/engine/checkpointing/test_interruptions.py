@@ -200,6 +200,48 @@ def test_loader_and_dropout_go_back_to_the_last_whole_step(two, tmp_path, stop):
     assert_same_bits(*two.run(run)[0])
 
 
+def leave(*_):
+    sys.exit()
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+@pytest.mark.parametrize("micro_batch", [2, 3], ids=["between steps", "in mid-step"])
+@pytest.mark.parametrize(
+    ("where", "action"),
+    [("sampling", ctrl_c), ("forward", ctrl_c), ("forward", fail), ("loss", leave), ("evaluation", leave)],
+)
+def test_random_draws_before_a_backward_pass_are_made_again(two, tmp_path, stage, micro_batch, where, action):
+    case = Case(partial(Stack, block=Dropping), accumulation=2)
+
+    def train(rank, folder, last=None):
+        torch.manual_seed(rank)
+        _, place = (engine := start_case(case, stage, rank, TRANSPORTS[0])).load_checkpoint(folder)
+        try:
+            for index in range(place["next"] if place else 0, 6):
+                here = where if index == last else None
+                here == "evaluation" and action()
+                batch = torch.randn(2, WIDTH, device=engine.device)
+                here == "sampling" and action()
+                here == "forward" and engine.module.blocks[2].register_forward_hook(action)
+                output = engine(batch)
+                here == "loss" and action()
+                engine.backward(output.square().mean())
+                engine.step()
+                if where == "evaluation":  # its draws are over, and are not made again
+                    with torch.no_grad():
+                        engine(batch)
+        except (KeyboardInterrupt, SystemExit, ValueError, RankError):
+            engine.save_checkpoint(folder, client_state={"next": index})
+        return engine.full_state_dict()
+
+    def run(rank):
+        handling(signal.SIGINT, signal.default_int_handler)
+        train(rank, tmp_path, last=micro_batch)
+        return train(rank, tmp_path), train(rank, tmp_path / "none")
+
+    assert_same_weights(*two.run(run)[0])
+
+
 def test_script_that_notes_its_micro_batch_keeps_the_gradient_so_far(two, tmp_path):
     def run(rank):
         engine = start_case(CASE, 2, rank, TRANSPORTS[0])

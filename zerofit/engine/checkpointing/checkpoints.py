@@ -20,7 +20,7 @@ from zerofit.comm.link import Link
 from zerofit.config.checkpoint import CheckpointConfig
 from zerofit.config.mesh import TENSOR_AXES
 from zerofit.engine.checkpointing.attachments import Attachments
-from zerofit.engine.checkpointing.interruptions import is_gradient_whole
+from zerofit.engine.checkpointing.interruptions import Rewind, agree_on_rewind
 from zerofit.engine.progress import Progress
 from zerofit.errors import CheckpointError
 from zerofit.integrations.hugging_face.export import describe
@@ -53,6 +53,10 @@ class Checkpoints:
     def note_whole_step(self) -> None:
         """A save after an interruption goes back to here."""
         self._at_whole_step = self._moment()
+        self._random_at_micro_step = self._at_whole_step["random"]
+
+    def note_micro_step(self) -> None:
+        self._random_at_micro_step = random_state.capture(self._state.device, self._state.rank)
 
     def _moment(self) -> dict[str, Any]:
         state = self._state
@@ -92,8 +96,11 @@ class Checkpoints:
     def _save(self, options: SaveOptions, client_state: Any) -> None:
         state, progress = self._state, self._progress
         self.attachments.warn_of_unclaimed("this save leaves out", "before saving")
-        if is_whole := is_gradient_whole(state, progress, script_keeps_place=client_state is not None):
+        rewind = agree_on_rewind(state, progress, script_keeps_place=client_state is not None)
+        if is_whole := rewind is not Rewind.STEP:
             moment = self._moment()
+            if rewind is Rewind.MICRO_BATCH:
+                moment["random"] = self._random_at_micro_step
             if progress.micro_steps or progress.awaits_step:
                 moment["whole_step"] = self._at_whole_step
         else:
@@ -206,6 +213,7 @@ class Checkpoints:
             progress.load_state_dict(saved, with_gradients=options.optimizer and bool(state.optimizer))
             self.attachments.restore(load.attachments)
         self._at_whole_step = self._moment() | ({"random": load.record["random"]} if options else {})
+        self._random_at_micro_step = self._at_whole_step["random"]
         if options and (whole_step := load.record.get("whole_step")):
             self._at_whole_step = whole_step
             if progress.awaits_step:

@@ -1,6 +1,7 @@
 """Decides what a save can hold after an error or Ctrl-C, which leaves each rank somewhere else in a step."""
 
 import sys
+from enum import Enum, auto
 from typing import NamedTuple
 
 from zerofit.checkpoint.saving import CALL
@@ -17,11 +18,22 @@ class _Standing(NamedTuple):
     awaits_step: bool
     is_handling_error: bool
     script_keeps_place: bool
+    has_begun_micro_batch: bool
 
 
-def is_gradient_whole(state: ShardedState, progress: Progress, *, script_keeps_place: bool) -> bool:
-    """A rendezvous. If it is not, the save goes back to the end of the last step."""
-    is_handling_error = sys.exc_info()[1] is not None
+class Rewind(Enum):
+    """How far a save goes back."""
+
+    NOTHING = auto()
+    MICRO_BATCH = auto()
+    """It has not reached its backward pass, so it has only drawn random numbers."""
+    STEP = auto()
+
+
+def agree_on_rewind(state: ShardedState, progress: Progress, *, script_keeps_place: bool) -> Rewind:
+    """A rendezvous."""
+    handled = sys.exc_info()[1]
+    is_handling_error = handled is not None
     mine = _Standing(
         state.is_half_updated,
         state.was_cut_short,
@@ -29,6 +41,8 @@ def is_gradient_whole(state: ShardedState, progress: Progress, *, script_keeps_p
         progress.awaits_step,
         is_handling_error,
         script_keeps_place,
+        # Ctrl-C can land in the drawing of a batch. An exit or a StopIteration there is the script's own pause.
+        progress.has_run_forward or isinstance(handled, KeyboardInterrupt),
     )
     try:
         standings = state.control.all_gather(CALL, mine)
@@ -43,9 +57,12 @@ def is_gradient_whole(state: ShardedState, progress: Progress, *, script_keeps_p
                 f"Nothing was saved: on rank {rank} an error interrupted an update or a load, so only a part of the "
                 "weights is new. Go on from the last checkpoint, or take them as they are with engine.export()."
             )
-    _, cut_short, micro_steps, awaiting_step, handling_error, keeping_place = zip(*standings.values(), strict=True)
+    _, cut_short, micro_steps, awaiting_step, in_error, keeping_place, begun = zip(*standings.values(), strict=True)
     if any(cut_short) or len(set(micro_steps)) > 1 or len(set(awaiting_step)) > 1:
-        return False
+        return Rewind.STEP
+    if not any(in_error):
+        return Rewind.NOTHING
     # After an error a script goes on from `global_steps`, unless it has noted the micro-batch that it had got to.
-    is_in_mid_step = awaiting_step[0] or (micro_steps[0] and not any(keeping_place))
-    return not (any(handling_error) and is_in_mid_step)
+    if awaiting_step[0] or (micro_steps[0] and not any(keeping_place)):
+        return Rewind.STEP
+    return Rewind.MICRO_BATCH if any(begun) else Rewind.NOTHING
