@@ -210,12 +210,12 @@ def leave(*_):
     ("where", "action"),
     [("sampling", ctrl_c), ("forward", ctrl_c), ("forward", fail), ("loss", leave), ("evaluation", leave)],
 )
-def test_random_draws_before_a_backward_pass_are_made_again(two, tmp_path, stage, micro_batch, where, action):
+def test_random_draws_before_backward_are_made_again(two, transport, tmp_path, stage, micro_batch, where, action):
     case = Case(partial(Stack, block=Dropping), accumulation=2)
 
     def train(rank, folder, last=None):
         torch.manual_seed(rank)
-        _, place = (engine := start_case(case, stage, rank, TRANSPORTS[0])).load_checkpoint(folder)
+        _, place = (engine := start_case(case, stage, rank, transport)).load_checkpoint(folder)
         try:
             for index in range(place["next"] if place else 0, 6):
                 here = where if index == last else None

@@ -57,12 +57,12 @@ def agree_on_rewind(state: ShardedState, progress: Progress, *, script_keeps_pla
                 f"Nothing was saved: on rank {rank} an error interrupted an update or a load, so only a part of the "
                 "weights is new. Go on from the last checkpoint, or take them as they are with engine.export()."
             )
-    _, cut_short, micro_steps, awaiting_step, in_error, keeping_place, begun = zip(*standings.values(), strict=True)
-    if any(cut_short) or len(set(micro_steps)) > 1 or len(set(awaiting_step)) > 1:
+    ranks = standings.values()
+    if any(each.was_cut_short for each in ranks) or len({(each.micro_steps, each.awaits_step) for each in ranks}) > 1:
         return Rewind.STEP
-    if not any(in_error):
+    if not any(each.is_handling_error for each in ranks):
         return Rewind.NOTHING
     # After an error a script goes on from `global_steps`, unless it has noted the micro-batch that it had got to.
-    if awaiting_step[0] or (micro_steps[0] and not any(keeping_place)):
+    if mine.awaits_step or (mine.micro_steps and not any(each.script_keeps_place for each in ranks)):
         return Rewind.STEP
-    return Rewind.MICRO_BATCH if any(begun) else Rewind.NOTHING
+    return Rewind.MICRO_BATCH if any(each.has_begun_micro_batch for each in ranks) else Rewind.NOTHING
