@@ -113,8 +113,16 @@ def plain_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     return {f".{name}{suffix}": part for name in names for suffix, part in plain_parts(getattr(tensor, name)).items()}
 
 
-def tensor_without_memory(cls: type[Any], like: torch.Tensor) -> Any:
-    return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+def tensor_without_memory(cls: type[Any], like: torch.Tensor, device: torch.device) -> Any:
+    geometry = like.shape, like.stride(), like.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=device)
+
+
+def written_by(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """The tensors among an operator's arguments that it changes."""
+    parameters = operation._schema.arguments
+    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    return tree_leaves([given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write])
 
 
 no_torch_function = torch._C._disabled_torch_function_impl
@@ -131,6 +139,14 @@ def saved_tensor_hooks_allowed() -> bool:
 def inside_autograd() -> bool:
     """Whether autograd is running a backward pass, and the caller is one of its nodes or hooks."""
     return torch._C._current_graph_task_id() != -1
+
+
+def is_about_to_accumulate() -> bool:
+    """In a hook on a leaf: whether the gradient is for its `.grad`. torch.autograd.grad runs such hooks too."""
+    try:
+        return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node()))
+    except RuntimeError:  # its answer for what torch.autograd.grad was asked for
+        return False
 
 
 def after_autograd(callback: Callable[[], None]) -> None:

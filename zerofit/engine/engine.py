@@ -1,7 +1,6 @@
 """What the training loop talks to."""
 
 import functools
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -23,6 +22,7 @@ from zerofit.engine.data import batches
 from zerofit.engine.data.loader import BatchPartition, ShardedLoader
 from zerofit.engine.progress import Progress
 from zerofit.engine.step import precision
+from zerofit.engine.step.backward import BackwardPasses
 from zerofit.engine.step.micro_batching import MicroBatching
 from zerofit.engine.step.optimizer_step import OptimizerStep
 from zerofit.engine.step.weighted import WeightedPasses
@@ -37,7 +37,6 @@ from zerofit.zero.state.full_tensor import FullTensor
 from zerofit.zero.state.shards import for_each_shard
 
 LossFunction = Callable[["Engine", Any], Tensor | tuple[Tensor, Tensor | float]]
-_log = logging.getLogger("zerofit")
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
@@ -90,9 +89,7 @@ class Engine(nn.Module):
         self._scaler = scaler
         self._step = OptimizerStep(model, scaler, config.gradient_clipping) if model.updater else None
         self._progress = Progress(self._scaler, batch_sizes.accumulation)
-        self._boundary: bool | None = None
-        self._syncs = True
-        self._losses: list[Tensor] = []
+        self._live_passes: BackwardPasses | None = BackwardPasses(model, self._progress, self._phases)
         self._observers: dict[bool, list[Callable[[Engine], None]]] = {False: [], True: []}
         self._checkpoints = Checkpoints(
             model.state, model.world.link, config.checkpoint, self._progress, lr_scheduler, self._phases
@@ -111,7 +108,7 @@ class Engine(nn.Module):
 
     @property
     def step_loss(self) -> float | None:
-        """The last step's loss, as the mean over its micro-batches and the ranks."""
+        """The last step's loss, as the mean over its micro-batches and the ranks. None after a `loss.backward()`."""
         return self._progress.loss
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -129,11 +126,17 @@ class Engine(nn.Module):
                 f'{self.config.source}: a micro-batch size of "auto" is for engine.train_batch(). For a loop that '
                 "calls engine.backward(), write a number or leave the key out."
             )
-        self._begin_backward()
-        weight = 1 / self._batch_sizes.accumulation if scale_wrt_gas else 1.0
-        self._backward(loss, weight, self.is_gradient_accumulation_boundary(), retain_graph)
-        self._losses.append(loss.detach().reshape(()).to(self.device, torch.float64) * weight)
+        self._optimizer_step()
+        passes, weight = self._passes(), 1 / self._batch_sizes.accumulation if scale_wrt_gas else 1.0
+        passes.begin()
+        passes.run(loss, weight, passes.is_boundary(), retain_graph)
+        passes.note_loss(loss, weight)
         return loss
+
+    def scale(self, loss: Tensor) -> Tensor:
+        """The loss times the loss scale. Its `backward()` does what `engine.backward(loss)` does."""
+        self._optimizer_step()
+        return self._passes().scale(loss)
 
     @_on_every_rank
     def step(self) -> None:
@@ -141,8 +144,7 @@ class Engine(nn.Module):
         self._optimizer_step()
         self._progress.before_step_call()
         if self.is_gradient_accumulation_boundary():
-            one = torch.ones((), dtype=torch.float64, device=self.device)
-            self._update(Weighting(one, sum(self._losses, 0 * one)))
+            self._update(self._passes().take_weighting())
         else:
             self._progress.micro_steps += 1
             self._progress.end_micro_step()
@@ -156,7 +158,7 @@ class Engine(nn.Module):
         self._optimizer_step()
         if self._progress.micro_steps:
             raise ZerofitError("engine.train_batch() is a whole step. Finish the accumulation that is under way first.")
-        self._begin_backward()
+        self._passes().begin()
         samples, model = batches.count_samples(batch), self._model()
         if not samples:
             self._progress.loaders.note_backward()
@@ -167,7 +169,7 @@ class Engine(nn.Module):
 
         def backward(loss: Tensor, weight: Tensor, before_step: bool) -> None:
             with model.alone("engine.train_batch()"):
-                self._backward(loss, weight, before_step)
+                self._passes().run(loss, weight, before_step)
 
         scaled_passes = self.gradient_accumulation_steps if self._scaler.enabled else None
         weighted = WeightedPasses(model.control, self.device, loss_of, backward, scaled_passes)
@@ -182,27 +184,27 @@ class Engine(nn.Module):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients so far. `step` does this itself."""
+        self._passes().forget()
         self._model().reducer.clear()
-        self._losses.clear()
         self._progress.note_zero_grad()
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """A hint that more backward passes come before the step. It never changes the result."""
-        before, self._syncs = self._syncs, False
+        passes = self._passes()
+        before, passes.syncs = passes.syncs, False
         try:
             yield
         finally:
-            self._syncs = before
+            passes.syncs = before
 
     def is_gradient_accumulation_boundary(self) -> bool:
         """Whether the next `step` updates the weights."""
-        counted = self._progress.micro_steps + 1 >= self._batch_sizes.accumulation
-        return counted if self._boundary is None else self._boundary
+        return self._passes().is_boundary()
 
     def set_gradient_accumulation_boundary(self, is_boundary: bool | None) -> None:
         """Decide it yourself from now on; None goes back to counting micro-batches."""
-        self._boundary = is_boundary
+        self._passes().boundary = is_boundary
 
     def get_global_grad_norm(self) -> float | None:
         """The norm of the last step's gradient, before clipping."""
@@ -388,7 +390,8 @@ class Engine(nn.Module):
 
     def destroy(self) -> None:
         """Call it on every rank. Frees memory, hooks and connections. At stage 3 the weights go with it."""
-        model, self._live_model, self._step = self._live_model, None, None
+        model = self._live_model
+        self._live_model = self._live_passes = self._step = None
         if not model:
             return
         with ExitStack() as exits:  # from the last line up, and all of them even if one raises
@@ -397,6 +400,7 @@ class Engine(nn.Module):
             exits.callback(model.world.leave, model.number)
             exits.callback(Registry.of(model.world).close_model, model)
             exits.callback(self._changes.close)
+            exits.callback(model.world.sequencer.autograd_pass.end_if_failed)
             if self.monitor:
                 exits.callback(self.monitor.close)
             self._checkpoints.background.close()
@@ -426,29 +430,21 @@ class Engine(nn.Module):
             raise ZerofitError('This engine has no optimizer. Add "optimizer" to the config, or pass `optimizer=`.')
         return self._step
 
-    def _begin_backward(self) -> None:
-        self._optimizer_step()
-        if not self._progress.begin_backward():
-            self._model().reducer.clear()
-            if not self.rank:
-                _log.warning("zerofit: the checkpoint was saved between backward() and step(). That step begins again.")
-
-    def _backward(self, loss: Tensor, weight: Tensor | float, before_step: bool, retain_graph: bool = False) -> None:
-        self._progress.loaders.note_backward()
-        with self._phases.during("backward"), self._model().backward(before_step=before_step and self._syncs):
-            batches.check_loss(loss)
-            wide = loss.to(torch.promote_types(loss.dtype, torch.float32))
-            (wide * (weight * self._scaler.scale)).backward(retain_graph=retain_graph)
+    def _passes(self) -> BackwardPasses:
+        self._model()
+        assert self._live_passes
+        return self._live_passes
 
     def _update(self, weighting: Weighting) -> StepResult:
-        self._losses.clear()
+        loss_is_known = self._passes().losses_are_known
+        self._passes().forget()
         with self._phases.during("update"), self._model().running():
             for observer in list(self._observers[True]):
                 observer(self)
             result = self._optimizer_step().run(weighting)
         self._checkpoints.attachments.after_update()
         self._progress.begin_step()
-        self._progress.grad_norm, self._progress.loss = result.norm, result.mean_loss
+        self._progress.grad_norm, self._progress.loss = result.norm, result.mean_loss if loss_is_known else None
         self._progress.global_steps += 1
         self._progress.skipped_steps += result.skipped
         # A plateau scheduler needs a metric, so it is the user who steps it.

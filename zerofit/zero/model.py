@@ -26,6 +26,7 @@ from zerofit.zero.hooks import ModuleHook, takes_hooks
 from zerofit.zero.params.sync import WeightSync
 from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.plan.memory_plan import Plan
+from zerofit.zero.state.grad_attribute import GradAttribute
 from zerofit.zero.state.sharded_state import ShardedState
 from zerofit.zero.step.updater import Updater
 from zerofit.zero.step_checks import StepChecks
@@ -97,6 +98,7 @@ class ShardedModel:
 
     def __post_init__(self) -> None:
         self._checks = StepChecks(self.table)
+        self._grad_attribute = GradAttribute(self.state, self.reducer, _STEP)
         for stepper, reach in self.updater.steppers.items() if self.updater else ():
             if reach is not Reach.ELEMENT:
                 methods = Methods(stepper, functools.partial(self._lend_to_optimizer, stepper))
@@ -114,7 +116,7 @@ class ShardedModel:
     @contextmanager
     def alone(self, call: str) -> Iterator[None]:
         """Around a call that all ranks make together. Neither another thread nor a signal's handler gets in between."""
-        self.world.sequencer.end_failed_autograd_call()
+        self.world.sequencer.autograd_pass.end_if_failed()
         with signals.deferred(), self.world.sequencer.threads.alone(call):
             yield
 
@@ -130,11 +132,15 @@ class ShardedModel:
             raise
 
     @contextmanager
-    def backward(self, *, before_step: bool) -> Iterator[None]:
-        """Around a backward pass. When it ends, no gather or reduction is under way."""
+    def backward(self, *, before_step: bool, weight: float | None = None) -> Iterator[None]:
+        """Around a backward pass. When it ends, no gather or reduction is under way.
+
+        The loss has this model's scale. Or it has none, and this model alone takes the gradient, times `weight`.
+        """
         sequencer = self.world.sequencer
-        sequencer.end_failed_autograd_call()
-        models = [model for _, model in sorted(self._all_models.items())]
+        sequencer.autograd_pass.end_if_failed()
+        models = [model for _, model in sorted(self._all_models.items())] if weight is None else [self]
+        scale = self.reducer.loss_scale() if weight is None else 1 / weight
         # Stages 0 and 1 reduce once in a step. In its last backward pass, that overlaps with the computing.
         reduces = before_step and self.world.size > 1
         with ExitStack() as exits:
@@ -146,8 +152,8 @@ class ShardedModel:
                 key = CallKey(f"engine {self.number} backward", f"{sequencer.path} {unsharded} {reduces}")
                 exits.enter_context(sequencer.call(key))
             for model in models:  # the loss may also flow through other engines, whose steps may come later
-                receiving = model.reducer.receiving(self.reducer.loss_scale(), before_step=reduces and model is self)
-                exits.enter_context(receiving)
+                if not model.reducer.is_receiving:
+                    exits.enter_context(model.reducer.receiving(scale, before_step=reduces and model is self))
             yield
 
     def step(self, weighting: Weighting, clip: float, *, finds_non_finite: bool) -> StepResult:
@@ -192,7 +198,7 @@ class ShardedModel:
     def _finish_gradients(self, updater: Updater, optimized: set[Tensor], hooks: Present) -> OnAnyRank:
         """Reduce what is left, and reshard all that is not retained."""
         try:
-            self.world.sequencer.end_failed_autograd_call()
+            self.world.sequencer.autograd_pass.end_if_failed()
             self._checks.run(updater)
             self.reducer.send_remaining()
         except Exception as error:
@@ -200,7 +206,8 @@ class ShardedModel:
             raise
         try:
             # This is the step's rendezvous. Before it, the root unit and the first block are resharded.
-            reports = self.weight_sync.flush(_STEP, StepReport.of(self.reducer, optimized, hooks))
+            with self.control.hosting(self._grad_attribute.host):
+                reports = self.weight_sync.flush(_STEP, StepReport.of(self.reducer, optimized, hooks))
             self.reducer.history.check(_STEP, {rank: report.history for rank, report in reports.items()})
         except ZerofitError:
             self.reducer.show_placeholders()  # so that the model's zero_grad() is noticed

@@ -145,31 +145,3 @@ def test_whole_tensors_are_unscaled_and_keep_fp32_digits_under_fp16(two, transpo
             engine.set_full_tensor("a", "weight", torch.ones(7))
 
     two.run(run)
-
-
-@every_stage
-def test_grad_attribute_is_right_or_an_error(two, transport, stage):
-    case = Case(lambda: Weights(a=70, b=70, c=70, d=70), optimizer=lambda p: torch.optim.SGD(p[:3], lr=1))
-
-    def run(rank):
-        engine = start_case(case, stage, rank, transport)
-        engine.backward(engine(a=1.0, b=1.0, c=1.0, d=1.0))
-        for use in (
-            lambda: torch.nn.utils.clip_grad_norm_(engine.parameters(), 1),
-            lambda: engine.a.grad.mul_(2),
-            lambda: engine.a.grad.data.sum(),
-            lambda: engine.a.grad.tolist(),
-        ):
-            with pytest.raises(RuntimeError, match=r"held by the engine|tensor subclasses"):
-                use()
-        engine.a.grad = None
-        engine.b.grad = torch.full_like(engine.b, 2.0 + 2 * rank)
-        engine.step()
-        with pytest.raises(ZerofitError, match=r"For a second optimizer|d is sharded"):
-            torch.optim.SGD([engine.d]).step()
-        engine.backward(engine(c=1.0))
-        engine.module.zero_grad(set_to_none=False)
-        engine.step()
-        return {name: set(value.tolist()) for name, value in engine.full_state_dict().items()}
-
-    assert two.run(run) == [{"a": {1}, "b": {-2}, "c": {0}, "d": {1}}] * 2

@@ -20,11 +20,6 @@ def stale_graph(engine, turn):
     engine.backward(stale)
 
 
-def second_plain_backward(engine, turn):
-    engine.backward(squares(engine, turn))
-    squares(engine, turn).backward()
-
-
 def unfreeze(engine, turn):
     engine.module.requires_grad_(True)
     engine.backward(squares(engine, turn))
@@ -35,8 +30,6 @@ def unfreeze(engine, turn):
 @pytest.mark.parametrize(
     ("case", "misuse", "message"),
     [
-        (Case(), lambda engine, turn: squares(engine, turn).backward(), r"Call engine.backward\(loss\)"),
-        (Case(), second_plain_backward, r"Call engine.backward\(loss\)"),
         (Case(), stale_graph, "modified by an inplace operation"),
         (
             running(lambda m, x: m.blocks[0](x).tanh().mul_(2)),
@@ -51,8 +44,6 @@ def unfreeze(engine, turn):
         ),
     ],
     ids=[
-        "plain backward",
-        "plain backward after the engine's",
         "step before backward",
         "saved tensor edited",
         "unfreezing",

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
-from zerofit.comm.ordering.intents import Failure
+from zerofit.comm.ordering.intents import Failure, Intent
 from zerofit.comm.ordering.sequencer import Sequencer
 from zerofit.errors import RankError, ZerofitError
 
@@ -24,6 +24,15 @@ Wording = Callable[[FirstFailure, Exception | None], Exception]
 """Gives the error to raise. Its second argument is this rank's own, if it had one."""
 
 
+class Host(NamedTuple):
+    """A rendezvous at which ranks help others with what those need before they can come."""
+
+    name: str
+    guests: str
+    """The name of the rendezvous at which those ask."""
+    serve: Callable[[dict[int, Any]], object]
+
+
 def received_like(sent: Message, received: Any) -> Message:
     """JSON turns a named tuple into a list. This gives another rank's message its field names back."""
     return type(sent)(*received) if hasattr(sent, "_fields") else received
@@ -39,11 +48,39 @@ class Control:
     def __init__(self, sequencer: Sequencer, engine: int = 1) -> None:
         self._sequencer = sequencer
         self._suffix = "" if engine == 1 else f" of engine {engine}"
+        self._host: Host | None = None
 
     def all_gather(self, name: str, message: Message) -> dict[int, Message]:
         """The distinct messages, each under the lowest rank that sent it. They travel as JSON."""
+        if self._host and self._host.name == name:
+            return self._all_gather_hosting(self._host, message)
         intents = self._sequencer.rendezvous(name + self._suffix, message)
         return {rank: received_like(message, intent.payload) for rank, intent in intents.items()}
+
+    @contextmanager
+    def hosting(self, host: Host) -> Iterator[None]:
+        """Inside, a rank that waits at the host's rendezvous serves the ranks that are still at the guests'."""
+        self._host = host
+        try:
+            yield
+        finally:
+            self._host = None
+
+    def as_guest(self, host: Host, message: Message) -> dict[int, Message | None]:
+        """For any of the ranks, while the others wait at the host's rendezvous. Those count as having sent None."""
+        intents = self._sequencer.rendezvous(host.guests + self._suffix, message, or_at=host.name + self._suffix)
+        return self._of_guests(host, intents)
+
+    def _all_gather_hosting(self, host: Host, message: Message) -> dict[int, Message]:
+        while True:
+            intents = self._sequencer.rendezvous(host.name + self._suffix, message, or_at=host.guests + self._suffix)
+            if all(intent.rendezvous == host.name + self._suffix for intent in intents.values()):
+                return {rank: received_like(message, intent.payload) for rank, intent in intents.items()}
+            host.serve(self._of_guests(host, intents))
+
+    def _of_guests(self, host: Host, intents: dict[int, Intent]) -> dict[int, Any]:
+        name = host.guests + self._suffix
+        return {rank: intent.payload if intent.rendezvous == name else None for rank, intent in intents.items()}
 
     def all_true(self, name: str, condition: bool) -> bool:
         return all(self.all_gather(name, condition).values())

@@ -4,12 +4,12 @@ import itertools
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from zerofit import torch_internals
 from zerofit.comm.link import GroupLink, Link
 from zerofit.comm.ordering import exchange, signals
+from zerofit.comm.ordering.autograd_pass import AutogradPass
 from zerofit.comm.ordering.intents import (
     Failure,
     Intent,
@@ -102,7 +102,7 @@ class Sequencer:
         self._schedule = Schedule()
         self._wanted: int | None = None
         self._at_end: dict[Callable[[], None], None] = {}
-        self._autograd_call = ExitStack()
+        self.autograd_pass = AutogradPass()
         self.before_collective: Callable[[], object] | None = None
 
     # Engines
@@ -196,16 +196,6 @@ class Sequencer:
             if not any(intent.state == "busy" for intent in intents) and not ready_collectives(intents):
                 return
 
-    def call_until_autograd_ends(self, key: CallKey) -> None:
-        """From inside a backward pass that no engine started, such as that of torch.autograd.grad."""
-        self._autograd_call.enter_context(self.call(key))
-        torch_internals.after_autograd(self._autograd_call.close)
-
-    def end_failed_autograd_call(self) -> None:
-        """Autograd does not report the end of a pass that raised, so that call ends when the next thing begins."""
-        if not torch_internals.inside_autograd():
-            self._autograd_call.close()
-
     def at_end(self, callback: Callable[[], None]) -> None:
         """Run the callback once, when the outermost call or the rendezvous ends."""
         self._at_end[callback] = None
@@ -237,7 +227,7 @@ class Sequencer:
         """Wait, serving, until all ranks of this collective are about to start it."""
         if not self._exchanges_intents:
             return
-        self.end_failed_autograd_call()
+        self.autograd_pass.end_if_failed()
         if self.before_collective and not collective.ranks:
             self.before_collective()
         with signals.deferred(), self.threads.lock, self._ending_unless_in_call():
@@ -249,14 +239,20 @@ class Sequencer:
                 if all(intent.state != "busy" for intent in intents) and collective in ready_collectives(intents):
                     return
 
-    def rendezvous(self, name: str, payload: Any = None, failure: Failure | None = None) -> dict[int, Intent]:
-        """Wait, serving, until every rank of the world is here. Gives the distinct intents, by their lowest sender."""
-        self.end_failed_autograd_call()
+    def rendezvous(
+        self, name: str, payload: Any = None, failure: Failure | None = None, *, or_at: str | None = None
+    ) -> dict[int, Intent]:
+        """Wait, serving, until every rank of the world is here, or at the rendezvous `or_at`, which must name this one
+        in turn. Gives the distinct intents, by their lowest sender."""
+        self.autograd_pass.end_if_failed()
+        mine = Intent("rendezvous", rendezvous=name, payload=payload, failure=failure)
         with self._ending_unless_in_call():
             while True:
-                intents = self._round(Intent("rendezvous", rendezvous=name, payload=payload, failure=failure), name)
+                intents = self._round(mine, name)
                 if all(intent.state == "rendezvous" for intent in intents.values()):
                     break
+        if all(intent.rendezvous in (name, or_at) for intent in intents.values()):
+            return intents
         for rank, intent in intents.items():
             if intent.rendezvous != intents[0].rendezvous:
                 error = RankError(

@@ -27,7 +27,5 @@ def points_of(
         after["loss_scale"] = record["loss_scale"]
     if engine.config.wall_clock_breakdown and phase_seconds:
         after |= {name: 1000 * phase_seconds.get(phase, 0) for phase, name in _TIMERS.items()}
-    return [
-        (samples - batch, {f"{_PREFIX}train_loss": record["loss"]}),
-        (samples, {_PREFIX + name: value for name, value in after.items()}),
-    ]
+    before = [(samples - batch, {f"{_PREFIX}train_loss": record["loss"]})] if "loss" in record else []
+    return [*before, (samples, {_PREFIX + name: value for name, value in after.items()})]

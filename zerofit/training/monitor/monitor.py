@@ -176,8 +176,8 @@ class Monitor:
         ranks = engine.gather_from_ranks({"seen": seen, "seconds": seconds, "times": times, "flops": flops})
         seconds, copies = max(rank["seconds"] for rank in ranks), engine.world_size // engine.data_parallel_size
         assert engine.optimizer
-        record = {
-            "loss": engine.step_loss or 0.0,
+        record = {} if engine.step_loss is None else {"loss": engine.step_loss}
+        record |= {
             "lr": float(engine.optimizer.param_groups[0]["lr"]),
             "gradient_norm": engine.get_global_grad_norm() or 0.0,
             "loss_scale": engine.loss_scale,

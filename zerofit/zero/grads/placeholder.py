@@ -3,7 +3,9 @@
 With None there, a user's own `clip_grad_norm_` would silently do nothing, and `zero_grad()` would leave no trace.
 """
 
-from collections.abc import Container
+import sys
+from collections.abc import Callable, Container
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -13,42 +15,90 @@ from zerofit import torch_internals
 from zerofit.errors import ZerofitError
 from zerofit.zero.table import ParamRef
 
-PLAIN_BACKWARD = "got a gradient from a plain loss.backward(). Call engine.backward(loss) instead."
+Reader = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+"""Runs an operator that has placeholders among its arguments (state/grad_attribute.py)."""
+
+
+@dataclass(eq=False)
+class Source:
+    """What a placeholder and its views stand for."""
+
+    ref: ParamRef
+    read: Reader | None
+    """None once that gradient is gone."""
+    zeroed: bool = False
 
 
 class GradientPlaceholder(Tensor):
-    """It has a shape and no memory. It notes that it is zeroed, and refuses every other use."""
+    """It has a shape and no memory. It notes that it is zeroed, and hands every other use to its reader. A view of
+    one is another, so that a write through it is noticed too."""
 
-    owner: str
-    zeroed: bool
+    source: Source
 
     __torch_function__: Any = torch_internals.no_torch_function
 
-    def __new__(cls, parameter: Tensor, owner: str) -> "GradientPlaceholder":
-        placeholder: GradientPlaceholder = torch_internals.tensor_without_memory(cls, parameter)
-        placeholder.owner, placeholder.zeroed = owner, False
+    def __new__(cls, like: Tensor, source: Source, device: torch.device) -> "GradientPlaceholder":
+        placeholder: GradientPlaceholder = torch_internals.tensor_without_memory(cls, like, device)
+        placeholder.source = source
         return placeholder
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return f"<the gradient of {self.owner}, held by the engine>"
+        return f"<the gradient of {self.source.ref.name}, held by the engine; its clone() has the values>"
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it covers each of the gradient's elements once, in their order."""
+        _, flat, position = self.source.ref
+        return self.is_contiguous() and self.numel() == flat.layout.sizes[position]
 
     def share_memory_(self) -> "GradientPlaceholder":
         return self  # a module's share_memory() comes here too, and torch's own would crash
 
+    # torch refuses these for a subclass, or would copy the placeholder and not its values.
+
+    def tolist(self) -> Any:
+        return self.clone().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        values = self.clone().numpy(force=force)
+        values.flags.writeable = False  # a write would not reach the gradient
+        return values
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, _memo: Any) -> Tensor:
+        return self.clone()
+
     @classmethod
     def __torch_dispatch__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         found = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if isinstance(leaf, cls)]
-        if function in (torch.ops.aten.zero_.default, torch.ops.aten._foreach_zero_.default):
-            for gradient in found:  # zero_grad(set_to_none=False)
-                gradient.zeroed = True
+        zeroes = function in (torch.ops.aten.zero_.default, torch.ops.aten._foreach_zero_.default)
+        if zeroes and all(gradient.is_whole for gradient in found):  # zero_grad(set_to_none=False)
+            for gradient in found:
+                gradient.source.zeroed = True
             return args[0] if isinstance(args[0], Tensor) else None
-        if torch_internals.inside_autograd():
-            raise ZerofitError(f"{found[0].owner} {PLAIN_BACKWARD}")
-        raise ZerofitError(
-            f"The gradient of {found[0].owner} is held by the engine, in shards, so .grad has no values. "
-            "To clip, set gradient_clipping in the config. To read or edit it, use engine.full_tensor() and "
-            "engine.set_full_tensor(). For a second optimizer, pass a list of both to zerofit.initialize."
-        )
+        if function.is_view and isinstance(args[0], cls):
+            return args[0]._view(function, args[1:], kwargs or {})
+        if gone := [gradient.source.ref.name for gradient in found if not gradient.source.read]:
+            raise ZerofitError(
+                f"The gradient of {gone[0]} was held by the engine, and is gone with its step. To keep one, clone() it "
+                "before engine.step(). For a second optimizer, pass a list of both to zerofit.initialize."
+            )
+        assert found[0].source.read
+        return found[0].source.read(function, tuple(args), kwargs or {})
+
+    def _view(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        _, flat, position = self.source.ref
+        outline = self.part_of(torch.empty(flat.layout.sizes[position], dtype=self.dtype, device="meta"))
+        views = function(outline, *args, **kwargs)
+        if any(view.dtype != self.dtype or view.is_conj() for view in torch_internals.tree_leaves(views)):
+            return function(self.clone(), *args, **kwargs)
+        return torch_internals.tree_map(lambda view: GradientPlaceholder(view, self.source, self.device), views)
+
+    def part_of(self, full: Tensor) -> Tensor:
+        """What this is a view of, in the gradient's full values."""
+        return full.as_strided(self.shape, self.stride(), full.storage_offset() + self.storage_offset())
 
 
 class Edits(NamedTuple):
@@ -64,28 +114,42 @@ class Placeholders:
     gradient by itself."""
 
     def __init__(self, refs: list[ParamRef]) -> None:
+        self._refs, self._parameters = refs, [ref.parameter for ref in refs]
+        self.read: Reader | None = None
         with torch_internals.unguarded():
-            self._entries = [(ref, ref.parameter, GradientPlaceholder(ref.parameter, ref.name)) for ref in refs]
+            self._placeholders = [self._new(ref) for ref in refs]
+        self._holders_when_unused = self._holders(0) if refs else None
         self._are_shown = False
+
+    def _new(self, ref: ParamRef) -> GradientPlaceholder:
+        like = torch.empty(ref.parameter.shape, dtype=ref.parameter.dtype, device="meta")
+        return GradientPlaceholder(like, Source(ref, None), ref.parameter.device)
+
+    def _holders(self, index: int) -> tuple[int, int]:
+        return sys.getrefcount(self._placeholders[index]), sys.getrefcount(self._placeholders[index].source)
 
     def show(self) -> None:
         self._are_shown = True
         with torch_internals.unguarded():
-            for _, parameter, placeholder in self._entries:
-                placeholder.zeroed = False
+            for parameter, placeholder in zip(self._parameters, self._placeholders, strict=True):
+                placeholder.source.zeroed, placeholder.source.read = False, self.read
                 parameter.grad = placeholder
 
     def take_edits(self) -> Edits:
         """It leaves None in `.grad`."""
         edits = Edits([], [])
         with torch_internals.unguarded():
-            for ref, parameter, placeholder in self._entries:
+            for ref, parameter, placeholder in zip(self._refs, self._parameters, self._placeholders, strict=True):
                 found, parameter.grad = parameter.grad, None
-                if found is placeholder and not placeholder.zeroed:
+                if isinstance(found, GradientPlaceholder):
+                    if found.source is not placeholder.source:
+                        raise ZerofitError(f"{ref.name}.grad was set to another .grad. Assign a clone() of that.")
+                    if found.source.zeroed:
+                        edits.dropped.append(ref)
                     continue
                 if self._are_shown or found is not None:
                     edits.dropped.append(ref)
-                if found is not None and not isinstance(found, GradientPlaceholder):
+                if found is not None:
                     edits.assigned.append((ref, found.clone()))
         self._are_shown = False
         return edits
@@ -94,6 +158,10 @@ class Placeholders:
         """After a step, a parameter that was not `optimized` keeps its own, so a second optimizer gets an error."""
         self._are_shown = False
         with torch_internals.unguarded():
-            for _, parameter, placeholder in self._entries:
-                stays = optimized is not None and parameter not in optimized and parameter.requires_grad
-                parameter.grad = placeholder if stays else None
+            for index, parameter in enumerate(self._parameters):
+                parameter.grad = self._placeholders[index].source.read = None
+                # One that the script has kept must not come to stand for the next step's gradient.
+                if self._holders(index) != self._holders_when_unused:
+                    self._placeholders[index] = self._new(self._refs[index])
+                if optimized is not None and parameter not in optimized and parameter.requires_grad:
+                    parameter.grad = self._placeholders[index]

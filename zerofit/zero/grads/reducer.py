@@ -6,15 +6,16 @@ from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
 
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
 from zerofit.comm.ordering.control import Control
 from zerofit.comm.ordering.sequencer import Sequencer
-from zerofit.errors import ZerofitError
 from zerofit.zero.grads.accumulate_hooks import AccumulateHooks
 from zerofit.zero.grads.history import History
-from zerofit.zero.grads.placeholder import PLAIN_BACKWARD, Placeholders
+from zerofit.zero.grads.placeholder import Placeholders
+from zerofit.zero.hooks import do_nothing
 from zerofit.zero.plan.units import ROOT
 from zerofit.zero.storage.flat import Selection
 from zerofit.zero.table import ParameterTable, ParamRef
@@ -54,7 +55,9 @@ class Reducer:
         """The block that backward is in."""
         self._reduces_now = shards_gradients
         self._rescale: float | None = None
-        """None outside `engine.backward()`."""
+        """None outside `receiving`."""
+        self.on_plain_backward: Callable[[], None] = do_nothing
+        """Is to enter `receiving`, when a gradient comes from a backward pass that no engine started."""
         self._received: list[ParamRef] = []
         """In the running backward pass."""
         self.history = History(mesh, control)
@@ -67,8 +70,9 @@ class Reducer:
                 )
                 for ref in self._refs
             }
+            self._early_handles = [ref.parameter.register_hook(self._before_gradient) for ref in self._refs]
         self.accumulate_hooks = AccumulateHooks(self._handles)
-        self._placeholders = Placeholders(self._refs)
+        self.placeholders = Placeholders(self._refs)
 
     @property
     def total_scale(self) -> float:
@@ -76,6 +80,10 @@ class Reducer:
         return self.loss_scale() * self._mesh.shape.shard
 
     # During backward
+
+    @property
+    def is_receiving(self) -> bool:
+        return self._rescale is not None
 
     @contextmanager
     def receiving(self, loss_scale: float, *, before_step: bool) -> Iterator[None]:
@@ -87,7 +95,7 @@ class Reducer:
             with self.accumulate_hooks.held_back():
                 yield
             if self._reduces_now:
-                self._reduce_the_rest()
+                self.reduce_the_rest()
         except BaseException:
             self.history.note_cut(self._received)
             raise
@@ -98,13 +106,20 @@ class Reducer:
             self._reduces_now = self._shards_gradients
             self.show_placeholders()
 
+    @unserializable_hook
+    def _before_gradient(self, _gradient: Tensor) -> None:
+        """Before autograd touches `.grad`, where it must find None, and before the user's hooks."""
+        if self._rescale is None and torch_internals.is_about_to_accumulate():
+            with self._sequencer.threads.lock:  # each device has a thread
+                if self._rescale is None:
+                    self.on_plain_backward()
+
     def _on_gradient(self, ref: ParamRef, parameter: Tensor) -> None:
         with torch_internals.unguarded():
             gradient, parameter.grad = parameter.grad, None
         if gradient is None:
             return
-        if self._rescale is None:
-            raise ZerofitError(f"{ref.name} {PLAIN_BACKWARD}")
+        assert self._rescale is not None
         self._received.append(ref)
         self._add(ref, gradient, self._rescale)
 
@@ -128,7 +143,8 @@ class Reducer:
         if before and self._reduces_now:
             self._request(before)
 
-    def _reduce_the_rest(self) -> None:
+    def reduce_the_rest(self) -> None:
+        """Outside a backward pass, a rendezvous must follow."""
         for unit in reversed(self._units):
             self._request(unit)
         self._current = None
@@ -154,7 +170,7 @@ class Reducer:
     def send_remaining(self) -> None:
         """Send what is still unsent. A rendezvous must follow, in which the other ranks serve these reductions."""
         self._follow_edits()
-        self._reduce_the_rest()
+        self.reduce_the_rest()
 
     def average_replicas(self, name: str) -> None:
         """Under hybrid sharding, the one time that gradients cross between the groups."""
@@ -190,7 +206,7 @@ class Reducer:
         for accumulator in self.accumulators.values():
             accumulator.clear()
         self._current = None
-        self._placeholders.remove(optimized)
+        self.placeholders.remove(optimized)
         if optimized is None:
             self.history.note_drop(self._refs)
             self.history.backwards = 0
@@ -198,20 +214,21 @@ class Reducer:
             self.history.reset()
 
     def close(self) -> None:
-        self._placeholders.remove()
+        self.placeholders.remove()
+        self.placeholders.read = None
         self._operations.clear()
-        for handle in self._handles.values():
+        for handle in (*self._handles.values(), *self._early_handles):
             handle.remove()
 
     # What the user sees
 
     def show_placeholders(self) -> None:
         if any(accumulator.used or accumulator.has_total for accumulator in self.accumulators.values()):
-            self._placeholders.show()
+            self.placeholders.show()
 
     def _follow_edits(self) -> None:
         """Do to the real gradients what the user did to `.grad`: zero_grad(), or assigning a tensor."""
-        edits, dropped = self._placeholders.take_edits(), defaultdict(set)
+        edits, dropped = self.placeholders.take_edits(), defaultdict(set)
         self.history.note_drop(edits.dropped)
         for _, flat, position in edits.dropped:
             dropped[flat].add(position)

@@ -206,7 +206,7 @@ class Triggers:
         """Inside a pass it gathers. Outside one the other ranks would not serve, so it raises."""
         guard, name = self._guard, name_of(function)
         parameters = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if guard.is_on(leaf)]
-        self._sequencer.end_failed_autograd_call()
+        self._sequencer.autograd_pass.end_if_failed()
         if torch_internals.inside_autograd():
             self._ensure_backward_call()
         if self._gives_stand_ins and name == "detach" and not self._sequencer.in_call:
@@ -242,7 +242,7 @@ class Triggers:
     # The sequencer's calls
 
     def _call(self, kind: str | None) -> AbstractContextManager[None]:
-        self._sequencer.end_failed_autograd_call()
+        self._sequencer.autograd_pass.end_if_failed()
         if self._is_paused or self._runs_alone():
             return nullcontext()
         return self._sequencer.call(None if kind is None else self._key(kind))
@@ -268,7 +268,10 @@ class Triggers:
         if self._is_closed or not torch_internals.inside_autograd():
             raise ZerofitError("A saved weight was asked for outside a backward pass, or after engine.destroy().")
         if not self._runs_alone():
-            self._sequencer.call_until_autograd_ends(self._key("autograd"))
+            # With the path, as in `ShardedModel.backward`, since a loss.backward() goes on to reduce in this call.
+            key = self._key("autograd")
+            key = key._replace(detail=f"{self._sequencer.path} {key.detail}")
+            self._sequencer.autograd_pass.enter(self._sequencer.call(key))
 
     def close(self) -> None:
         self._is_closed = True

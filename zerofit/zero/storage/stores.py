@@ -10,7 +10,7 @@ from torch import Tensor
 
 from zerofit.device import CPU, Device, Tier, Transfer, allocate
 from zerofit.phases import Phases
-from zerofit.zero.plan.layout import SECTOR
+from zerofit.zero.plan.layout import SECTOR, round_up
 from zerofit.zero.storage.swap import SwapFile, whole_sectors
 
 _BOUNCE_BYTES = 1 << 24
@@ -134,6 +134,27 @@ class Store(ABC):
         yield values
         if values is not self.memory:
             self.write(0, values).wait()
+
+    def load_span(self, span: slice) -> Tensor:
+        """On the device: a view of the store, or a copy."""
+        start, window = self._window(span)
+        return window[span.start - start : span.stop - start]
+
+    @contextmanager
+    def editing_span(self, span: slice) -> Iterator[Tensor]:
+        start, window = self._window(span)
+        yield window[span.start - start : span.stop - start]
+        if window is not self.memory:
+            self.write(start, window).wait()
+
+    def _window(self, span: slice) -> tuple[int, Tensor]:
+        """Values around the span, which a disk can transfer, and where they begin."""
+        if (memory := self.memory_in("device")) is not None:
+            return 0, memory
+        start, stop = span.start - span.start % SECTOR, min(round_up(span.stop, SECTOR), self.size)
+        window = allocate(stop - start, self.dtype, self.compute_device)
+        self.read(start, window).wait()
+        return start, window
 
 
 class MemoryStore(Store):
