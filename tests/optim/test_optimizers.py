@@ -173,8 +173,6 @@ def test_optimizer_used_directly_is_an_error_that_says_what_to_call(two, stage):
         engine.backward(squares(engine, Turn(0, 0, rank)))
         with pytest.raises(RuntimeError, match=r"Call engine.step\(\)"):
             engine.optimizer.step()
-        with pytest.raises(RuntimeError, match="only this rank's share"):
-            engine.optimizer.state_dict()
 
     two.run(run)
 

@@ -126,7 +126,8 @@ def _offload(data: Data) -> Iterator[IdleKey]:
         del zero["cpu_offload"]
         yield IdleKey("zero_optimization.cpu_offload", f"{why}, and it needs stage 1")
     if staged.stage < 3:
-        for key in ("zero_quantized_weights", "zero_quantized_nontrainable_weights"):
+        persistence = [key for key in ZeroConfig.spellings() if key.endswith("persistence_threshold")]
+        for key in ("zero_quantized_weights", "zero_quantized_nontrainable_weights", *persistence):
             if zero.get(key):
                 yield from _unread(data, "zero_optimization", ZeroConfig, [key], f"{why}, and it needs stage 3")
 

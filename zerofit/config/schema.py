@@ -26,6 +26,8 @@ from zerofit.errors import ConfigError
 
 _KNOWN_WHEN_AUTO = (
     "zero_optimization.stage",
+    "zero_optimization.param_persistence_threshold",
+    "zero_optimization.model_persistence_threshold",
     "zero_optimization.gather_16bit_weights_on_model_save",
     "data_types.keep_in_fp32_modules",
 )

@@ -49,6 +49,17 @@ class ZeroConfig(Section):
     zero_quantized_weights: bool = Field(False, description="At stage 3, gather weights as int8. It is lossy.")
     zero_quantized_gradients: bool = Field(False, description="Reduce gradients as int8 in a group. It is lossy.")
     prefetch_units: Whole = Field(1, le=16, description="At stage 3, blocks gathered ahead of the running one.")
+    param_persistence_threshold: Whole = Field(
+        0,
+        description="At stage 3, every rank keeps the parameters of up to this many values in full, so one alone can "
+        "use them. Under `deepspeed.initialize` the default is 100,000.",
+        validation_alias=AliasChoices("stage3_param_persistence_threshold", "param_persistence_threshold"),
+    )
+    model_persistence_threshold: Whole | None = Field(
+        None,
+        description="The most values that those parameters have together.",
+        validation_alias=AliasChoices("stage3_model_persistence_threshold", "model_persistence_threshold"),
+    )
 
     offload_optimizer: OffloadConfig = Field(
         OffloadConfig(), description="Where master weights and optimizer state live; from stage 2, gradients too."
@@ -86,10 +97,6 @@ class ZeroConfig(Section):
     prefetch_bucket_size: Any = _stage3_hint("prefetch_bucket_size", _BY_PREFETCH)
     max_live_parameters: Any = _stage3_hint("max_live_parameters", _BY_PREFETCH)
     max_reuse_distance: Any = _stage3_hint("max_reuse_distance", _BY_PREFETCH)
-    param_persistence_threshold: Any = _stage3_hint(
-        "param_persistence_threshold", "Small parameters travel with their block at no extra cost."
-    )
-    model_persistence_threshold: Any = _stage3_hint("model_persistence_threshold", _BY_PREFETCH)
     module_granularity_threshold: Any = _stage3_hint("module_granularity_threshold", _BY_UNIT)
     use_all_reduce_for_fetch_params: Any = _stage3_hint("use_all_reduce_for_fetch_params", _BY_UNIT)
     allgather_sequential: Any = _stage3_hint("allgather_sequential", _BY_UNIT)

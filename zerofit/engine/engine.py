@@ -34,6 +34,7 @@ from zerofit.zero.memory_report import MemoryReport, memory_report
 from zerofit.zero.model import ShardedModel, StepResult, Weighting
 from zerofit.zero.registry import Registry
 from zerofit.zero.state.full_tensor import FullTensor
+from zerofit.zero.state.offloader import KINDS
 from zerofit.zero.state.shards import for_each_shard
 
 LossFunction = Callable[["Engine", Any], Tensor | tuple[Tensor, Tensor | float]]
@@ -112,6 +113,7 @@ class Engine(nn.Module):
         return self._progress.loss
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        self._model().weight_sync.refuse_if_offloaded("A forward pass")
         args, kwargs = precision.cast_inputs(self.config, (args, kwargs))
         autocast = precision.autocast(self.config, self.device)
         self._progress.has_run_forward |= torch.is_grad_enabled()
@@ -272,7 +274,7 @@ class Engine(nn.Module):
 
         The error of an earlier save in the background is raised after this one is made.
         """
-        self._model()
+        self._model().offloader.refuse("engine.save_checkpoint()")
         self._checkpoints.save(
             save_dir,
             tag,
@@ -299,7 +301,7 @@ class Engine(nn.Module):
         load_module_only: bool = False,
     ) -> tuple[str | None, Any]:
         """Call it on every rank. Gives the checkpoint's path and `client_state`, or two Nones if there is none."""
-        self._model()
+        self._model().offloader.refuse("engine.load_checkpoint()")
         options = LoadOptions(load_module_strict, load_optimizer_states, load_lr_scheduler_states)
         return self._checkpoints.load(load_dir, tag, None if load_module_only else options, load_module_strict)
 
@@ -331,6 +333,15 @@ class Engine(nn.Module):
     def set_full_tensor(self, parameter: Tensor | str, kind: str, value: Tensor) -> None:
         """Call it on every rank. Replaces what `full_tensor` gives with rank 0's `value`."""
         FullTensor(self._model().state, parameter, kind, "engine.set_full_tensor()").write(value)
+
+    @_on_every_rank
+    def offload_states(self, include: Iterable[str] | str = KINDS) -> None:
+        """Frees the device of "weights", "master", "gradients" and "optimizer", or some, until `reload_states`."""
+        self._model().offloader.offload([include] if isinstance(include, str) else list(include))
+
+    @_on_every_rank
+    def reload_states(self) -> None:
+        self._model().offloader.reload()
 
     def memory_report(self) -> MemoryReport:
         return memory_report(self._model())

@@ -9,6 +9,12 @@ from torch.optim import Optimizer
 from zerofit.errors import ZerofitError
 
 
+class _States(ChainMap[Any, Any]):
+    def __getitem__(self, key: Any) -> Any:
+        # Each is a defaultdict, so the first would make up an entry for the others' parameters.
+        return next((state[key] for state in self.maps if key in state), {})
+
+
 class Combined(Optimizer):
     """Its groups are the parts' own. The engine steps the parts, so `step` has nothing left to do."""
 
@@ -16,7 +22,7 @@ class Combined(Optimizer):
         super().__init__([{"params": []}], {})
         self.parts = list(parts)
         self.param_groups = [group for part in parts for group in part.param_groups]
-        self.state = ChainMap(*(part.state for part in parts))  # type: ignore[assignment]
+        self.state = _States(*(part.state for part in parts))  # type: ignore[assignment]
         parameters = [parameter for group in self.param_groups for parameter in group["params"]]
         if len(set(parameters)) < len(parameters):
             raise ZerofitError("A parameter is in two of the optimizers. Give each parameter to one of them.")

@@ -7,7 +7,6 @@ schedulers and `zero_grad` work as ever. Only during a step does each parameter 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -44,11 +43,7 @@ class Stepper:
         self.is_stepping = False
         self._error: Exception | None = None
         self._calls_own_step = torch_internals.has_replaced_step(optimizer)
-        self._handles = [
-            optimizer.register_step_pre_hook(refuse_direct_step),
-            optimizer.register_state_dict_pre_hook(_refuse_state_dict),
-            optimizer.register_load_state_dict_pre_hook(_refuse_state_dict),
-        ]
+        self._handle = optimizer.register_step_pre_hook(refuse_direct_step)
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -149,13 +144,5 @@ class Stepper:
                 state["step"] = state["step"].to(operands[parameter].master.device)
 
     def close(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        self._handle.remove()
         self.optimizer.state.clear()
-
-
-def _refuse_state_dict(*_: Any) -> NoReturn:
-    raise ZerofitError(
-        "The optimizer holds only this rank's share of its state, so its state_dict cannot be saved or loaded. "
-        "Use engine.save_checkpoint() and engine.load_checkpoint(), or load it before zerofit.initialize."
-    )

@@ -57,7 +57,7 @@ def _measure_optimizer(model: ShardedModel, updater: Updater, measured: Bytes) -
     tensors = {value.untyped_storage(): value for value in values if isinstance(value, Tensor) and value.dim()}
     update_tier = model.plan.policy.update_tier
     for storage, tensor in tensors.items():
-        on_host = tensor.device != model.world.device or update_tier == "host"
+        on_host = tensor.device != model.world.device or update_tier == "host" or "optimizer" in model.offloader.kinds
         measured["optimizer", "host" if on_host else "device"] += storage.nbytes()
     if updater.streamed:
         measured["pool", update_tier] += sum(each.nbytes for each in updater.streamed.scratch.values())
@@ -72,11 +72,13 @@ def memory_report(model: ShardedModel) -> MemoryReport:
         measured["weights", weights.tier] += weights.nbytes // sharers
         if master is not weights:
             measured["master", master.tier] += master.nbytes
+    measured["weights", "device"] += model.weight_sync.persistent.nbytes
     for accumulator in model.reducer.accumulators.values():
         if accumulator.is_allocated:
             measured["gradients", accumulator.total.store.tier] += accumulator.total.store.nbytes
     for kind, state in model.state.per_parameter.items():
-        measured[kind, policy.state_tier] += sum(array.store.nbytes for array in state.arrays.values())
+        for array in state.arrays.values():
+            measured[kind, array.store.tier] += array.store.nbytes
     measured["pool", "device"] += sum(buffer.nbytes for buffer in model.pools.buffers())
     if model.updater:
         _measure_optimizer(model, model.updater, measured)

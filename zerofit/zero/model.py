@@ -27,6 +27,8 @@ from zerofit.zero.params.sync import WeightSync
 from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.state.grad_attribute import GradAttribute
+from zerofit.zero.state.offloader import Offloader
+from zerofit.zero.state.optimizer_dicts import OptimizerDicts
 from zerofit.zero.state.sharded_state import ShardedState
 from zerofit.zero.step.updater import Updater
 from zerofit.zero.step_checks import StepChecks
@@ -99,6 +101,10 @@ class ShardedModel:
     def __post_init__(self) -> None:
         self._checks = StepChecks(self.table)
         self._grad_attribute = GradAttribute(self.state, self.reducer, _STEP)
+        self.offloader = Offloader(self.state, self.plan.policy, self.weight_sync, self.updater, self.pools)
+        self._parts.callback(self.offloader.close)
+        self.optimizer_dicts = OptimizerDicts(self.state, self._for_optimizer)
+        self._parts.callback(self.optimizer_dicts.close)
         for stepper, reach in self.updater.steppers.items() if self.updater else ():
             if reach is not Reach.ELEMENT:
                 methods = Methods(stepper, functools.partial(self._lend_to_optimizer, stepper))
@@ -139,6 +145,7 @@ class ShardedModel:
         """
         sequencer = self.world.sequencer
         sequencer.autograd_pass.end_if_failed()
+        self.weight_sync.refuse_if_offloaded("A backward pass")
         models = [model for _, model in sorted(self._all_models.items())] if weight is None else [self]
         scale = self.reducer.loss_scale() if weight is None else 1 / weight
         # Stages 0 and 1 reduce once in a step. In its last backward pass, that overlaps with the computing.
@@ -152,7 +159,7 @@ class ShardedModel:
                 key = CallKey(f"engine {self.number} backward", f"{sequencer.path} {unsharded} {reduces}")
                 exits.enter_context(sequencer.call(key))
             for model in models:  # the loss may also flow through other engines, whose steps may come later
-                if not model.reducer.is_receiving:
+                if not (model.reducer.is_receiving or model.weight_sync.are_offloaded):
                     exits.enter_context(model.reducer.receiving(scale, before_step=reduces and model is self))
             yield
 
@@ -199,6 +206,7 @@ class ShardedModel:
         """Reduce what is left, and reshard all that is not retained."""
         try:
             self.world.sequencer.autograd_pass.end_if_failed()
+            self.offloader.refuse(_STEP)
             self._checks.run(updater)
             self.reducer.send_remaining()
         except Exception as error:
@@ -246,9 +254,15 @@ class ShardedModel:
             raise error
 
     @contextmanager
+    def _for_optimizer(self, call: str) -> Iterator[None]:
+        with self.alone(call), self.running():
+            self.offloader.refuse(call)
+            yield
+
+    @contextmanager
     def _lend_to_optimizer(self, stepper: Stepper, call: str) -> Iterator[None]:
         assert self.updater
-        with self.alone(call), self.running():
+        with self._for_optimizer(call):
             self.state.flush_weights(call)
             with (
                 self.state.writing_weights(),

@@ -39,6 +39,7 @@ class ParameterTable:
             for flat in unit.flats
             for position, parameter in enumerate(flat.parameters)
         }
+        self.persistent = {flat.parameters[position] for flat in self.flats for position in flat.persistent}
         self.unmanaged: dict[Tensor, str] = {
             parameter: name for name, parameter in self.module.named_parameters() if parameter not in self.refs
         }

@@ -73,7 +73,7 @@ class Unit:
     That cycle is for stage 3. Where the policy does not reshard weights, a unit is UNSHARDED for good.
 
     What always holds:
-    - Only an UNSHARDED unit's parameters have values.
+    - Only an UNSHARDED unit's parameters have values, persistent ones aside (storage/persistent.py).
     - In that cycle, its parameters wear the guard unless it is *held*, so any use but the expected ones is noticed.
     - All ranks of its group start its collectives in the same order.
 
@@ -95,6 +95,8 @@ class Unit:
     ) -> None:
         self.index, self.name, self.module = index, plan.name, plan.module
         self.flats, self.accumulators, self._gather_hooks = flats, accumulators, gather_hooks
+        self.gathered_flats = [flat for flat in flats if flat.viewers]
+        """Those that have more than persistent parameters."""
         self._policy, self._pools, self._guard, self._log = policy, pools, guard, log
         self.gather_activity = f"gathering the weights of {self.name}"
         self.reduce_activity = f"reducing the gradients of {self.name}"
@@ -119,7 +121,9 @@ class Unit:
     def unshard(self) -> None:
         """Start to gather the full weights, into borrowed buffers. Nothing waits yet, so this can be a prefetch."""
         self._log.write(self.name, "gather started")
-        gathers = [self._all_gather(flat, self._borrow(flat), self._gather_hooks.get(flat)) for flat in self.flats]
+        gathers = [
+            self._all_gather(flat, self._borrow(flat), self._gather_hooks.get(flat)) for flat in self.gathered_flats
+        ]
         self._gathers.append(gathers)
 
     def wait_for_unshard(self) -> None:
@@ -137,12 +141,14 @@ class Unit:
         """Outside a pass, after a rendezvous, on all ranks at once. If it is unsharded already, it is refreshed."""
         self._log.write(self.name, "gather started")
         if self._buffers:
-            for flat, buffer in zip(self.flats, self._buffers, strict=True):
+            for flat, buffer in zip(self.gathered_flats, self._buffers, strict=True):
                 self._all_gather(flat, buffer, None).wait()
                 if flat.full is not None and flat.full.data_ptr() != buffer.data_ptr():  # share_memory() has moved it
                     flat.full.copy_(buffer)
         else:
-            self._bind([self._all_gather(flat, self._borrow(flat, briefly=False), None) for flat in self.flats])
+            self._bind(
+                [self._all_gather(flat, self._borrow(flat, briefly=False), None) for flat in self.gathered_flats]
+            )
 
     def _borrow(self, flat: Flat, *, briefly: bool = True) -> Tensor:
         return self._pools.of(flat.plan, "gather").take(flat.layout.size, briefly=briefly)
@@ -211,11 +217,11 @@ class Unit:
 
     def put_guard_on(self) -> None:
         for flat in self.flats:
-            self._guard.put_on(flat.parameters)
+            self._guard.put_on(flat.viewers.values())
 
     def take_guard_off(self) -> None:
         for flat in self.flats:
-            self._guard.take_off(flat.parameters)
+            self._guard.take_off(flat.viewers.values())
 
     # 3. Reshard
 
@@ -235,7 +241,7 @@ class Unit:
     def reshard(self) -> None:
         """Release the full weights. Nothing is sent: each rank still has its shard."""
         with torch_internals.unguarded():
-            for flat, buffer in zip(self.flats, self._buffers, strict=True):
+            for flat, buffer in zip(self.gathered_flats, self._buffers, strict=True):
                 flat.unbind()
                 self._pools.of(flat.plan, "gather").give(buffer)
         self._buffers = []

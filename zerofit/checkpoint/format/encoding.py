@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from zerofit import torch_internals
+from zerofit.checkpoint.format import objects
 from zerofit.checkpoint.format.tensor_file import bytes_of, dtype_name, dtype_named
 from zerofit.device import dense
 from zerofit.errors import CheckpointError
@@ -67,11 +68,14 @@ _TYPES: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 _NAMES = {cls: name for name, (cls, _, _) in _TYPES.items()}
 
 
-def encode(value: Any, where: str, keep: Keep, tensor_types: tuple[type, ...] = (), depth: int = 0) -> Any:
-    """`where` names the value in an error. Values of `tensor_types` go to `keep`, as tensors do."""
+def encode(
+    value: Any, where: str, keep: Keep, tensor_types: tuple[type, ...] = (), owner: type | None = None, depth: int = 0
+) -> Any:
+    """`where` names the value in an error. Values of `tensor_types` go to `keep`, as tensors do. `owner` is the class
+    of the optimizer whose state this is, if it is that."""
 
     def inner(item: Any, step: str = "") -> Any:
-        return encode(item, where + step, keep, tensor_types, depth + 1)
+        return encode(item, where + step, keep, tensor_types, owner, depth + 1)
 
     cls = np.generic if isinstance(value, np.generic) else dict if type(value) is defaultdict else type(value)
     if depth > _MAX_DEPTH:
@@ -92,25 +96,30 @@ def encode(value: Any, where: str, keep: Keep, tensor_types: tuple[type, ...] = 
         return {"$tensor": keep(value)}
     if cls in _NAMES and not (cls in (np.ndarray, np.generic) and value.dtype.kind in "OV"):
         return {f"${_NAMES[cls]}": inner(_TYPES[_NAMES[cls]][1](value))}
+    if owner and objects.can_be_kept(value, owner):
+        return {"$object": inner([cls.__module__, cls.__qualname__, dict(vars(value))])}
     raise CheckpointError(
         f"{where} is a {type(value).__name__}, which a checkpoint cannot hold, because loading one never runs code. "
         "Use numbers, strings, lists, dicts, plain tensors and arrays, such as its state_dict() or vars()."
+        + (objects.ADVICE if owner else "")
     )
 
 
-def decode(value: Any, fetch: Callable[[str], Any]) -> Any:
+def decode(value: Any, fetch: Callable[[str], Any], owner: type | None = None) -> Any:
     """`fetch` gives the tensor for a key."""
     if isinstance(value, list):
-        return [decode(item, fetch) for item in value]
+        return [decode(item, fetch, owner) for item in value]
     if not isinstance(value, dict):
         return value
     if not (name := next(iter(value), "")).startswith("$"):
-        return {key: decode(item, fetch) for key, item in value.items()}
-    fields = decode(value[name], fetch)
+        return {key: decode(item, fetch, owner) for key, item in value.items()}
+    fields = decode(value[name], fetch, owner)
     if name == "$tensor":
         return fetch(fields)
     if name == "$scalar":
         return _to_scalar(fields)
+    if name == "$object" and owner:
+        return objects.make(*fields, owner=owner)
     if name == "$sparse":
         entries = torch.sparse_coo_tensor(*fields[:3], device="cpu", check_invariants=True).coalesce()
         return entries if fields[3] else entries.to_sparse_csr()

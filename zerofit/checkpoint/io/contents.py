@@ -43,14 +43,14 @@ class Contents:
             self.add(KeyedStore.of_tensor(key, value, self._tiers))
         return key
 
-    def encode(self, value: Any, where: str) -> Any:
+    def encode(self, value: Any, where: str, owner: type | None = None) -> Any:
         """As JSON. The tensors in it go into this shard."""
 
         def keep(tensor: Tensor | Stored) -> str:
             self._unnamed += 1
             return self.add_tensor(f"rank{self._rank}/{self._unnamed}", tensor)
 
-        return encode(value, where, keep, (Stored,))
+        return encode(value, where, keep, (Stored,), owner)
 
     def add_record(self, record: dict[str, Any]) -> None:
         text = json.dumps({name: self.encode(value, name) for name, value in record.items()})

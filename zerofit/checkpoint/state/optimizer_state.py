@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -28,7 +29,7 @@ def add_state(contents: Contents, state: OptimizerState, inventory: Inventory, t
         if not entries or not flat.is_original:
             continue
         if not in_fragments:
-            described[name] = contents.encode(dict(entries), f"the optimizer's state of {name}")
+            described[name] = contents.encode(dict(entries), f"the optimizer's state of {name}", type(optimizer))
             continue
         if not (mine := flat.layout.fragment(position, flat.shard)):
             continue
@@ -69,14 +70,16 @@ class SavedState:
 
     def verify(self) -> None:
         for holding, entries in self._saved:
-            decode(entries, self._reader.entry if holding.in_fragments else self._reader.verify)
+            decode(
+                entries, self._reader.entry if holding.in_fragments else self._reader.verify, type(holding.optimizer)
+            )
         for (flat, _), keys in self._keys.items():
             self._reader.verify_extents(KeyedStore.of_array(flat, flat.master, keys).extents)
 
     def load(self, fill: Callable[[KeyedStore], None], roundings: int) -> list[ShardedArray]:
         """Gives the arrays that it filled with this rank's shard."""
         state = self._state
-        state.roundings = roundings
+        state.roundings, state.changes = roundings, state.changes + 1
         homes = {
             parameter: {kind: value for kind, value in entries.items() if isinstance(value, Stored)}
             for optimizer in state.reaches
@@ -91,16 +94,27 @@ class SavedState:
         for (optimizer, ref, in_fragments), encoded in self._saved:
             if not encoded:
                 continue
-            entries = decode(encoded, str if in_fragments else self._reader.tensor)
+            entries = decode(encoded, str if in_fragments else self._reader.tensor, type(optimizer))
             for kind, value in entries.items():
                 if ref.position in self._keys.get((ref.flat, kind), ()):
                     entries[kind] = state.entry_in(arrays[ref.flat, kind].store, ref.flat, ref.position)
                 elif not _stays_on_host(optimizer, kind):
-                    entries[kind] = tree_map(lambda x: x.to(state.device) if isinstance(x, Tensor) else x, value)
+                    entries[kind] = _on(state.device, value)
             if not in_fragments:
                 state.put_away(entries, homes.get(ref.parameter, {}))
             optimizer.state[ref.parameter] = entries
         return list(arrays.values())
+
+
+def _on(device: torch.device, value: Any) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf.to(device)
+        if isinstance(attributes := getattr(leaf, "__dict__", None), dict):
+            attributes.update(tree_map(move, attributes))
+        return leaf
+
+    return tree_map(move, value)
 
 
 def _stays_on_host(optimizer: Optimizer, kind: str) -> bool:

@@ -116,14 +116,14 @@ class Placeholders:
     def __init__(self, refs: list[ParamRef]) -> None:
         self._refs, self._parameters = refs, [ref.parameter for ref in refs]
         self.read: Reader | None = None
-        with torch_internals.unguarded():
-            self._placeholders = [self._new(ref) for ref in refs]
+        self._placeholders = [self._new(ref) for ref in refs]
         self._holders_when_unused = self._holders(0) if refs else None
         self._are_shown = False
 
     def _new(self, ref: ParamRef) -> GradientPlaceholder:
-        like = torch.empty(ref.parameter.shape, dtype=ref.parameter.dtype, device="meta")
-        return GradientPlaceholder(like, Source(ref, None), ref.parameter.device)
+        _, flat, position = ref
+        like = torch.empty(flat.shapes[position], dtype=flat.plan.dtype, device="meta")
+        return GradientPlaceholder(like, Source(ref, None), flat.weights.store.compute_device)
 
     def _holders(self, index: int) -> tuple[int, int]:
         return sys.getrefcount(self._placeholders[index]), sys.getrefcount(self._placeholders[index].source)

@@ -58,7 +58,8 @@ class SavedWeights:
         ensure_call: Callable[[], None],
         lock: AbstractContextManager[Any],
     ) -> None:
-        self._unsharder, self._refs, self._ensure_call, self._lock = unsharder, table.refs, ensure_call, lock
+        self._unsharder, self._ensure_call, self._lock = unsharder, ensure_call, lock
+        self._refs = {parameter: ref for parameter, ref in table.refs.items() if parameter not in table.persistent}
         self._of_thread = _OfThread()
 
     def are_watched(self) -> bool:

@@ -14,6 +14,7 @@ from zerofit.comm.transports.base import Transport
 from zerofit.errors import ZerofitError
 from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.params.writes import Writes
+from zerofit.zero.storage.persistent import PersistentWeights
 from zerofit.zero.storage.views import Views
 from zerofit.zero.table import ParameterTable
 from zerofit.zero.unit import Unit
@@ -42,7 +43,10 @@ class WeightSync:
         self._table, self._triggers, self._control, self._transport = table, triggers, control, transport
         self._unsharder = triggers.unsharder if triggers else None
         self._writes = Writes(table, mesh)
+        self.persistent = PersistentWeights(table.flats)
         self._is_lent = False
+        self.are_offloaded = False
+        """By `engine.offload_states()`."""
         self._retained: list[Unit] = []
         """On any rank, at the last flush."""
         if self._unsharder:
@@ -53,7 +57,13 @@ class WeightSync:
 
     def reshard_all(self) -> list[int]:
         """On this rank alone. Gives the indices of the units that are retained."""
-        return self._unsharder.reshard_all() if self._unsharder else []
+        retained = self._unsharder.reshard_all() if self._unsharder else []
+        self.persistent.keep_writes()
+        return retained
+
+    def refuse_if_offloaded(self, name: str) -> None:
+        if self.are_offloaded:
+            raise ZerofitError(f"{name} needs the weights, which are offloaded. Call engine.reload_states() first.")
 
     def flush(
         self, name: str, message: Message, *, suspects: Sequence[Tensor] = (), writer: int | None = None
@@ -64,7 +74,8 @@ class WeightSync:
                 f"{name} was called in a hook, in the middle of the step. Parameters and their .grad are whole there. "
                 "For anything else, use engine.add_step_observer()."
             )
-        retained = self.reshard_all()
+        self.refuse_if_offloaded(name)
+        retained = self._unsharder.reshard_all() if self._unsharder else []
         reports = self._control.all_gather(name, _Report(message, self._writes.seen(), retained))
         retained_anywhere = {index for report in reports.values() for index in report.retained_units}
         self._retained = [self._table.units[index] for index in sorted(retained_anywhere)]
@@ -75,7 +86,7 @@ class WeightSync:
                 flat.take_back_assigned(views)
         with self._transport.writing_weights(), torch_internals.unguarded():
             if self._unsharder:
-                self._unsharder.reshard_all()  # again, for what was reconciled in retained units
+                self.reshard_all()  # again, for what was reconciled in retained units and persistent parameters
             else:
                 for flat in self._table.flats:
                     flat.keep_writes()
@@ -88,9 +99,10 @@ class WeightSync:
             yield
         for flat in self._table.flats:
             flat.after_writing()
+        self.persistent.refresh(written := list(parameters))
         with torch_internals.unguarded():
             # Autograd can then tell that a graph from before is stale.
-            torch.autograd.graph.increment_version(list(parameters))
+            torch.autograd.graph.increment_version(written)
         self._writes.forget()
 
     def guards_off(self) -> AbstractContextManager[None]:
@@ -144,3 +156,4 @@ class WeightSync:
 
     def close(self) -> None:
         self._writes.close()
+        self.persistent.close()

@@ -89,7 +89,7 @@ class Triggers:
     def _add_hooks(self) -> None:
         unit_of = {module: unit for unit in self._table.units for module in unit.module.modules()}
         for name, module in self._table.module.named_modules():
-            if next(module.parameters(), None) is None or not takes_hooks(module):
+            if all(map(self._table.persistent.__contains__, module.parameters())) or not takes_hooks(module):
                 continue
             # Inner modules get the first hook too, because a script may call one without its block.
             unit = unit_of[module]
@@ -252,7 +252,7 @@ class Triggers:
 
     def _runs_alone(self) -> bool:
         """Inside engine.gathered() nothing is left to gather, so one rank may run the model without the others."""
-        return not self._frames and all(unit.is_held for unit in self._table.units if unit.flats)
+        return not self._frames and all(unit.is_held for unit in self._table.units if unit.gathered_flats)
 
     def _as_one_call(self, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:

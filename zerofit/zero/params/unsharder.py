@@ -40,7 +40,7 @@ class Unsharder:
         With `prefetch`, the next units' gathers start even if this one needs none.
         """
         needed = unit.state is not State.UNSHARDED
-        if not unit.flats or not (needed or prefetch):
+        if not unit.gathered_flats or not (needed or prefetch):
             return
         # First, so that the gathers can borrow these buffers.
         self._reshard([other for other in self._unsharded if other is not unit and other.index != ROOT])

@@ -1,5 +1,6 @@
 """Sorts each unit's parameters into flats, and lays those out."""
 
+import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 
 from zerofit.config.mesh import SHARD_AXES, Axes, MeshShape
 from zerofit.errors import ConfigError, ZerofitError
-from zerofit.zero.plan.layout import ALIGNMENT, SECTOR, Layout
+from zerofit.zero.plan.layout import ALIGNMENT, SECTOR, Layout, round_up
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.plan.split import Split
 from zerofit.zero.plan.units import ROOT, find_units
@@ -39,6 +40,16 @@ class FlatPlan:
     """Its unit's. They name the group of ranks that share its shards."""
     splits: Mapping[Tensor, Split]
     """Of all its parameters, or empty: what a tensor-parallel group does not split has flats of its own."""
+    small: frozenset[int] = frozenset()
+    """The positions of the parameters that are persistent, if the policy reshards weights."""
+
+    @property
+    def is_all_small(self) -> bool:
+        return len(self.small) == len(self.parameters)
+
+    @property
+    def small_size(self) -> int:
+        return sum(round_up(self.layout.sizes[position], ALIGNMENT) for position in self.small)
 
     def on_mesh(self, mesh: MeshShape, policy: Policy) -> "FlatPlan":
         return replace(self, layout=_pack(list(self.layout.sizes), mesh.size(self.shard_axes), policy))
@@ -85,6 +96,16 @@ def _compute_dtypes(model: nn.Module, policy: Policy) -> dict[Tensor, torch.dtyp
     return dtypes
 
 
+def _small_parameters(model: nn.Module, policy: Policy, splits: Mapping[Tensor, Split]) -> set[Tensor]:
+    small: set[Tensor] = set()
+    room = math.inf if policy.persistence_limit is None else policy.persistence_limit
+    for parameter in model.parameters():
+        if 0 < parameter.numel() <= min(policy.persistence_threshold, room) and parameter not in splits:
+            small.add(parameter)
+            room -= parameter.numel()
+    return small
+
+
 def plan_units(
     model: nn.Module,
     policy: Policy,
@@ -102,7 +123,7 @@ def plan_units(
                 f"{name} cannot be sharded over {sorted(axes)}. The units are {[unit.name for unit in units]}, and "
                 f"the axes {sorted(mesh.data_axes)}."
             )
-    plans = []
+    plans, small = [], _small_parameters(model, policy, splits)
     for index, unit in enumerate(units):
         by_kind: dict[FlatKind, dict[str, nn.Parameter]] = defaultdict(dict)
         for name, parameter in unit.parameters.items():
@@ -113,6 +134,9 @@ def plan_units(
             own_splits: dict[Tensor, Split] = {p: splits[p] for p in members.values() if kind.is_split}
             sizes = [(splits[p].own_shape if kind.is_split else p.shape).numel() for p in members.values()]
             layout = _pack(sizes, mesh.size(axes), policy)
-            flats.append(FlatPlan(members, layout, kind.dtype, kind.trainable, index == ROOT, axes, own_splits))
+            positions = frozenset(position for position, each in enumerate(members.values()) if each in small)
+            flats.append(
+                FlatPlan(members, layout, kind.dtype, kind.trainable, index == ROOT, axes, own_splits, positions)
+            )
         plans.append(UnitPlan(unit.name, unit.module, tuple(flats)))
     return tuple(plans)

@@ -101,9 +101,9 @@ class Plan:
 
     def _borrowings(self, flat: FlatPlan) -> Iterator[tuple[Purpose, PoolPlan]]:
         policy, layout = self.policy, flat.layout
-        if policy.reshards_weights:
+        if policy.reshards_weights and not flat.is_all_small:
             yield "gather", PoolPlan(1 if flat.in_root else 1 + policy.prefetch, layout.size, flat.dtype)
-        if policy.weights_tier != "device":
+        if policy.weights_tier != "device" and not flat.is_all_small:
             yield "clean", PoolPlan(1, layout.shard_size, flat.dtype)
         if not flat.trainable:
             return
@@ -139,6 +139,8 @@ class Plan:
         for flat in self.flats():
             shards_weights = policy.shard_weights or policy.maps_weights
             total["weights", policy.weights_tier] += _kept(flat, shards_weights) * flat.dtype.itemsize
+            if policy.reshards_weights and flat.small:
+                total["weights", "device"] += flat.small_size * flat.dtype.itemsize
             if not flat.trainable:
                 continue
             master = policy.master_dtype(flat.dtype)

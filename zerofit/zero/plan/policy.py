@@ -34,6 +34,10 @@ class Policy:
     quantises_weights: bool = False
     quantises_gradients: bool = False
     prefetch: int = 1
+    persistence_threshold: int = 0
+    """Where weights are resharded, parameters of up to this many values are not,"""
+    persistence_limit: int | None = None
+    """as long as together they have no more than this."""
     reserves_pool: bool = False
     """On a GPU too, the pool is allocated once: a rank that has run out of memory must still serve the others."""
 

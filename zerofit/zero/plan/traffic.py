@@ -51,13 +51,21 @@ def _weights(plan: Plan, traffic: Traffic, has_host_tier: bool) -> None:
             gathers = [traffic.per_pass]
         else:
             gathers = [traffic.per_pass, traffic.per_pass]
-        for flat in unit.flats:
+        for flat in (flat for flat in unit.flats if not flat.is_all_small):
             for moves in gathers:
                 shard = flat.layout.shard_size * flat.dtype.itemsize
                 _collective(moves, "gather", flat, _PACKED if plan.quantises(flat, "weights") else flat.dtype.itemsize)
                 _fetch(moves, plan.policy.weights_tier, shard, has_host_tier)
-                moves["rebinds"] += len(flat.parameters)
+                moves["rebinds"] += len(flat.parameters) - len(flat.small)
                 moves["copy"] += 3 * shard  # into the buffer, and after a forward pass back again
+
+
+def _persistent_weights(plan: Plan, moves: Counter[Move]) -> None:
+    """After the update, an all-reduce for each kind of flat."""
+    flats = [flat for flat in plan.flats() if flat.trainable and flat.small and flat.layout.ranks > 1]
+    moves["collectives"] += len({(flat.dtype, flat.shard_axes) for flat in flats})
+    for flat in flats:
+        moves["gather"] += 2 * flat.small_size * flat.dtype.itemsize * (flat.layout.ranks - 1) // flat.layout.ranks
 
 
 def _gradients(plan: Plan, flat: FlatPlan, traffic: Traffic, has_host_tier: bool) -> None:
@@ -106,6 +114,7 @@ def traffic_of(plan: Plan, state_bytes: Mapping[Tensor, int], *, has_host_tier: 
     traffic = Traffic(Counter(), Counter(), Counter())
     if plan.policy.reshards_weights:
         _weights(plan, traffic, has_host_tier)
+        _persistent_weights(plan, traffic.update)
     for flat in plan.flats():
         if flat.trainable:
             _gradients(plan, flat, traffic, has_host_tier)

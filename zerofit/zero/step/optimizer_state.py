@@ -1,6 +1,7 @@
 """This rank's share of the optimizer's state."""
 
-from collections.abc import Collection, Iterator
+import copy
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -43,8 +44,13 @@ class OptimizerState:
         """For a streamed update, one for each key of the element-wise state."""
         self.roundings = 0
         """How many streamed updates there have been. It seeds the stochastic rounding of the next."""
-        for part, reach in reaches.items():
-            self._shard_existing(part, reach)
+        self.changes = 0
+        """How often it has been updated or replaced."""
+        for part in reaches:  # Adagrad has state from the start, and a user may have loaded some
+            existing = {
+                p: part.state.pop(p) for flat in table.trainable_flats for p in flat.parameters if p in part.state
+            }
+            self.replace(part, existing)
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -109,25 +115,34 @@ class OptimizerState:
             if isinstance(value, Tensor) and value.dim() and value.numel():
                 home = homes.get(key)
                 if not home or (home.shape, home.store.dtype) != (value.shape, value.dtype):
-                    home = Stored(self._tiers.new(value.numel(), value.dtype, "disk"), slice(None), value.shape)
+                    home = Stored(
+                        self._tiers.new(value.numel(), value.dtype, "disk"), slice(0, value.numel()), value.shape
+                    )
                 home.store.write(0, value.reshape(-1)).wait()
                 state[key] = home
 
     # Its beginning and its end
 
-    def _shard_existing(self, optimizer: Optimizer, reach: Reach) -> None:
-        """Adagrad has state from the start, and a user may have loaded some."""
+    def replace(self, optimizer: Optimizer, full_state: Mapping[Tensor, dict[str, Any]]) -> None:
+        """This rank takes its share of the entries, and copies it."""
+        reach = self.reaches[optimizer]
+        self.changes += 1
         for parameter, ref in self._table.refs.items():
-            state = optimizer.state.pop(parameter, None) if ref.flat.plan.trainable else None
-            if not state or not self._holds(ref, reach):
+            if not ref.flat.plan.trainable:
                 continue
+            homes = {key: old for key, old in optimizer.state.pop(parameter, {}).items() if isinstance(old, Stored)}
+            if not full_state.get(parameter) or not self._holds(ref, reach):
+                continue
+            state = dict(full_state[parameter])
             is_scalar = not ref.flat.shapes[ref.position]
             for key, value in state.items():
                 if isinstance(value, Tensor) and (value.dim() or (is_scalar and key != "step")):
                     if value.is_meta:
                         value = torch.full(value.shape, optimizer.defaults.get("initial_accumulator_value", 0.0))
                     state[key] = self._share_of(value, ref, key, in_fragments=reach is Reach.ELEMENT)
-            self.put_away(state, {})
+                else:
+                    state[key] = copy.deepcopy(value)
+            self.put_away(state, homes)
             optimizer.state[parameter] = state
 
     def _share_of(self, value: Tensor, ref: ParamRef, key: str, *, in_fragments: bool) -> Tensor | Stored:

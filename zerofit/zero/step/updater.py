@@ -61,6 +61,7 @@ class Updater:
 
     def update(self, selection: Selection, scale: float) -> None:
         """With the gradients times `scale`, which may overwrite them."""
+        self.state.changes += 1
         for stepper, reach in self.steppers.items():
             part = _part_for(stepper, selection)
             if reach is not Reach.ELEMENT:
@@ -135,17 +136,30 @@ class Updater:
         if self._policy.state_tier == "disk":  # a swap file's extents are never handed out again
             return
         self.state.stores[flat].clear()
-        if self._policy.shard_gradients or not self._policy.shared_memory:  # nor is shared memory
+        self._free_gradient(flat)
+
+    def free_idle_gradients(self) -> None:
+        """Give up the device's buffers that hold no gradient. The next backward pass allocates them again."""
+        for flat, accumulator in self._accumulators.items():
+            if self._policy.gradient_tier == "device" and not (accumulator.used or accumulator.has_total):
+                self._free_gradient(flat)
+
+    def _free_gradient(self, flat: Flat) -> None:
+        if self._policy.shard_gradients or not self._policy.shared_memory:  # shared memory is handed out only once
             self._operands.pop(flat, None)
             self._accumulators[flat].free()
+
+    def drop_views(self) -> None:
+        """Of the stores, and the scratch buffers. The next update makes them again."""
+        self._operands.clear()
+        if self.streamed:
+            self.streamed.scratch.clear()
 
     def close(self) -> None:
         for stepper in self.steppers:
             stepper.close()
-        self._operands.clear()
+        self.drop_views()
         self.state.close()
-        if self.streamed:
-            self.streamed.scratch.clear()
 
 
 def _part_for(stepper: Stepper, selection: Selection) -> Selection:

@@ -1,6 +1,6 @@
 """The weights of one flat on one rank, and the parameters' view of them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -9,13 +9,13 @@ from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
 from zerofit.comm.transports.base import Transport
 from zerofit.comm.transports.shared import SharedTransport
-from zerofit.device import allocate
+from zerofit.device import Tier, allocate
 from zerofit.errors import ZerofitError
 from zerofit.zero.plan.flats import FlatPlan
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.parts import join_parts, scatter_parts
-from zerofit.zero.storage.stores import Store, Tiers
+from zerofit.zero.storage.stores import MemoryStore, Store, Tiers
 from zerofit.zero.storage.views import Views
 
 Selection = dict["Flat", list[int]]
@@ -27,7 +27,7 @@ class Flat:
 
     Both cover the span `local`: this rank's shard, or at stage 0 everything. While the flat is *bound*, the parameters
     are views of `full`. Where weights are resharded, its unit binds it to a borrowed buffer; elsewhere it is bound for
-    good, and `weights` is a part of `full`.
+    good, and `weights` is a part of `full`. Its *persistent* parameters have values elsewhere (persistent.py).
     """
 
     def __init__(
@@ -45,6 +45,9 @@ class Flat:
         """Among the ranks that share its shards."""
         self.names = list(plan.parameters)
         self.parameters: list[Tensor] = list(plan.parameters.values())
+        self.persistent = plan.small if policy.reshards_weights else frozenset()
+        self.viewers = {at: parameter for at, parameter in enumerate(self.parameters) if at not in self.persistent}
+        """By position, the parameters that view `full` while it is bound."""
         self.splits = [plan.splits.get(parameter) for parameter in self.parameters]
         self.shapes = [
             split.own_shape if split else parameter.shape
@@ -87,7 +90,7 @@ class Flat:
             self.bind(full)
             return self._tiers.on_device(full[self.local])
         nan = torch.full((), torch.nan, dtype=dtype, device=exact.device)
-        self._nans = [nan.expand(shape) for shape in self.shapes]
+        self._nans = [nan.expand(self.shapes[position]) for position in self.viewers]
         self.unbind()
         return self._tiers.holding(exact[self.local], dtype, policy.weights_tier, is_weights=True)
 
@@ -110,19 +113,19 @@ class Flat:
         # Assigning `.data` keeps each parameter's identity and its own version counter.
         with torch.inference_mode(False):
             self.full = full
-            for position, parameter in enumerate(self.parameters):
+            for position, parameter in self.viewers.items():
                 parameter.data = self.view(full, position)
         self._offsets = self._current_offsets(full)
         self._storage_users = self._users_at_last_search = torch_internals.storage_users(full)
 
     def _current_offsets(self, full: Tensor) -> list[int]:
         start = full.data_ptr()
-        return [parameter.data_ptr() - start for parameter in self.parameters]
+        return [parameter.data_ptr() - start for parameter in self.viewers.values()]
 
     def unbind(self) -> None:
         # Code that gets past the guard then reads NaN, and not a buffer that another unit has borrowed.
         self.full = None
-        for parameter, nan in zip(self.parameters, self._nans, strict=True):
+        for parameter, nan in zip(self.viewers.values(), self._nans, strict=True):
             parameter.data = nan
 
     def has_outside_views(self) -> bool:
@@ -147,18 +150,19 @@ class Flat:
         """A parameter whose `.data` was assigned becomes a view of `full` again, with its new values."""
         if (full := self.full) is None or (offsets := self._current_offsets(full)) == self._offsets:
             return
-        assigned = [position for position, offset in enumerate(offsets) if offset != self._offsets[position]]
+        assigned = [at for at, now, before in zip(self.viewers, offsets, self._offsets, strict=True) if now != before]
         if torch_internals.storage_users(full) + len(assigned) > self._users_at_last_search:
             # After `old = p.data; p.data = new`, `old` must keep its values, and they are about to be overwritten.
             for view in [view for position in assigned for view in views.of(self.view(full, position))]:
                 if torch_internals.base_of(view) is not torch_internals.base_of(full):  # those are the engine's
                     view.data = view.detach().clone()
         for position in assigned:
-            self._rebind(full, position, self.parameters[position])
+            self.rebind(position, self.view(full, position))
         self._offsets, self._users_at_last_search = self._current_offsets(full), torch_internals.storage_users(full)
 
-    def _rebind(self, full: Tensor, position: int, parameter: Tensor) -> None:
-        view = self.view(full, position)
+    def rebind(self, position: int, view: Tensor) -> None:
+        """The view takes the parameter's values, and the parameter the view."""
+        parameter = self.parameters[position]
         found, expected = ((tuple(each.shape), each.dtype, each.device) for each in (parameter, view))
         if found != expected:
             raise ZerofitError(
@@ -169,6 +173,17 @@ class Flat:
 
     def after_writing(self) -> None:
         """When all ranks have written their shards."""
+
+    def move_weights(self, move: Callable[[Tensor], Tensor], tier: Tier) -> None:
+        """To other memory, which `move` gives. Where weights are resharded, it must not be bound."""
+        store = self.weights.store
+        assert isinstance(store, MemoryStore)
+        if self.full is None:
+            store.relocate(move(store.memory), tier)
+        else:
+            self.take_back_assigned(Views())
+            self.bind(full := move(self.full))
+            store.relocate(full[self.local], tier)
 
     # Parameters as the user knows them: in their shapes, and with tensor-parallel parts joined
 

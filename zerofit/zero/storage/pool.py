@@ -22,6 +22,7 @@ class Pool:
         slots = plan.slots if reserved or device.type == "cpu" else 0
         self._free = [transport.allocate(plan.size, plan.dtype, device) for _ in range(slots)]
         self._leaving: list[tuple[Tensor, Transfer]] = []
+        self._released: list[int] = []
         self._slots = plan.slots
         self._lent: dict[int, tuple[Tensor, bool]] = {}
 
@@ -54,6 +55,17 @@ class Pool:
         """The transfer is still reading it. It is waited for when the slot is needed."""
         self._leaving.append((borrowed, transfer))
 
+    def release(self) -> None:
+        """Give up the free slots of a GPU, until `reserve`."""
+        if self._device.type != "cpu":
+            self._released += map(len, self._free)
+            self._free.clear()
+
+    def reserve(self) -> None:
+        while self._released:
+            self._free.append(self._allocate(self._released[-1]))
+            self._released.pop()
+
     def buffers(self) -> list[Tensor]:
         return [*self._free, *(buffer for buffer, _ in self._lent.values())]
 
@@ -74,6 +86,14 @@ class Pools:
 
     def buffers(self) -> list[Tensor]:
         return [buffer for pool in self._pools.values() for buffer in pool.buffers()]
+
+    def release(self) -> None:
+        for pool in self._pools.values():
+            pool.release()
+
+    def reserve(self) -> None:
+        for pool in self._pools.values():
+            pool.reserve()
 
     def close(self) -> None:
         self._pools.clear()

@@ -164,6 +164,10 @@ class MemoryStore(Store):
         super().__init__(tiers, memory.numel(), memory.dtype, tier)
         self.memory = memory
 
+    def relocate(self, memory: Tensor, tier: Tier) -> None:
+        """`memory` has its values. Whoever has kept a view of the old memory must drop it."""
+        self.memory, self.tier = memory, tier
+
     def _start(self, start: int, tensor: Tensor, *, writes: bool) -> Transfer:
         part = self.memory[start : start + tensor.numel()]
         if part.data_ptr() == tensor.data_ptr():
@@ -202,8 +206,9 @@ class Stored(NamedTuple):
     shape: torch.Size
 
     def load(self, tier: Tier = "device") -> Tensor:
-        return self.store.load(tier)[self.span].view(self.shape)
+        values = self.store.load_span(self.span) if tier == "device" else self.store.load(tier)[self.span]
+        return values.view(self.shape)
 
     def save(self, values: Tensor) -> None:
-        with self.store.editing() as stored:
-            stored[self.span] = values.reshape(-1)
+        with self.store.editing_span(self.span) as stored:
+            stored.copy_(values.reshape(-1))
