@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from zerofit.launcher.routes import Route
 
 _DEEPSPEEDS_HOSTFILE = Path("/job/hostfile")
-_STARTUP_FOLDER = Path(__file__).absolute().parent.parent / "compat" / "startup"
 _AGREED_PORT = 29500
 
 
@@ -156,6 +155,7 @@ def _hosts_and_route(options: argparse.Namespace) -> tuple[list["Host"], "Route"
 
 
 def job_of(options: argparse.Namespace) -> "Job":
+    from zerofit.compat import activation
     from zerofit.launcher import environment
     from zerofit.launcher.job import Job
 
@@ -170,7 +170,7 @@ def job_of(options: argparse.Namespace) -> "Job":
 
         variables |= overriding.variable_for(options.config)
     if options.as_deepspeed:
-        variables["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_STARTUP_FOLDER), variables.get("PYTHONPATH")]))
+        variables |= activation.for_workers(variables.get("PYTHONPATH"))
     return Job(
         script=words[0],
         arguments=words[1:],

@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from zerofit.cli import autotune, checkpoint, config, doctor, launch, plan
+from zerofit.cli import as_deepspeed, autotune, checkpoint, config, doctor, launch, plan
 from zerofit.errors import ZerofitError
 from zerofit.version import __version__
 
@@ -13,7 +13,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="zerofit", description="Train PyTorch models with ZeRO sharding.")
     parser.add_argument("--version", action="version", version=f"zerofit {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (launch, autotune, plan, config, checkpoint, doctor):
+    for command in (launch, as_deepspeed, autotune, plan, config, checkpoint, doctor):
         command.add_to(commands)
     options = parser.parse_args(arguments)
     try:

@@ -55,6 +55,9 @@ class World:
         self.sequencer = Sequencer(self.link)
         self.control = Control(self.sequencer)
         self._joined = self._users = 0
+        self.ranks_leave_apart = False
+        """Whether some ranks may end an engine long before the others. Its needs then hold until the next begins."""
+        self._left: list[int] = []
         self._device_groups: list[Any] = []
         self._transports: dict[tuple[tuple[int, ...], ...], dict[int, Transport]] = {}
         """For each way to divide the world, by the number of process groups that they use."""
@@ -74,6 +77,8 @@ class World:
         if world is None or world.link.failure or not world._users:
             world = cls._of_process_group[dist.group.WORLD] = cls(device, timeout)
         world.link.set_timeout(timeout)
+        while world._left:
+            world.sequencer.set_needs(world._left.pop(), None)
         world._joined += 1
         world._users += 1
         world.sequencer.set_needs(world._joined, needs)
@@ -173,7 +178,10 @@ class World:
 
     def leave(self, number: int) -> None:
         """While an error is being handled it waits for no other rank, so it is safe in a `finally`."""
-        self.sequencer.set_needs(number, None)
+        if self.ranks_leave_apart:
+            self._left.append(number)
+        else:
+            self.sequencer.set_needs(number, None)
         self._users -= 1
         error = sys.exc_info()[1]
         if self._users:

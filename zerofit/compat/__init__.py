@@ -25,7 +25,7 @@ def install() -> None:
     if early := [name for name in _MUST_COME_LATER if name in sys.modules]:
         raise ZerofitError(
             f"zerofit.compat.install() comes too late: {early[0]} has been imported. Make it the script's first "
-            "line, or start the script with `zerofit launch --as-deepspeed`."
+            "line, or put `zerofit as-deepspeed` before the command that starts it."
         )
     alias.serve("deepspeed")
     # Now, since Trainer takes a process without LOCAL_RANK for the only one. A lone task may yet spawn the ranks.

@@ -55,10 +55,15 @@ def get_local_rank() -> int:
     return int(os.environ.get("LOCAL_RANK") or os.environ.get("SLURM_LOCALID", "0"))
 
 
+def get_world_group() -> Any:
+    return dist.group.WORLD
+
+
 def held_world(timeout_seconds: Any = None) -> World:
     """Sharded weights outlive any one engine here, so the connections stay open until the process ends."""
     if not _held or _held[0].link.failure or not dist.is_initialized():
         init_distributed()
         section = CommunicationConfig(timeout_seconds=timeout_seconds)
         _held[:] = World.join(section.timeout_seconds, Needs(exchanges_intents=False))[:1]
+        _held[0].ranks_leave_apart = True  # DeepSpeed's destroy() is for one rank, and Trainer's search uses it so
     return _held[0]

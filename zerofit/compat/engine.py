@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.data import IterableDataset
@@ -14,13 +15,18 @@ from torch.utils.data import IterableDataset
 from zerofit.autotuning.findings import TrialSpec
 from zerofit.checkpoint.io.failures import checkpoint_error
 from zerofit.compat import zero_to_fp32
+from zerofit.compat.client_state import packed, unpacked
 from zerofit.compat.comm import get_local_rank
 from zerofit.compat.data import loader_for
+from zerofit.compat.getters import Getters
+from zerofit.compat.offloading import OffloadDeviceEnum, kinds_of
+from zerofit.compat.optimizer_attributes import OptimizerAttributes
+from zerofit.compat.timers import ThroughputTimer
 from zerofit.config.compiling import CompileConfig
 from zerofit.engine import Engine
 from zerofit.engine.blocks.compiling import check_backend
-from zerofit.engine.engine import insides_of
-from zerofit.errors import ZerofitError
+from zerofit.engine.engine import insides_of, set_batch_sizes
+from zerofit.errors import ConfigError, ZerofitError
 from zerofit.zero.registry import Registry
 
 PathLike = str | os.PathLike[str]
@@ -28,10 +34,8 @@ PathLike = str | os.PathLike[str]
 _log = logging.getLogger("zerofit")
 
 
-class DeepSpeedEngine(nn.Module):
+class DeepSpeedEngine(nn.Module, Getters):
     """Made by `deepspeed.initialize`."""
-
-    _engine: Engine
 
     def __init__(self, engine: Engine, config: dict[str, Any], collate_fn: Any, *, gathers_on_save: bool) -> None:
         super().__init__()
@@ -44,7 +48,11 @@ class DeepSpeedEngine(nn.Module):
         self.micro_steps = 0
         self.is_compiled = bool(engine.config.compile and engine.config.compile.is_on)
         self._gathers_on_save, self._step_applied, self._is_destroyed = gathers_on_save, False, False
-        self._show_on_optimizer(overflow=False)
+        self.tput_timer = ThroughputTimer(engine.train_batch_size)
+        self._on_optimizer = OptimizerAttributes(engine) if engine.optimizer else None
+        # Lightning asks for it with each checkpoint, and then leaves it out.
+        is_lightnings = any(cls.__name__ == "LightningModule" for cls in type(engine.module).__mro__)
+        insides_of(engine).model.optimizer_dicts.are_lazy = is_lightnings
         if triggers := insides_of(engine).model.triggers:
             triggers.give_stand_ins()  # PEFT lists a state_dict's names on one rank
 
@@ -56,7 +64,19 @@ class DeepSpeedEngine(nn.Module):
                 return getattr(self.module if name.startswith("_") else self._engine, name)
         raise AttributeError(f"Neither the model nor zerofit's engine has {name}. docs/migrating.md lists what it has.")
 
+    @property
+    def lr_scheduler(self) -> Any:
+        return self._engine.lr_scheduler
+
+    @lr_scheduler.setter
+    def lr_scheduler(self, scheduler: Any) -> None:
+        self._engine.lr_scheduler = scheduler
+        if scheduler is None:  # as Lightning does, to step and save it itself
+            insides_of(self._engine).checkpoints._hyperparameters._scheduler = None
+
     def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.is_grad_enabled():
+            self.tput_timer.start()
         return self._engine(*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -71,14 +91,17 @@ class DeepSpeedEngine(nn.Module):
         engine.step()
         self.micro_steps += 1
         self._step_applied = updates and skipped == engine.skipped_steps
-        if updates:
-            self._show_on_optimizer(overflow=not self._step_applied)
+        if updates and self._on_optimizer:
+            self.tput_timer.stop()
+            self._on_optimizer.note_step(overflow=not self._step_applied)
         if lr_kwargs and self._step_applied:
             engine.lr_scheduler.step(**lr_kwargs)
 
-    def _show_on_optimizer(self, *, overflow: bool) -> None:
-        if optimizer := self._engine.optimizer:
-            vars(optimizer).update(overflow=overflow, cur_scale=self.loss_scale, loss_scale=self.loss_scale)
+    def allreduce_gradients(self, bucket_size: int = 0) -> None:
+        """Nothing is left to do: whatever reads a gradient gets it reduced."""
+
+    def coalesce_grad_reduction(self) -> contextlib.AbstractContextManager[None]:
+        return self._engine.no_sync()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._engine.zero_grad()
@@ -90,32 +113,38 @@ class DeepSpeedEngine(nn.Module):
     def global_samples(self) -> int:
         return self._engine.global_steps * self._engine.train_batch_size()
 
-    def get_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups] if self.optimizer else []
+    def set_train_batch_size(self, train_batch_size: int) -> None:
+        """By the number of micro-batches in a step."""
+        micro = self._engine.train_micro_batch_size_per_gpu()
+        accumulation, rest = divmod(train_batch_size, micro * self.dp_world_size)
+        if rest or accumulation < 1:
+            raise ConfigError(
+                f"The batch size {train_batch_size} is no multiple of micro-batch ({micro}) x ranks "
+                f"({self.dp_world_size}). Pass one that is."
+            )
+        set_batch_sizes(self._engine, micro, accumulation)
 
-    def zero_optimization_stage(self) -> int:
-        return self._engine.config.zero_optimization.stage
-
-    def zero_optimization(self) -> bool:
-        return self.zero_optimization_stage() > 0
-
-    def zero_optimization_partition_weights(self) -> bool:
-        return self.zero_optimization_stage() == 3
+    def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
+        set_batch_sizes(self._engine, micro_batch_size, self._engine.gradient_accumulation_steps())
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return self._gathers_on_save
 
-    def fp16_enabled(self) -> bool:
-        return self._engine.config.fp16.enabled
+    def offload_states(
+        self,
+        include: Iterable[Any] | None = None,
+        device: Any = "cpu",
+        pin_memory: bool = True,
+        non_blocking: bool = False,
+    ) -> None:
+        """It is done when it returns, and pins as the config's `offload_optimizer` says."""
+        if OffloadDeviceEnum(device) is OffloadDeviceEnum.nvme:
+            raise ZerofitError('engine.offload_states() moves state to the host. Pass device="cpu".')
+        if OffloadDeviceEnum(device) is OffloadDeviceEnum.cpu:
+            self._engine.offload_states(kinds_of(include))
 
-    def bfloat16_enabled(self) -> bool:
-        return self._engine.config.bf16.enabled
-
-    def gradient_clipping(self) -> float:
-        return self._engine.config.gradient_clipping
-
-    def steps_per_print(self) -> int | None:
-        return self._engine.config.steps_per_print
+    def reload_states(self, non_blocking: bool = False) -> None:
+        self._engine.reload_states()
 
     def empty_partition_cache(self) -> None:
         insides_of(self._engine).model.weight_sync.reshard_all()
@@ -161,11 +190,37 @@ class DeepSpeedEngine(nn.Module):
         exclude_frozen_parameters: bool = False,
         **options: Any,
     ) -> bool:
-        self._engine.save_checkpoint(save_dir, tag, client_state, save_latest, exclude_frozen_parameters, **options)
+        self._engine.save_checkpoint(
+            save_dir, tag, packed(client_state), save_latest, exclude_frozen_parameters, **options
+        )
         if not self.global_rank and not TrialSpec.received():
             with contextlib.suppress(OSError):  # the checkpoint is whole without it
                 zero_to_fp32.leave_script_in(Path(save_dir).expanduser())
         return True
+
+    def load_checkpoint(self, load_dir: PathLike, *args: Any, **kwargs: Any) -> tuple[str | None, Any]:
+        if kwargs.pop("custom_load_fn", None):
+            raise ZerofitError("zerofit does not offer `custom_load_fn`. Edit the weights after the load.")
+        path, client_state = self._engine.load_checkpoint(load_dir, *args, **kwargs)
+        return path, unpacked(client_state)
+
+    def module_state_dict(
+        self,
+        destination: Any = None,
+        prefix: str = "",
+        keep_vars: bool = False,
+        exclude_frozen_parameters: bool = False,
+    ) -> dict[str, Any]:
+        state: dict[str, Any] = self.module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            if exclude_frozen_parameters and not parameter.requires_grad:
+                state.pop(prefix + name, None)
+        return state
+
+    def load_module_state_dict(self, checkpoint: dict[str, Any], strict: bool = True) -> None:
+        """Call it on every rank."""
+        with self._engine.gathered():
+            self.module.load_state_dict(checkpoint["module"], strict=strict)
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         """Call it on every rank. Rank 0 gets the compute weights, at any stage."""
@@ -197,8 +252,10 @@ class DeepSpeedEngine(nn.Module):
         if self._is_destroyed:
             return
         self._is_destroyed, model = True, insides_of(self._engine).model
+        if self._on_optimizer:
+            self._on_optimizer.remove()
         with contextlib.ExitStack() as exits:
             if model.triggers and model.mesh.shape.tensor == 1:
                 model.weight_sync.reshard_all()
-                exits.enter_context(Registry.of(model.world).init_shards.inheriting(model.table.flats))
+                exits.enter_context(Registry.of(model.world).init_shards.inheriting(model.table.flats, model.number))
             self._engine.destroy()

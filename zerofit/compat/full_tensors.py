@@ -1,8 +1,12 @@
-"""`safe_get_full_grad` and its kin. As in DeepSpeed, call them on every rank."""
+"""`safe_get_full_grad` and its kin. Call them on every rank, the `local` ones too."""
 
+from collections.abc import Callable, Iterable
+
+import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
-from zerofit.compat.zero import state_with
+from zerofit.compat.parameters import partition_size, state_with
 from zerofit.errors import ZerofitError
 from zerofit.zero.state.full_tensor import FullTensor
 
@@ -43,3 +47,58 @@ def safe_set_full_grad(param: Tensor, value: Tensor) -> None:
 
 def safe_set_full_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
     _write(param, optim_state_key, value)
+
+
+def safe_update_full_grad_vectorized(
+    param_list: Iterable[Tensor], update_func: Callable[[Tensor, Tensor], Tensor]
+) -> None:
+    for parameter in param_list:
+        if (gradient := safe_get_full_grad(parameter)) is not None:
+            safe_set_full_grad(parameter, update_func(gradient, parameter))
+
+
+# DeepSpeed's partitions are not zerofit's shards, so each is cut from the full tensor.
+
+
+def _read_partition(parameter: Tensor, kind: str) -> Tensor | None:
+    if (full := _read(parameter, kind)) is None or kind == "step":
+        return full
+    size, ranks = partition_size(parameter), dist.get_world_size()
+    return F.pad(full.flatten(), (0, size * ranks - full.numel())).view(ranks, size)[dist.get_rank()].clone()
+
+
+def _write_partition(parameter: Tensor, kind: str, value: Tensor) -> None:
+    size = partition_size(parameter)
+    if value.numel() != size:
+        raise ZerofitError(f"This parameter's partition has {size} values, but the new {kind} has {value.numel()}.")
+    if state := state_with(parameter):
+        state.control.barrier("deepspeed.utils.safe_set_local")
+        part = value.detach().flatten().to(state.device)
+        value = part.new_empty(size * dist.get_world_size())
+        state.mesh.everyone.all_gather(value, part, f"joining the partitions of a {kind}")()
+        value = value[: parameter.numel()].view(parameter.shape)
+    _write(parameter, kind, value)
+
+
+def safe_get_local_fp32_param(param: Tensor) -> Tensor | None:
+    return _read_partition(param, "weight")
+
+
+def safe_get_local_grad(param: Tensor) -> Tensor | None:
+    return _read_partition(param, "gradient")
+
+
+def safe_get_local_optimizer_state(param: Tensor, optim_state_key: str) -> Tensor | None:
+    return _read_partition(param, optim_state_key)
+
+
+def safe_set_local_fp32_param(param: Tensor, value: Tensor) -> None:
+    _write_partition(param, "weight", value)
+
+
+def safe_set_local_grad(param: Tensor, value: Tensor) -> None:
+    _write_partition(param, "gradient", value)
+
+
+def safe_set_local_optimizer_state(param: Tensor, value: Tensor, optim_state_key: str) -> None:
+    _write_partition(param, optim_state_key, value)

@@ -4,21 +4,22 @@ import argparse
 import copy
 import os
 import sys
-from collections.abc import Iterable, MutableMapping
+from collections.abc import Container, Iterable, MutableMapping
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 import zerofit.api
 from zerofit.autotuning.findings import TrialSpec
 from zerofit.comm.bootstrap import select_device
-from zerofit.compat import lifetime
+from zerofit.compat import activation, lifetime
 from zerofit.compat.comm import get_local_rank, held_world, init_distributed
 from zerofit.compat.engine import DeepSpeedEngine
-from zerofit.compat.zero import mark_as_sharded
+from zerofit.compat.parameters import mark_as_sharded
 from zerofit.config import Config, load_config
 from zerofit.config.loading import settings_of, validate
 from zerofit.engine import OptimizerSource
+from zerofit.engine.engine import insides_of
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.optim.factory import Groups
 
@@ -27,6 +28,7 @@ _TRAINER_FLAGS = {
     "gradient_accumulation_steps": "--gradient_accumulation_steps",
 }
 
+_THRESHOLD = "param_persistence_threshold"
 _TENSOR_SIZE = "_zerofit_tensor_size"
 
 
@@ -103,6 +105,21 @@ def _with_tensor_size(config: Config, model: nn.Module) -> Config:
     return validate(settings, config.source) if asked > 1 else config
 
 
+def _with_persistence(config: Config) -> Config:
+    """Scripts count on DeepSpeed's default, by reading small weights on one rank."""
+    zero, settings = config.zero_optimization, settings_of(config)
+    if "param_persistence_threshold" in zero.model_fields_set or (zero.stage < 3 and "stage" not in zero.unfilled):
+        return config
+    section = {key: value for key, value in settings["zero_optimization"].items() if not key.endswith(_THRESHOLD)}
+    return validate(settings | {"zero_optimization": section | {_THRESHOLD: 100_000}}, config.source)
+
+
+def _mark(model: nn.Module, persistent: Container[Tensor]) -> None:
+    for parameter in model.parameters():
+        mark_as_sharded(parameter, is_persistent=parameter in persistent)
+    vars(model)["ds_external_parameters"] = tuple  # there are none: a weight is gathered wherever it is read
+
+
 def _optimizer_source(optimizer: Any, model_parameters: Iterable[Any] | None) -> OptimizerSource:
     if model_parameters is None:
         return optimizer
@@ -148,7 +165,7 @@ def initialize(
     lifetime.end_engines_of(model)
     inner = zerofit.api.initialize(
         model,
-        _adapted(own, trains=optimizer is not None or own.optimizer is not None),
+        _adapted(_with_persistence(own), trains=optimizer is not None or own.optimizer is not None),
         optimizer=_optimizer_source(optimizer, model_parameters),
         lr_scheduler=lr_scheduler,
     )
@@ -160,8 +177,9 @@ def initialize(
     gathers = asked.stage < 3 or asked.gather_16bit_weights_on_model_save
     engine = DeepSpeedEngine(inner, settings, collate_fn, gathers_on_save=gathers)
     lifetime.keep(engine)
-    for parameter in model.parameters() if stage == 3 else ():
-        mark_as_sharded(parameter)
+    activation.leave_mark()
+    if stage == 3:
+        _mark(model, insides_of(inner).model.table.persistent)
     if training_data is not None:
         engine.training_dataloader = engine.deepspeed_io(training_data)
     return engine, inner.optimizer, engine.training_dataloader, inner.lr_scheduler

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from zerofit.compat.comm import held_world
+from zerofit.compat.parameters import unmark
 from zerofit.zero.registry import Registry
 
 _ATTRIBUTE = "_zerofit_engine"
@@ -39,5 +40,5 @@ def take_to_host(model: nn.Module) -> nn.Module:
         for parameter in sharded:  # one at a time, since the device may not hold them all
             init_shards.hand_over([parameter])
             parameter.data = parameter.data.cpu()
-            del vars(parameter)["ds_id"]
+            unmark(parameter)
     return model.cpu()

@@ -2,6 +2,10 @@
 
 VERSION = "0.20.3+zerofit"
 """The release whose behaviour is followed. Hugging Face turns features on by it."""
+MAJOR, MINOR, PATCH = map(int, VERSION.partition("+")[0].split("."))
+GIT_HASH = GIT_BRANCH = "zerofit"
+OPS: dict[str, bool] = {}
+"""Which of DeepSpeed's own compiled ops can be loaded: none."""
 
 
 def _from(home: str, names: str) -> dict[str, str]:
@@ -10,7 +14,15 @@ def _from(home: str, names: str) -> dict[str, str]:
     return {name.partition("=")[0]: f"{module}:{name.rpartition('=')[2]}" for name in names.split()}
 
 
-_ZERO = _from("zero", "Init GatheredParameters ZeroParamStatus register_external_parameter")
+_ZERO = _from("zero", "Init GatheredParameters register_external_parameter") | _from("parameters", "ZeroParamStatus")
+_GENERATION = _from("zero", "unwrap_model_for_generation")
+_LEAF_MODULES = _from(
+    "leaf_modules",
+    """set_z3_leaf_module set_z3_leaf_modules set_z3_leaf_modules_by_name set_z3_leaf_modules_by_suffix
+    unset_z3_leaf_modules get_z3_leaf_modules z3_leaf_module""",
+)
+_ON_DEVICE = _from("utils", "OnDevice")
+_CONFIG_ERROR = _from("zerofit.errors", "DeepSpeedConfigError=ConfigError")
 _ENGINE = _from("engine", "DeepSpeedEngine")
 _LOGGING = _from("utils", "logger log_dist")
 _ACCELERATOR = _from("accelerator", "get_accelerator")
@@ -18,28 +30,40 @@ _CHECKPOINTING = _from("utils", "checkpoint non_reentrant_checkpoint=checkpoint 
 _FULL_TENSORS = _from(
     "full_tensors",
     """safe_get_full_fp32_param safe_get_full_grad safe_get_full_optimizer_state
-    safe_set_full_fp32_param safe_set_full_grad safe_set_full_optimizer_state""",
+    safe_set_full_fp32_param safe_set_full_grad safe_set_full_optimizer_state
+    safe_get_local_fp32_param safe_get_local_grad safe_get_local_optimizer_state
+    safe_set_local_fp32_param safe_set_local_grad safe_set_local_optimizer_state safe_update_full_grad_vectorized""",
 )
 _CPU_ADAM, _FUSED_ADAM = _from("optimizers", "DeepSpeedCPUAdam"), _from("optimizers", "FusedAdam")
 
 _LEAVES = {
     "": _from("initializing", "initialize add_config_arguments tp_model_init")
     | _from("comm", "init_distributed")
-    | _from("surface", "__version__=VERSION")
+    | _from("surface", "__version__=VERSION __version_major__=MAJOR __version_minor__=MINOR __version_patch__=PATCH")
+    | _from("surface", "__git_hash__=GIT_HASH __git_branch__=GIT_BRANCH")
+    | _ON_DEVICE
+    | _CONFIG_ERROR
     | _ENGINE
     | _ACCELERATOR
     | _LOGGING,
     "accelerator": _ACCELERATOR,
+    "accelerator.real_accelerator": _ACCELERATOR,
     "checkpoint.utils": _from("utils", "clone_tensors_for_torch_save"),
     "checkpointing": _CHECKPOINTING,
-    "comm": _from("comm", "init_distributed get_local_rank")
+    "comm": _from("comm", "init_distributed get_local_rank get_world_group")
     | _from(
         "torch.distributed",
         """ReduceOp all_gather all_gather_into_tensor all_gather_object all_reduce all_to_all all_to_all_single barrier
         broadcast broadcast_object_list destroy_process_group gather get_global_rank get_rank get_world_size irecv
-        is_available is_initialized isend new_group recv reduce reduce_scatter reduce_scatter_tensor scatter send""",
+        is_available is_initialized isend new_group recv reduce reduce_scatter reduce_scatter_tensor scatter send
+        P2POp ProcessGroup batch_isend_irecv get_backend monitored_barrier allgather_fn=all_gather_into_tensor
+        reduce_scatter_fn=reduce_scatter_tensor""",
     ),
-    "launcher.runner": _from("utils", "DEEPSPEED_ENVIRONMENT_NAME"),
+    "compression.helper": _from("utils", "recursive_getattr recursive_setattr"),
+    "git_version_info": _from("surface", "version=VERSION git_hash=GIT_HASH git_branch=GIT_BRANCH installed_ops=OPS"),
+    "launcher.runner": _from("runner", "DEEPSPEED_ENVIRONMENT_NAME main"),
+    "module_inject.layers": _from("zero", "GatherReplacedLayerParams"),
+    "ops": _from("surface", "__compatible_ops__=OPS"),
     "ops.adagrad": _from("optimizers", "DeepSpeedCPUAdagrad"),
     "ops.adam": _CPU_ADAM | _FUSED_ADAM,
     "ops.adam.cpu_adam": _CPU_ADAM,
@@ -47,23 +71,31 @@ _LEAVES = {
     "ops.lamb": _from("optimizers", "FusedLamb"),
     "ops.lion": _from("optimizers", "DeepSpeedCPULion FusedLion"),
     "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
+    "runtime.config": _CONFIG_ERROR,
     "runtime.dataloader": _from("data", "RepeatingLoader"),
     "runtime.engine": _ENGINE,
     "runtime.lr_schedules": _from(
         "schedules", "VALID_LR_SCHEDULES LRRangeTest OneCycle WarmupCosineLR WarmupDecayLR WarmupLR"
     ),
-    "runtime.utils": _from("utils", "see_memory_usage"),
-    "runtime.zero": _ZERO,
-    "runtime.zero.partition_parameters": _ZERO | _from("zero", "zero_wrapper_for_fp_tensor_constructor"),
-    "utils": _LOGGING | _FULL_TENSORS | _from("zero", "set_z3_leaf_modules") | _from("data", "RepeatingLoader"),
+    "runtime.utils": _from("utils", "see_memory_usage set_random_seed empty_cache clip_grad_norm_"),
+    "runtime.zero": _ZERO | _GENERATION,
+    "runtime.zero.offload_config": _from("offloading", "OffloadDeviceEnum OffloadStateTypeEnum"),
+    "runtime.zero.offload_states": _from("offloading", "get_state_devices"),
+    "runtime.zero.partition_parameters": _ZERO
+    | _from("zero", "unregister_external_parameter zero_wrapper_for_fp_tensor_constructor")
+    | _from("parameters", "is_zero_param"),
+    "runtime.zero.stage3": _GENERATION,
+    "runtime.zero.utils": _from("parameters", "is_zero_param"),
+    "utils": _LOGGING | _FULL_TENSORS | _LEAF_MODULES | _ON_DEVICE | _from("data", "RepeatingLoader"),
     "utils.logging": _LOGGING,
     "utils.tensor_fragment": _FULL_TENSORS,
     "utils.zero_to_fp32": _from(
         "zero_to_fp32",
         """convert_zero_checkpoint_to_fp32_state_dict get_fp32_state_dict_from_zero_checkpoint
-        load_state_dict_from_zero_checkpoint""",
+        load_state_dict_from_zero_checkpoint convert_zero_checkpoint_to_state_dict get_model_state_file
+        get_optim_files""",
     ),
-    "zero": _ZERO,
+    "zero": _ZERO | _GENERATION,
     "zero.partition_parameters": _ZERO,
 }
 _PATHS = {path.rsplit(".", depth)[0] for path in _LEAVES for depth in range(path.count(".") + 1)}
@@ -85,8 +117,7 @@ _INSTEAD = {
     "estimate_zero stage3 stage_1_and_2": "`zerofit plan` estimates the memory of each stage.",
     "profil": "Use the config's flops_profiler section.",
     "op_builder": "Ops are built when they are first needed; `zerofit doctor` shows their state.",
-    "_local_": "Use the function of the same name with `full` in place of `local`.",
-    "ondevice": 'Use `with torch.device("meta"):`; initialize then fills in the weights.',
+    "tiled tiling": "Use activation_checkpointing, or compute the loss in chunks.",
     "groups": "Use torch.distributed's default group.",
 }
 

@@ -1,9 +1,14 @@
 """Small helpers that scripts and Hugging Face import from DeepSpeed."""
 
+import functools
 import logging
-from collections.abc import Callable, Collection, Mapping
+import operator
+import random
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 import torch.distributed as dist
@@ -11,8 +16,6 @@ import torch.utils.checkpoint
 
 from zerofit.compat.accelerator import get_accelerator
 from zerofit.errors import size_text
-
-DEEPSPEED_ENVIRONMENT_NAME = ".deepspeed_env"
 
 # Not below "zerofit": Trainer sets this one's level, which must not hide the engine's warnings.
 logger = logging.getLogger("DeepSpeed")
@@ -53,8 +56,43 @@ def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") 
     return clone(item)
 
 
-def checkpoint(function: Callable[..., Any], *args: Any) -> Any:
-    return torch.utils.checkpoint.checkpoint(function, *args, use_reentrant=False)
+def set_random_seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+def empty_cache() -> None:
+    get_accelerator().empty_cache()
+    get_accelerator().reset_peak_memory_stats()
+
+
+def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor:
+    return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type)
+
+
+def recursive_getattr(model: Any, module_name: str) -> Any:
+    return operator.attrgetter(module_name)(model)
+
+
+def recursive_setattr(model: Any, module_name: str, module: Any) -> None:
+    parent, _, name = module_name.rpartition(".")
+    setattr(recursive_getattr(model, parent) if parent else model, name, module)
+
+
+@contextmanager
+def OnDevice(dtype: torch.dtype, device: Any = "meta", enabled: bool = True) -> Iterator[None]:
+    """Tensors that are made inside have this device, and floating-point ones this type."""
+    with ExitStack() as exits:
+        if enabled:
+            exits.enter_context(torch.device(device))
+            exits.callback(torch.set_default_dtype, torch.get_default_dtype())
+            torch.set_default_dtype(dtype)
+        yield
+
+
+def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return torch.utils.checkpoint.checkpoint(functools.partial(function, **kwargs), *args, use_reentrant=False)
 
 
 def configure(mpu_: Any = None, deepspeed_config: Any = None, *_hints: Any, **_named_hints: Any) -> None:

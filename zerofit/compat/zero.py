@@ -1,9 +1,8 @@
 """`deepspeed.zero`: building a model in shards, and gathering parameters wherever they are."""
 
-import itertools
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from enum import Enum
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,33 +10,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zerofit.compat.comm import held_world
+from zerofit.compat.parameters import ZeroParamStatus, mark_as_sharded, state_with
 from zerofit.config.loading import load_config, settings_of
 from zerofit.config.older import modernised
 from zerofit.errors import ZerofitError
+from zerofit.integrations.hugging_face import construction
 from zerofit.zero.registry import Registry
-from zerofit.zero.state.sharded_state import ShardedState
 
-_ids = itertools.count()
-
-
-class ZeroParamStatus(Enum):
-    AVAILABLE = 1
-    NOT_AVAILABLE = 2
-    INFLIGHT = 3
-
-
-def mark_as_sharded(parameter: Any) -> None:
-    """Scripts tell a stage 3 parameter by these attributes."""
-    vars(parameter).setdefault("ds_id", next(_ids))
-    vars(parameter).update(
-        ds_numel=parameter.numel(), ds_shape=parameter.shape, ds_status=ZeroParamStatus.NOT_AVAILABLE
-    )
+_open_gathers: list[Sequence[Tensor]] = []
 
 
 class Init:
     """Parameters that are made inside are sharded as the next module makes its own. Use it on every rank.
 
-    It works through torch's hook for the registration of parameters, and patches nothing.
+    It works through torch's hook for the registration of parameters.
     """
 
     def __init__(
@@ -63,6 +49,7 @@ class Init:
                 f"zerofit does not offer zero.Init({next(iter(asked), 'mpu' if mpu else 'data_parallel_group')}=...): "
                 "it shards over all ranks, and does not quantise. Leave the argument out."
             )
+        self._init_functions = construction.init_functions_for(sys._getframe(1))
         source = config_dict_or_path or config or {}
         # Not validated, since Hugging Face has yet to fill it in.
         settings = modernised(source) if isinstance(source, Mapping) else settings_of(load_config(source))
@@ -79,6 +66,7 @@ class Init:
         if self._enabled:
             self._shards = Registry.of(held_world(self._timeout)).init_shards
             self._shards.offloads = self._on_host
+            self._exits.enter_context(construction.in_place(self._init_functions))
             self._exits.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._register))
         return self
 
@@ -98,12 +86,6 @@ class Init:
         # A module usually makes all its parameters, and only then gives them values.
         self._shards.add(parameter, keep_unsharded=module.parameters(recurse=False))
         mark_as_sharded(parameter)
-
-
-def state_with(parameter: Tensor) -> ShardedState | None:
-    """That of the engine which the parameter is in."""
-    model = Registry.of(held_world()).model_with(parameter) if dist.is_initialized() else None
-    return model.state if model else None
 
 
 class GatheredParameters:
@@ -144,16 +126,38 @@ def _gathered(parameters: Sequence[Any], writer: int | None) -> Iterator[None]:
         for parameter in parameters:
             exits.callback(setattr, parameter, "ds_status", parameter.ds_status)
             parameter.ds_status = ZeroParamStatus.AVAILABLE
+        _open_gathers.append(parameters)
+        exits.callback(_open_gathers.pop)
         yield
+
+
+def is_gathered(model: nn.Module) -> bool:
+    """Whether the caller is inside `GatheredParameters`, of all that the model has in shards."""
+    gathered = {parameter for parameters in _open_gathers for parameter in parameters}
+    sharded = [parameter for parameter in model.parameters() if hasattr(parameter, "ds_id")]
+    return bool(sharded) and gathered.issuperset(sharded)
+
+
+@contextmanager
+def unwrap_model_for_generation(model: nn.Module) -> Iterator[nn.Module]:
+    with GatheredParameters(model.parameters()):
+        yield model
+
+
+def GatherReplacedLayerParams(params: Any, module: nn.Module, enabled: bool = True) -> AbstractContextManager[None]:
+    """For tensor parallelism. A split weight cannot be whole in place, and the error says what to use."""
+    listed = [params] if isinstance(params, Tensor) else list(params) if enabled else []
+    states = [(state, each) for each in listed if enabled and (state := state_with(each))]
+    split = [(state, each) for state, each in states if (ref := state.table.refs.get(each)) and ref.flat.plan.splits]
+    return split[0][0].gathered([split[0][1]]) if split else nullcontext()
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
     """Not needed: a weight is gathered wherever it is read."""
 
 
-def set_z3_leaf_modules(model: nn.Module, leaf_module_classes: Sequence[type | str], **_: Any) -> list[nn.Module]:
-    """Gives the modules of these classes. They need no mark, since ranks may take different paths through any."""
-    return [module for module in model.modules() if {type(module), type(module).__name__} & set(leaf_module_classes)]
+def unregister_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:
+    """Nor is this."""
 
 
 def zero_wrapper_for_fp_tensor_constructor(fn: Callable[..., Any], *_: Any, **__: Any) -> Callable[..., Any]:

@@ -11,7 +11,7 @@ import hjson
 from pydantic import ValidationError
 
 from zerofit.config.messages import explain, nearest_key
-from zerofit.config.older import modernised
+from zerofit.config.older import dotted_key, modernised
 from zerofit.config.schema import Config
 from zerofit.config.section import is_comment
 from zerofit.config.text import read_text
@@ -90,7 +90,7 @@ def _leftovers(data: dict[str, Any], name: str) -> list[str]:
     if len(unknown) > MAX_UNKNOWN_KEYS:
         listed = some_of([reprlib.repr(key) for key in unknown])
         raise ConfigError(f"{name}: has more than {MAX_UNKNOWN_KEYS} unknown keys: {listed}. {_RIGHT_FILE}")
-    return [key for key in unknown if not nearest_key(key, valid)]
+    return [key for key in unknown if dotted_key(key) or not nearest_key(key, valid)]
 
 
 def _faults(error: ValidationError) -> list[str]:

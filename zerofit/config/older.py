@@ -8,8 +8,28 @@ from zerofit.config.zero import ZeroConfig
 _OFFLOADS_WEIGHTS = ("cpu_offload_param", "cpu_offload_params")
 
 
+def dotted_key(key: Any) -> str | None:
+    """TRL writes keys such as "zero_optimization.reduce_bucket_size" at the top level. Gives the inner key."""
+    section, _, inner = str(key).partition(".")
+    return inner if section == "zero_optimization" and inner in ZeroConfig.spellings() else None
+
+
+def _undotted(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A dotted key counts unless the section has the same one, which is all that DeepSpeed reads."""
+    zero, names = data.get("zero_optimization", {}), ZeroConfig.spellings()
+    if not isinstance(zero, Mapping):
+        return data
+    taken = {names.get(key) for key in zero}
+    moved = {key: inner for key in data if (inner := dotted_key(key)) and names[inner] not in taken}
+    if not moved:
+        return data
+    section = {**zero, **{inner: data[key] for key, inner in moved.items()}}
+    return {key: value for key, value in data.items() if key not in moved} | {"zero_optimization": section}
+
+
 def modernised(data: Mapping[str, Any]) -> dict[str, Any]:
     """A faulty value stays as it is, for validation to name."""
+    data = _undotted(data)
     zero = data.get("zero_optimization")
     if isinstance(zero, bool):
         return {**data, "zero_optimization": {"stage": int(zero)}}

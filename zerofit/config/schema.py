@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, PrivateAttr, ValidatorFunctionWrapHandler, field_validator, model_validator
 
@@ -19,7 +19,7 @@ from zerofit.config.older import modernised
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
 from zerofit.config.parallel import TensorParallelConfig
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp16Config
-from zerofit.config.section import BadKey, Count, Real, Section, fixed, hint, refused, unmet
+from zerofit.config.section import BadKey, Count, Real, Section, any_case, hint, refused, unmet
 from zerofit.config.tuning import AutotuningConfig
 from zerofit.config.zero import CommunicationConfig, ZeroConfig
 from zerofit.errors import ConfigError
@@ -48,6 +48,12 @@ class Config(Section):
         None, description="Micro-batches in one optimizer step; 1 unless the two batch sizes say otherwise."
     )
     gradient_clipping: Real = Field(1.0, description="Largest global norm of the gradient; 0 turns it off.")
+    gradient_allreduce_op: Annotated[Literal["mean", "sum"], any_case("mean", "sum")] = Field(
+        "mean", description="Whether the ranks' gradients are averaged or added up."
+    )
+    managed_gradient_accumulation: bool = Field(
+        True, description="With false, each `step()` updates, however many backward passes came before it."
+    )
     communication_data_type: Dtype | None = Field(
         None, description="The type in which gradients travel; by default that of the weights."
     )
@@ -103,8 +109,6 @@ class Config(Section):
     allgather_size: Any = hint("Weights travel one block at a time.")
     pipeline: Any = unmet(f"DeepSpeed reads it for a PipelineModule alone. {_USE_STAGE_3}")
     deterministic_mode: Any = unmet("Call torch.use_deterministic_algorithms(True) in the script.")
-    gradient_allreduce_op: Any = fixed("mean", "Gradients are averaged. Multiply the loss by the number of ranks.")
-    managed_gradient_accumulation: Any = fixed(True, "Call engine.set_gradient_accumulation_boundary().")
     amp: Any = refused("Use bf16, fp16 or torch_autocast.")
     comet: Any = refused("Pass a function that logs to Comet to engine.monitor.add_sink().")
     compression_training: Any = refused(_REMOVE)

@@ -90,7 +90,7 @@ class Engine(nn.Module):
         self._scaler = scaler
         self._step = OptimizerStep(model, scaler, config.gradient_clipping) if model.updater else None
         self._progress = Progress(self._scaler, batch_sizes.accumulation)
-        self._live_passes: BackwardPasses | None = BackwardPasses(model, self._progress, self._phases)
+        self._live_passes: BackwardPasses | None = BackwardPasses(model, self._progress, self._phases, config)
         self._observers: dict[bool, list[Callable[[Engine], None]]] = {False: [], True: []}
         self._checkpoints = Checkpoints(
             model.state, model.world.link, config.checkpoint, self._progress, lr_scheduler, self._phases
@@ -131,7 +131,7 @@ class Engine(nn.Module):
         self._optimizer_step()
         passes, weight = self._passes(), 1 / self._batch_sizes.accumulation if scale_wrt_gas else 1.0
         passes.begin()
-        passes.run(loss, weight, passes.is_boundary(), retain_graph)
+        passes.run(loss, weight, passes.is_last(), retain_graph)
         passes.note_loss(loss, weight)
         return loss
 
@@ -477,8 +477,17 @@ class Insides(NamedTuple):
     model: ShardedModel
     changes: ModuleChanges
     splitter: MicroBatching | None
+    checkpoints: Checkpoints
+
+
+def set_batch_sizes(engine: Engine, micro: int, accumulation: int) -> None:
+    """In mid-run, between two steps."""
+    if engine._progress.micro_steps or engine._splitter:
+        raise ZerofitError('The batch size can change only between two optimizer steps, and not while it is "auto".')
+    engine._batch_sizes = BatchSizes(micro * accumulation * engine.data_parallel_size, micro, accumulation)
+    engine._progress.accumulation = accumulation
 
 
 def insides_of(engine: Engine) -> Insides:
     """For the code in this package that measures or adapts an engine."""
-    return Insides(engine._model(), engine._changes, engine._splitter)
+    return Insides(engine._model(), engine._changes, engine._splitter, engine._checkpoints)

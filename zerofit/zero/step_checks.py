@@ -10,6 +10,12 @@ from zerofit.zero.grads.placeholder import GradientPlaceholder
 from zerofit.zero.step.updater import Updater
 from zerofit.zero.table import ParameterTable, check_in_model
 
+_IN_MID_RUN = (
+    "Or start a new engine on the changed model: call deepspeed.initialize again, or else, on every rank, "
+    "`state = engine.full_state_dict()`, engine.destroy(), `model.load_state_dict(state, assign=True)` and "
+    "zerofit.initialize."
+)
+
 
 class StepChecks:
     def __init__(self, table: ParameterTable) -> None:
@@ -31,7 +37,7 @@ class StepChecks:
                 if parameter.requires_grad:
                     raise ZerofitError(
                         f"{name} was frozen at zerofit.initialize and is trainable now. Leave it trainable for "
-                        "that call and freeze it afterwards; requires_grad_() then works both ways."
+                        f"that call and freeze it afterwards; requires_grad_() then works both ways. {_IN_MID_RUN}"
                     )
 
     def _check_none_was_added(self) -> None:
@@ -42,8 +48,8 @@ class StepChecks:
             if parameter.grad is not None and not isinstance(parameter.grad, GradientPlaceholder):
                 raise ZerofitError(
                     f"{name} was put into the model after zerofit.initialize, so the engine cannot train it. "
-                    "Replace or add modules before that call, or freeze this one. To give a weight new values, "
-                    "copy them into it, as load_state_dict() does without assign=True."
+                    "Add it before that call, trainable, and freeze it until it is to train. To give a weight new "
+                    f"values, copy them into it, as load_state_dict() does without assign=True. {_IN_MID_RUN}"
                 )
 
     def _walk_model(self) -> None:

@@ -101,7 +101,7 @@ class Probe:
         self._engine = engine
         if not self._survey:
             return self._report(has_other_engines=True)
-        model, _, splitter = insides_of(engine)
+        model, splitter = insides_of(engine).model, insides_of(engine).splitter
         self._control = model.control
         if splitter:  # or it would measure another size than the candidate's
             splitter.smallest = splitter.size

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
+from zerofit.config import Config
 from zerofit.engine.data import batches
 from zerofit.engine.progress import Progress
 from zerofit.errors import RankError, ZerofitError
@@ -27,8 +28,10 @@ class _Stopped(RankError):
 class BackwardPasses:
     """Owns the losses since the last step, and knows whether a pass is the last before the next."""
 
-    def __init__(self, model: ShardedModel, progress: Progress, phases: Phases) -> None:
+    def __init__(self, model: ShardedModel, progress: Progress, phases: Phases, config: Config) -> None:
         self._model, self._progress, self._phases = model, progress, phases
+        self._counts = config.managed_gradient_accumulation
+        self._ranks_factor = model.mesh.shape.data_parallel if config.gradient_allreduce_op == "sum" else 1
         self.boundary: bool | None = None
         """The script's word on whether the next step updates. None goes by the count."""
         self.syncs = True
@@ -41,7 +44,11 @@ class BackwardPasses:
 
     def is_boundary(self) -> bool:
         counted = self._progress.micro_steps + 1 >= self._progress.accumulation
-        return counted if self.boundary is None else self.boundary
+        return (counted or not self._counts) if self.boundary is None else self.boundary
+
+    def is_last(self) -> bool:
+        """Whether a pass that begins now is known to be the last before an update."""
+        return self.is_boundary() and (self._counts or self.boundary is not None)
 
     def begin(self) -> None:
         self._model.world.sequencer.autograd_pass.end_if_failed()
@@ -53,7 +60,9 @@ class BackwardPasses:
     def run(self, loss: Tensor, weight: Tensor | float, before_step: bool, retain_graph: bool = False) -> None:
         with self._passing(before_step):
             batches.check_loss(loss)
-            (_widened(loss) * (weight * self._progress.scaler.scale)).backward(retain_graph=retain_graph)
+            (_widened(loss) * (weight * (self._progress.scaler.scale * self._ranks_factor))).backward(
+                retain_graph=retain_graph
+            )
 
     @contextmanager
     def _passing(self, before_step: bool, weight: float | None = None) -> Iterator[None]:
@@ -98,7 +107,7 @@ class BackwardPasses:
         if not self._model.reducer.is_receiving:  # else it is one of several, in one sum
             self._model.world.sequencer.autograd_pass.enter(self._plain(None))
         self.note_loss(loss, weight)
-        return gradient * weight
+        return gradient * (weight * self._ranks_factor)
 
     def begin_plain(self) -> None:
         if self._progress.scaler.enabled and self._model.updater:
@@ -106,13 +115,13 @@ class BackwardPasses:
                 "loss.backward() was called without the loss scale, which fp16 needs. Call engine.backward(loss), or "
                 "engine.scale(loss).backward()."
             )
-        self._model.world.sequencer.autograd_pass.enter(self._plain(1 / self._progress.accumulation))
+        self._model.world.sequencer.autograd_pass.enter(self._plain(self._ranks_factor / self._progress.accumulation))
         self.losses_are_known = False
 
     @contextmanager
     def _plain(self, weight: float | None) -> Iterator[None]:
         self.begin()
-        with suppress(_Stopped), self._passing(self.is_boundary(), weight):
+        with suppress(_Stopped), self._passing(self.is_last(), weight):
             yield
             if self._model.world.sequencer.autograd_pass.has_failed:
                 self._was_stopped = True

@@ -94,11 +94,11 @@ class InitShards:
     def add(self, parameter: Tensor, keep_unsharded: Iterable[Tensor] = ()) -> None:
         """Call it on every rank. The new parameter stays unsharded until the next round."""
         self.rendezvous(f"making a parameter of shape {tuple(parameter.shape)}", keep_unsharded)
-        self._give_number(parameter)
+        self._give_number(parameter, next(self._counter))
         self._unsharded[parameter] = None
 
     @contextmanager
-    def inheriting(self, flats: Iterable[Flat]) -> Iterator[None]:
+    def inheriting(self, flats: Iterable[Flat], engine: int) -> Iterator[None]:
         """Around closing a model whose units are resharded. Each rank keeps what it has, so nothing is sent."""
         homes: dict[Tensor, _Home] = {}
         for flat in flats:
@@ -108,8 +108,9 @@ class InitShards:
         try:
             yield
         finally:
-            for parameter, home in homes.items():
-                self._give_number(parameter)
+            # Not from the counter, since another rank may make new parameters before it closes this model.
+            for number, (parameter, home) in enumerate(homes.items(), -(engine << 32)):
+                self._give_number(parameter, number)
                 self._homes[parameter] = home
                 self._guard.take_over(parameter)
 
@@ -130,8 +131,8 @@ class InitShards:
             self._guard.release_stand_in(stand_in)
             stand_in.data = values
 
-    def _give_number(self, parameter: Tensor) -> None:
-        number, self.is_in_use = next(self._counter), True
+    def _give_number(self, parameter: Tensor, number: int) -> None:
+        self.is_in_use = True
         self._parameters[number], self._numbers[parameter] = parameter, number
 
     # Reading and writing
