@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+TOOL_ENVIRONMENTS := .venv/tools .venv/llamafactory/ready .venv/swift/ready
 
-.PHONY: demo test test-all pytest test-gpu lint bench bench-autotune bench-methods bench-mesh compare-deepspeed docs
+.PHONY: demo test test-all pytest test-gpu lint bench bench-autotune bench-methods bench-mesh compare-deepspeed compare-tools docs
 
 # Two ranks, unless the host has exactly one GPU.
 DEMO_RANKS = $(if $(filter 1,$(shell $(BIN)/python -c 'import torch; print(torch.cuda.device_count())')),1,2)
@@ -13,7 +14,7 @@ demo: .venv/core
 test: lint pytest
 
 test-all: override TEST += --whole-matrix
-test-all: test
+test-all: $(TOOL_ENVIRONMENTS) test
 
 pytest: .venv/dev
 	$(BIN)/python -m compileall -q zerofit tests
@@ -52,6 +53,10 @@ compare-deepspeed: .venv/dev .venv/bench
 	$(BIN)/pytest -q tests/against_deepspeed
 	$(BIN)/python benchmarks/migration.py
 
+compare-tools: $(TOOL_ENVIRONMENTS) .venv/bench
+	for tool in llamafactory swift; do .venv/$$tool/bin/pip install --quiet $$(grep ^deepspeed== constraints.txt); done
+	$(BIN)/python benchmarks/tools.py
+
 lint: .venv/dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -72,4 +77,25 @@ docs: .venv/core
 
 .venv/bench: .venv/core
 	$(INSTALL) --editable '.[bench]'
+	touch $@
+
+.venv/tools: .venv/dev
+	$(INSTALL) --editable '.[tools]'
+	touch $@
+
+# These two tools pin other versions of transformers and TRL, so each has an environment of its own.
+define tool_environment
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --requirement $< --editable .
+endef
+
+.venv/swift/ready: tests/tools/requirements/swift.txt .venv/core
+	$(tool_environment)
+	touch $@
+
+# It imports torchaudio, whose compiled part cannot load beside a CPU build of torch, and is not needed for text.
+.venv/llamafactory/ready: tests/tools/requirements/llamafactory.txt .venv/core
+	$(tool_environment)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --no-deps llamafactory==0.9.5
+	$(@D)/bin/python -c 'import torchaudio' 2> /dev/null || rm $(@D)/lib/*/site-packages/torchaudio/lib/*.so
 	touch $@

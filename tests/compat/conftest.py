@@ -11,7 +11,7 @@ from tests.support.transports import LateTransport
 from zerofit.comm.world import World
 
 
-def _install(rank):
+def become_aliased(rank):
     size = str(dist.get_world_size())
     os.environ.update(RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size, MASTER_ADDR="127.0.0.1")
     zerofit.compat.install()
@@ -25,6 +25,6 @@ def _install(rank):
 def aliased(private_op_cache):
     """The pool of this size in whose processes `import deepspeed` gives zerofit."""
     pools = {}
-    yield lambda size: pools.setdefault(size, Ranks(size, _install, bare=True))
+    yield lambda size: pools.setdefault(size, Ranks(size, become_aliased, bare=True))
     for pool in pools.values():
         pool.close()

@@ -27,7 +27,7 @@ def test_every_offered_name_resolves():
     [
         ("deepspeed.init_inference", "deepspeed.init_inference. It has no inference kernels"),
         ("from zerofit.compat.deepspeed import init_inference", "model.generate()"),
-        ("import zerofit.compat.deepspeed.compression.compress", "deepspeed.compression. Compress or quantise"),
+        ("import zerofit.compat.deepspeed.compression.compress", "deepspeed.compression.compress. Compress or"),
         ("from zerofit.compat.deepspeed.ops.adam import OnebitAdam", "Use AdamW or Lamb"),
         ("from zerofit.compat.deepspeed.pipe import PipelineModule", "Use stage 3"),
         ("deepspeed.utils.unheard_of", "docs/migrating.md"),

@@ -20,7 +20,8 @@ ADAM = {"optimizer": {"type": "Adam", "params": {"lr": 0.01, "eps": 1e-4, "weigh
 
 
 def initialize(model=None, config=ADAM, stage=3, **options):
-    config = config and config | {"zero_optimization": {"stage": stage, **config.get("zero_optimization", {})}}
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
+    config = config and config | {"zero_optimization": zero | config.get("zero_optimization", {})}
     made = deepspeed.initialize(model=model or Case().build(), config=config, **options)
     after_task(contextlib.ExitStack()).callback(made[0].destroy)
     return made

@@ -22,6 +22,7 @@ HOST = {"device": "cpu"}
 
 def config(stage, **zero):
     sizes = dict.fromkeys(("reduce_bucket_size", "stage3_prefetch_bucket_size"), "auto")
+    sizes["stage3_param_persistence_threshold"] = 20
     return AUTO | {
         "zero_optimization": {"stage": stage, "stage3_gather_16bit_weights_on_model_save": True} | sizes | zero
     }
@@ -237,3 +238,44 @@ def test_trainer_with_autotp_size_trains_and_saves_as_one_process_does(aliased, 
     settings, saving = config(2) | {"tensor_parallel": {"autotp_size": 2}}, {"save_strategy": "steps", "save_steps": 2}
     actual, *_ = aliased(2).run(lambda _: run(base, tmp_path / "split", settings, 1, predicts=False, **saving))
     assert_same_weights(actual, run(base, tmp_path / "plain", predicts=False))
+
+
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_one_trainer_evaluates_and_then_trains(aliased, base, tmp_path, lora):
+    def job(name, *settings):
+        trainer = trainer_for(base, tmp_path / name, *settings, lora=lora)
+        losses = [trainer.evaluate()["eval_loss"], trainer.train().training_loss, trainer.evaluate()["eval_loss"]]
+        trainer.accelerator.free_memory()
+        return losses
+
+    expected = aliased(1).run(lambda _: job("plain"))[0]
+    assert aliased(2).run(lambda _: job("sharded", config(3), 2))[0] == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_hyperparameter_search_gives_each_trial_its_own_engine(aliased, base, tmp_path, stage):
+    def job(name, *settings):
+        import optuna
+        import transformers
+
+        template, losses = trainer_for(base, tmp_path / name, *settings), []
+        trainer = transformers.Trainer(
+            model_init=lambda: transformers.AutoModelForCausalLM.from_pretrained(base),
+            args=template.args,
+            train_dataset=template.train_dataset,
+            eval_dataset=template.eval_dataset,
+        )
+        trainer.hyperparameter_search(
+            lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-3, 2e-2)},
+            lambda metrics: losses.append(metrics["eval_loss"]) or losses[-1],
+            n_trials=3,
+            backend="optuna",
+            sampler=optuna.samplers.RandomSampler(seed=0),
+        )
+        trainer.accelerator.free_memory()
+        return losses
+
+    expected = aliased(1).run(lambda _: job("plain"))[0]
+    assert len(set(expected)) == 3
+    assert aliased(2).run(lambda _: job("sharded", config(stage), 2))[0] == pytest.approx(expected, rel=1e-5)

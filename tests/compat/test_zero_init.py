@@ -51,7 +51,7 @@ def on_the_device(model):
 
 
 def start(model, stage=3, **options):
-    config = {"zero_optimization": {"stage": stage}, "gradient_clipping": 0}
+    config = {"zero_optimization": {"stage": stage, "stage3_param_persistence_threshold": 0}, "gradient_clipping": 0}
     engine, *_ = deepspeed.initialize(model=model, config=config, **options)
     after_task(contextlib.ExitStack()).callback(engine.destroy)
     return engine

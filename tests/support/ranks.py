@@ -29,7 +29,7 @@ _context = multiprocessing.get_context("forkserver")
 _cleanups = contextlib.ExitStack()
 
 
-def _fork_server(*modules):
+def fork_server(*modules):
     server = ForkServer()
     server.set_forkserver_preload(["torch._dynamo", "torch.distributed.tensor", "zerofit.api", "pytest", *modules])
     return server
@@ -37,7 +37,7 @@ def _fork_server(*modules):
 
 # Imports take seconds, so ranks are forked from a process that has made them. The DeepSpeed layer must be installed
 # before transformers is imported, and a tuner's trial measures its own memory, so those take the bare one.
-_BARE, _WITH_TRANSFORMERS = _fork_server(), _fork_server("transformers.models.llama.modeling_llama")
+_BARE, _WITH_TRANSFORMERS = fork_server(), fork_server("transformers.models.llama.modeling_llama")
 
 
 @dataclass
@@ -102,9 +102,9 @@ def _serve(rank, size, backend, folder, pipe):
 
 
 class Ranks:
-    def __init__(self, size, prepare=None, *, bare=False):
+    def __init__(self, size, prepare=None, *, bare=False, server=None):
         """`prepare(rank)` runs first in each new process. A bare one has not imported transformers."""
-        self.size, self._prepare, self._server = size, prepare, _BARE if bare else _WITH_TRANSFORMERS
+        self.size, self._prepare, self._server = size, prepare, server or (_BARE if bare else _WITH_TRANSFORMERS)
         # Accelerate sends tensors on the GPU through the default group. zerofit makes groups of its own for them.
         self._backend = f"cpu:gloo,cuda:{GPU_BACKEND}" if bare and DEVICE == "cuda" else "gloo"
         self._processes = []

@@ -13,8 +13,7 @@ from typing import Any
 from zerofit.compat import activation
 from zerofit.errors import ZerofitError
 
-# The terminal sends SIGINT to the command too, and a scheduler may send the others to this process alone.
-_PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 
 
 def add_to(commands: Any) -> None:
@@ -53,17 +52,29 @@ def _write_deepspeed_command(path: Path) -> None:
 
 
 def _wait_for(command: list[str], environment: dict[str, str]) -> int:
+    started: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, _frame: Any) -> None:
+        if not started:
+            sys.exit(128 + number)
+        if number != signal.SIGINT or not _is_in_foreground():
+            started[0].send_signal(number)
+
+    for number in _PASSED_ON:
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command must inherit
+            signal.signal(number, pass_on)
     try:
-        process = subprocess.Popen(command, env=environment, close_fds=False)
+        started.append(subprocess.Popen(command, env=environment, close_fds=False))
     except OSError as error:
         advice = f"Put `python` before {command[0]}." if command[0].endswith(".py") else "Check its name and PATH."
         raise ZerofitError(f"zerofit as-deepspeed: {command[0]} cannot be run ({error.strerror}). {advice}") from None
-    signal.signal(signal.SIGINT, lambda number, _: None if _is_in_foreground() else process.send_signal(number))
-    for number in _PASSED_ON:
-        signal.signal(number, lambda number, _: process.send_signal(number))
-    return process.wait()
+    return started[0].wait()
 
 
 def _is_in_foreground() -> bool:
     """Of a terminal, whose Ctrl-C has then reached the command as well. A second one would cut its save short."""
-    return any(os.isatty(stream) and os.tcgetpgrp(stream) == os.getpgrp() for stream in (0, 1, 2))
+    try:
+        with Path("/dev/tty").open("rb", buffering=0) as terminal:
+            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
+    except OSError:  # there is none
+        return False

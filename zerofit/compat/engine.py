@@ -27,6 +27,7 @@ from zerofit.engine import Engine
 from zerofit.engine.blocks.compiling import check_backend
 from zerofit.engine.engine import insides_of, set_batch_sizes
 from zerofit.errors import ConfigError, ZerofitError
+from zerofit.integrations import lightning
 from zerofit.zero.registry import Registry
 
 PathLike = str | os.PathLike[str]
@@ -48,11 +49,11 @@ class DeepSpeedEngine(nn.Module, Getters):
         self.micro_steps = 0
         self.is_compiled = bool(engine.config.compile and engine.config.compile.is_on)
         self._gathers_on_save, self._step_applied, self._is_destroyed = gathers_on_save, False, False
+        self._gets_divided_losses = lightning.divides_the_loss(engine.module)
         self.tput_timer = ThroughputTimer(engine.train_batch_size)
         self._on_optimizer = OptimizerAttributes(engine) if engine.optimizer else None
         # Lightning asks for it with each checkpoint, and then leaves it out.
-        is_lightnings = any(cls.__name__ == "LightningModule" for cls in type(engine.module).__mro__)
-        insides_of(engine).model.optimizer_dicts.are_lazy = is_lightnings
+        insides_of(engine).model.optimizer_dicts.are_lazy = lightning.is_run_by_trainer(engine.module)
         if triggers := insides_of(engine).model.triggers:
             triggers.give_stand_ins()  # PEFT lists a state_dict's names on one rank
 
@@ -80,6 +81,7 @@ class DeepSpeedEngine(nn.Module, Getters):
         return self._engine(*args, **kwargs)
 
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
+        scale_wrt_gas = scale_wrt_gas and not self._gets_divided_losses
         self._engine.backward(loss, retain_graph, scale_wrt_gas)
         return loss / self.gradient_accumulation_steps() if scale_wrt_gas else loss
 

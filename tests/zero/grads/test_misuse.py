@@ -6,11 +6,15 @@ from tests.support.models import WIDTH
 from tests.support.parity import (
     Case,
     Turn,
+    assert_same_weights,
     every_stage,
     squares,
     start_case,
+    train_engine,
+    train_plain,
 )
 from tests.zero.params.test_autograd import Adapted, running
+from zerofit import ZerofitError
 
 
 def stale_graph(engine, turn):
@@ -59,3 +63,20 @@ def test_what_cannot_be_right_is_an_error_and_the_engine_goes_on(two, transport,
         assert engine.full_state_dict().keys() == case.build().state_dict().keys()
 
     two.run(run)
+
+
+@every_stage
+def test_the_way_out_of_unfreezing_works_as_the_error_says(two, transport, stage):
+    case = running(None, block=Adapted)
+
+    def run(rank):
+        engine = start_case(case, stage, rank, transport)
+        model = engine.module
+        with pytest.raises(ZerofitError, match=r"load_state_dict\(state, assign=True\)"):
+            unfreeze(engine, Turn(0, 0, rank))
+        state = engine.full_state_dict()
+        engine.destroy()
+        model.load_state_dict(state, assign=True)
+        return train_engine(start_case(case.but(model=lambda: model), stage, rank, transport), case)
+
+    assert_same_weights(two.run(run)[0], train_plain(case.but(model=lambda: case.model().requires_grad_(True)), 2))

@@ -24,7 +24,10 @@ def init_functions_for(caller: FrameType) -> Functions:
         return {}
     owners = [sys.modules[name] for name in switches.TORCH_MODULES_TO_PATCH if name in sys.modules]
     names = [(owner, name) for owner in owners for name in switches.TORCH_INIT_FUNCTIONS if hasattr(owner, name)]
-    return {(owner, name): getattr(owner, name) for owner, name in [*names, (caller.f_globals["PreTrainedModel"], "init_weights")]}
+    return {
+        (owner, name): getattr(owner, name)
+        for owner, name in [*names, (caller.f_globals["PreTrainedModel"], "init_weights")]
+    }
 
 
 @contextmanager
