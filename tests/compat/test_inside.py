@@ -192,7 +192,7 @@ def test_a_part_that_is_added_or_unfrozen_trains_in_the_next_engine(aliased, sta
         model.first.requires_grad_(False)
         engine, *_ = initialize(model, SGD, stage)
         change(model)
-        with pytest.raises(ZerofitError, match="call deepspeed.initialize again"):
+        with pytest.raises(ZerofitError, match=r"call deepspeed.initialize again"):
             train_engine(engine, Case())
         return train_engine(initialize(model, SGD, stage)[0], Case())
 

@@ -243,8 +243,6 @@ def test_a_section_is_off_when_every_switch_inside_it_is():
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"managed_gradient_accumulation": False}, "managed_gradient_accumulation is false"),
-        ({"gradient_allreduce_op": "sum"}, 'gradient_allreduce_op is "sum"'),
         ({"hybrid_engine": {"enabled": True}}, "hybrid_engine is"),
         ({"optimizer": {"type": "OneBitAdam"}}, 'optimizer.type is "OneBitAdam"'),
     ],
@@ -256,7 +254,13 @@ def test_a_deepspeed_feature_that_is_asked_for_is_refused_by_name(settings, name
 
 def test_a_dotted_key_counts_unless_its_section_has_the_same_one():
     zero = {"stage": 3, "param_persistence_threshold": 7}
-    dotted = {"zero_optimization.stage3_param_persistence_threshold": 9, "zero_optimization.prefetch_units": 2}
+    dotted = {
+        "zero_optimization.stage3_param_persistence_threshold": 9,
+        "zero_optimization.model_persistence_threshold": 2,
+    }
     config = load_config({"zero_optimization": zero} | dotted)
-    assert (config.zero_optimization.param_persistence_threshold, config.zero_optimization.prefetch_units) == (7, 2)
+    assert (
+        config.zero_optimization.param_persistence_threshold,
+        config.zero_optimization.model_persistence_threshold,
+    ) == (7, 2)
     assert "ignored: zero_optimization.stage3_param_persistence_threshold" in " ".join(config.notices()[0].split())

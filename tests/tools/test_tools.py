@@ -59,7 +59,8 @@ def test_a_tool_does_what_it_does_under_ddp(run, name, stage, lora):
     assert losses_in(sharded) == pytest.approx(expected, abs=1e-5, rel=1e-5)
 
     resumed = run(name, stage, lora, sharded / "checkpoint-2")
-    assert not (resumed / "checkpoint-2").exists(), "it began again"
+    # Trainer keeps the earlier losses, and Lightning saves once more where it resumes.
+    assert not ("loss 1" in losses_in(resumed) and (resumed / "checkpoint-2").exists()), "it began again"
     for key in ("loss 3", "loss 4", "eval_loss 4"):
         assert losses_in(resumed)[key] == pytest.approx(expected[key], abs=1e-5, rel=1e-5)
     if name != "Lightning":

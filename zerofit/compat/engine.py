@@ -226,8 +226,11 @@ class DeepSpeedEngine(nn.Module, Getters):
 
     def _zero3_consolidated_16bit_state_dict(self, exclude_frozen_parameters: bool = False) -> dict[str, Any] | None:
         """Call it on every rank. Rank 0 gets the compute weights, at any stage."""
-        sharded = insides_of(self._engine).model.state
-        state = sharded.full_state_dict(rank0_only=True, rounded=True, exclude_frozen=exclude_frozen_parameters)
+        model = insides_of(self._engine).model
+        state = model.state.full_state_dict(rank0_only=True, rounded=True, exclude_frozen=exclude_frozen_parameters)
+        if model.triggers:  # sentence-transformers is given this, and saves the model's own state_dict() on rank 0
+            named = self.module.named_parameters()
+            model.triggers.copies.update({id(parameter): state[name] for name, parameter in named if name in state})
         return None if self.global_rank else state
 
     _consolidated_16bit_state_dict = _zero3_consolidated_16bit_state_dict

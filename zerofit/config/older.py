@@ -9,9 +9,13 @@ _OFFLOADS_WEIGHTS = ("cpu_offload_param", "cpu_offload_params")
 
 
 def dotted_key(key: Any) -> str | None:
-    """TRL writes keys such as "zero_optimization.reduce_bucket_size" at the top level. Gives the inner key."""
+    """TRL writes sizes such as "zero_optimization.reduce_bucket_size" at the top level. Gives the inner key.
+
+    Any other key of that form is an error, since DeepSpeed would not have read what the user meant to set.
+    """
     section, _, inner = str(key).partition(".")
-    return inner if section == "zero_optimization" and inner in ZeroConfig.spellings() else None
+    is_size = inner.endswith(("_bucket_size", "_persistence_threshold"))
+    return inner if section == "zero_optimization" and is_size and inner in ZeroConfig.spellings() else None
 
 
 def _undotted(data: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -75,6 +75,8 @@ class WeightSync:
                 "For anything else, use engine.add_step_observer()."
             )
         self.refuse_if_offloaded(name)
+        if self._triggers:
+            self._triggers.copies.clear()  # every change of the shards begins here
         retained = self._unsharder.reshard_all() if self._unsharder else []
         reports = self._control.all_gather(name, _Report(message, self._writes.seen(), retained))
         retained_anywhere = {index for report in reports.values() for index in report.retained_units}

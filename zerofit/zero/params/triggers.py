@@ -3,6 +3,7 @@
 import functools
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -78,6 +79,8 @@ class Triggers:
         self._in_backward: Unit | None = None
         self._held_to_the_end: list[Unit] = []
         self._gives_stand_ins = self._is_paused = self._is_closed = False
+        self.copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        """By a parameter's id, up-to-date full values that the script holds. They take the place of stand-ins."""
         self._handles: list[Handle] = []
         guard.set_reader(self._read)
         self._add_hooks()
@@ -210,7 +213,8 @@ class Triggers:
         if torch_internals.inside_autograd():
             self._ensure_backward_call()
         if self._gives_stand_ins and name == "detach" and not self._sequencer.in_call:
-            return guard.stand_in_for(args[0])
+            copy = self.copies.get(id(args[0]))
+            return guard.stand_in_for(args[0]) if copy is None else copy
         stand_ins = [parameter for parameter in parameters if guard.is_stand_in(parameter)]
         if stand_ins or not parameters or not self._sequencer.in_call:
             self._refuse(stand_ins or parameters)
