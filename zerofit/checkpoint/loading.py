@@ -13,6 +13,7 @@ import torch
 from zerofit import torch_internals
 from zerofit.checkpoint.format import manifest as manifests
 from zerofit.checkpoint.format.tensor_file import dtype_name, dtype_named
+from zerofit.checkpoint.importing.resuming import fit_to_engine
 from zerofit.checkpoint.io.failures import checkpoint_error
 from zerofit.checkpoint.io.reader import Reader
 from zerofit.checkpoint.state.attachments import SavedAttachments
@@ -91,13 +92,15 @@ class Load:
         names = {p: names.get(p) or inventory.name_of(p) for p in (*table.refs, *table.unmanaged)}
         optimizer = state.optimizer if options.optimizer else None
         hyperparameters, name_of = self._hyperparameters, names.__getitem__
+        self.record = reader.record(self._rank if self._rank < len(manifest.shards) else 0)
+        if "imported_from" in self.record and (options.optimizer or options.scheduler):
+            fit_to_engine(manifest, self.record, hyperparameters, name_of, loads_optimizer=bool(optimizer))
         self._swaps_experts = hyperparameters.swaps_experts(manifest.optimizer, name_of) if optimizer else None
         with hyperparameters.swapping_experts(self._swaps_experts, keep=False):
             entry = hyperparameters.entry(name_of) if optimizer else None
             hyperparameters.check(manifest, entry, scheduler=options.scheduler)
             self._optimizer_state = SavedState(reader, optimizer, names) if optimizer else None
 
-        self.record = reader.record(self._rank if self._rank < len(manifest.shards) else 0)
         if (first := self._rank - state.mesh.index(TENSOR_AXES)) != self._rank:  # a tensor-parallel group draws alike
             self.record["random"] = reader.record(first if first < len(manifest.shards) else 0)["random"]
         self._weights = [

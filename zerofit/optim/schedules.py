@@ -13,6 +13,9 @@ from zerofit.errors import ConfigError
 PerGroup = Callable[[str], Any]
 """Gives a setting's value for one parameter group. "lr" is the rate that the optimizer began with."""
 
+DEEPSPEEDS_POSITION = "last_batch_iteration"
+"""The whole state of DeepSpeed's own schedules: the number of updates so far, less one."""
+
 
 def _warm_up(get: PerGroup, updates: int) -> float:
     """The share of the warm-up that is done. As in DeepSpeed, the first two updates both see none."""
@@ -99,7 +102,8 @@ class Schedule(LRScheduler):
         return {"last_epoch": self.last_epoch}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self.last_epoch = state_dict["last_epoch"]
+        is_deepspeeds = DEEPSPEEDS_POSITION in state_dict
+        self.last_epoch = state_dict[DEEPSPEEDS_POSITION] + 1 if is_deepspeeds else state_dict["last_epoch"]
         self._last_lr = self.get_lr()
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
             group["lr"] = rate

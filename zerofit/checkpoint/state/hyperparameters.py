@@ -48,9 +48,15 @@ def _assign(group: dict[str, Any], options: dict[str, Any]) -> None:
             group[name] = value
 
 
+def _differ(one: Any, other: Any) -> bool:
+    """By their text, since an option may hold tensors. But 0 is 0.0."""
+    are_numbers = isinstance(one, int | float) and isinstance(other, int | float)
+    return one != other if are_numbers else str(one) != str(other)
+
+
 class Hyperparameters:
     def __init__(self, optimizer: Optimizer | None, scheduler: Any) -> None:
-        self._optimizer, self._scheduler = optimizer, scheduler
+        self.optimizer, self.scheduler = optimizer, scheduler
         self._groups = optimizer.param_groups if optimizer else []
         groups = [group for part in parts_of(optimizer) for group in part.param_groups] if optimizer else []
         self._starts = {id(group): copy.deepcopy(_without_functions(group)) for group in groups}
@@ -62,19 +68,19 @@ class Hyperparameters:
 
     @property
     def scheduler_type(self) -> str | None:
-        if self._scheduler is None:
+        if self.scheduler is None:
             return None
-        return self._scheduler.type if isinstance(self._scheduler, Schedule) else type(self._scheduler).__name__
+        return self.scheduler.type if isinstance(self.scheduler, Schedule) else type(self.scheduler).__name__
 
     def entry(self, name_of: Callable[[Tensor], str]) -> OptimizerEntry | None:
-        if not self._optimizer:
+        if not self.optimizer:
             return None
         groups = [[name_of(parameter) for parameter in group["params"]] for group in self._groups]
-        return OptimizerEntry(types=[type(part).__name__ for part in parts_of(self._optimizer)], groups=groups)
+        return OptimizerEntry(types=[type(part).__name__ for part in parts_of(self.optimizer)], groups=groups)
 
     def swaps_experts(self, saved: OptimizerEntry | None, name_of: Callable[[Tensor], str]) -> bool:
         """Whether the checkpoint has a mixture's experts under AdamW, where the config gives them to Muon."""
-        if not (saved and isinstance(self._optimizer, MuonWithExperts)):
+        if not (saved and isinstance(self.optimizer, MuonWithExperts)):
             return False
         with self.swapping_experts(True, keep=False):
             mine = self.entry(name_of)
@@ -83,7 +89,7 @@ class Hyperparameters:
     @contextmanager
     def swapping_experts(self, swapped: bool | None, *, keep: bool) -> Iterator[None]:
         """None leaves them where they are. A failure always puts them back."""
-        optimizer = self._optimizer
+        optimizer = self.optimizer
         with ExitStack() as undo:
             if swapped is not None and isinstance(optimizer, MuonWithExperts):
                 undo.callback(optimizer.swap, optimizer.swapped)
@@ -93,13 +99,13 @@ class Hyperparameters:
                 undo.pop_all()
 
     def record(self) -> dict[str, Any]:
-        if self._scheduler is not None and not hasattr(self._scheduler, "state_dict"):
+        if self.scheduler is not None and not hasattr(self.scheduler, "state_dict"):
             raise CheckpointError(f"The scheduler, a {self.scheduler_type}, needs a state_dict() to be saved.")
         return {
             "param_groups": [_without_functions(group) for group in self._groups],
             "param_groups_at_start": self._at_start,
-            "optimizers": [_own_values(part) for part in parts_of(self._optimizer)] if self._optimizer else [],
-            "scheduler": self._scheduler and _without_functions(self._scheduler.state_dict()),
+            "optimizers": [_own_values(part) for part in parts_of(self.optimizer)] if self.optimizer else [],
+            "scheduler": self.scheduler and _without_functions(self.scheduler.state_dict()),
         }
 
     def check_can_be_saved(self) -> None:
@@ -121,30 +127,30 @@ class Hyperparameters:
                 f"Build the same groups, or pass {way_out}."
             )
         same_groups = saved and len(saved.groups) == len(self._groups)
-        if scheduler and self._scheduler is not None and (manifest.scheduler != self.scheduler_type or not same_groups):
+        if scheduler and self.scheduler is not None and (manifest.scheduler != self.scheduler_type or not same_groups):
             raise CheckpointError(
                 f"Its scheduler is {manifest.scheduler}, for {len(saved.groups) if saved else 0} groups, and this "
                 f"engine's is {self.scheduler_type}, for {len(self._groups)}. Pass load_lr_scheduler_states=False."
             )
 
     def load(self, record: dict[str, Any], *, optimizer: bool, scheduler: bool) -> None:
-        scheduler = scheduler and self._scheduler is not None
+        scheduler = scheduler and self.scheduler is not None
         for group, saved in zip(self._groups, record["param_groups"], strict=False):
             # The learning rate belongs to the scheduler, if there is one.
-            rates = scheduler or (optimizer and self._scheduler is None)
+            rates = scheduler or (optimizer and self.scheduler is None)
             _assign(group, {name: value for name, value in saved.items() if (rates if name in _RATES else optimizer)})
-        if optimizer and self._optimizer:
-            for part, own in zip(parts_of(self._optimizer), record["optimizers"], strict=True):
+        if optimizer and self.optimizer:
+            for part, own in zip(parts_of(self.optimizer), record["optimizers"], strict=True):
                 vars(part).update({name: value for name, value in own["attributes"].items() if name in vars(part)})
                 part.state.update(own["state"])
         if scheduler:
-            self._scheduler.load_state_dict(self._scheduler.state_dict() | record["scheduler"])
+            self.scheduler.load_state_dict(self.scheduler.state_dict() | record["scheduler"])
 
     def warn_of_overridden_options(self, record: dict[str, Any]) -> None:
         """As in PyTorch the saved options win, which a user who has just edited one does not expect."""
         for mine, theirs in zip(self._at_start, record["param_groups_at_start"], strict=False):
-            for name in (name for name in mine if name in theirs and str(mine[name]) != str(theirs[name])):
-                if name != "lr" or self._scheduler is None:
+            for name in (name for name in mine if name in theirs and _differ(mine[name], theirs[name])):
+                if name != "lr" or self.scheduler is None:
                     _log.warning(
                         "zerofit: this run sets the optimizer's %s to %s, but goes on with the checkpoint's, which "
                         "began as %s. To change it, set %s in engine.optimizer.param_groups%s after loading.",

@@ -7,6 +7,9 @@ from zerofit.checkpoint.format.manifest import Manifest
 from zerofit.checkpoint.state.inventory import Inventory, Item, portable
 from zerofit.errors import CheckpointError, some_of
 
+ALL_FROZEN = "*"
+"""An entry of this name stands for the frozen weights that DeepSpeed left out, with neither names nor checksums."""
+
 _log = logging.getLogger("zerofit")
 
 
@@ -22,6 +25,8 @@ def match(inventory: Inventory, manifest: Manifest, *, strict: bool, quiet: bool
     misshapen, untied = [], []
     missing = [name for name in map(portable, inventory.extra) if name not in saved or saved[name].kind != "extra"]
     for item in inventory.items.values():
+        if item.kind == "frozen" and ALL_FROZEN in saved and saved.keys().isdisjoint(item.names):
+            continue
         keys = list(dict.fromkeys(key for name in item.names if name in saved and (key := saved[name].tensor)))
         missing += [name for name in item.names if name not in saved or not saved[name].tensor]
         if not keys:
@@ -34,7 +39,7 @@ def match(inventory: Inventory, manifest: Manifest, *, strict: bool, quiet: bool
         (found.stored if keys[0] in manifest.tensors else found.left_out)[item] = keys[0]
     problems = {
         "Missing from the checkpoint": missing,
-        "Extra in the checkpoint": [name for name in saved if name not in mine],
+        "Extra in the checkpoint": [name for name in saved if name not in mine and name != ALL_FROZEN],
         "Misshapen": misshapen,
         "Tied here, but not there": untied,
     }

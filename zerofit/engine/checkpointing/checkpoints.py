@@ -158,6 +158,8 @@ class Checkpoints:
         return load
 
     def _restore_randomness(self, load: Load) -> None:
+        if not load.record["random"]:  # an imported checkpoint has none
+            return
         first_of_tensor_group = self._state.rank - self._state.mesh.index(TENSOR_AXES)
         random_state.restore(load.record["random"], self._state.device, first_of_tensor_group)
 
@@ -212,7 +214,9 @@ class Checkpoints:
         if options:
             progress.load_state_dict(saved, with_gradients=options.optimizer and bool(state.optimizer))
             self.attachments.restore(load.attachments)
-        self._at_whole_step = self._moment() | ({"random": load.record["random"]} if options else {})
+        self._at_whole_step = self._moment()
+        if options and load.record["random"]:
+            self._at_whole_step["random"] = load.record["random"]
         self._random_at_micro_step = self._at_whole_step["random"]
         if options and (whole_step := load.record.get("whole_step")):
             self._at_whole_step = whole_step
