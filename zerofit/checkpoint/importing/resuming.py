@@ -40,7 +40,10 @@ def _name_by_position(manifest: Manifest, saved: OptimizerEntry, optimizer: Opti
     """As torch's own `load_state_dict` does."""
     mine = [group["params"] for group in optimizer.param_groups if group["params"]]
     sizes, saved_sizes = list(map(len, mine)), [len(group) for group in saved.groups if group]
-    if sizes != saved_sizes:
+    if sizes != saved_sizes:  # one of the two may hold the frozen parameters too, which have no state
+        mine = [[parameter for parameter in group if parameter.requires_grad] for group in mine]
+        saved.groups = [[place for place in group if place in saved.state] for group in saved.groups]
+    if [len(group) for group in mine if group] != [len(group) for group in saved.groups if group]:
         raise CheckpointError(
             f"Its optimizer has groups of {saved_sizes} parameters, and this engine's of {sizes}. Build the same "
             "groups, or pass load_optimizer_states=False."
