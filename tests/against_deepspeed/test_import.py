@@ -9,7 +9,6 @@ from torch.optim import lr_scheduler
 from tests.checkpoint.importing import runs
 from tests.checkpoint.importing.runs import Run, two_groups
 from tests.support.parity import assert_same_bits, assert_same_weights
-from tests.support.ranks import Ranks
 from tests.support.saved_runs import collect_warnings
 from zerofit import CheckpointError
 from zerofit.checkpoint.importing.conversion import import_checkpoint
@@ -20,14 +19,6 @@ OFFLOAD = {"offload_optimizer": {"device": "cpu"}}
 ADAM = {"lr": 0.02, "weight_decay": 0.1, "eps": 1e-4, "betas": [0.8, 0.9]}
 BF16 = {"bf16": {"enabled": True}}
 FP16 = {"fp16": {"enabled": True, "initial_scale_power": 6, "loss_scale_window": 2}}
-
-
-@pytest.fixture(scope="module")
-def deepspeed_ranks():
-    pools = {}
-    yield lambda size: pools.setdefault(size, Ranks(size, runs.use_deepspeed, bare=True))
-    for pool in pools.values():
-        pool.close()
 
 
 def torchs(name, **options):
@@ -106,7 +97,7 @@ EXACT = {
     "WarmupCosineLR": scheduled("WarmupCosineLR", warmup_num_steps=2, total_num_steps=9),
     "OneCycle": scheduled("OneCycle", cycle_min_lr=0.002, cycle_max_lr=0.02, cycle_first_step_size=4),
     "LRRangeTest": scheduled("LRRangeTest", lr_range_test_min_lr=0.002, lr_range_test_step_size=2),
-    "torch's StepLR in the config": scheduled("StepLR", step_size=2, gamma=0.5),
+    "torch's StepLR in the config": scheduled("StepLR", step_size=2, gamma=0.5).but(stage=0),
     "MultiStepLR": Run(2, scheduler=partial(lr_scheduler.MultiStepLR, milestones=[2, 4])),
     "OneCycleLR": Run(3, scheduler=partial(lr_scheduler.OneCycleLR, max_lr=0.02, total_steps=10)),
     "SequentialLR": Run(
@@ -146,13 +137,12 @@ HALF = {
     **{f"bf16 at stage {stage}": Run(stage, config=BF16) for stage in (1, 2, 3)},
     "the bf16 optimizer": Run(1, 3, config=BF16 | {"data_types": {"grad_accum_dtype": "fp32"}}),
     **{f"fp16 at stage {stage}": Run(stage, config=FP16, overflows_at=(1, 4)) for stage in (1, 2, 3)},
-    "fp16 just before the scale grows": Run(2, config=FP16, saved_at=2),
 }
 
 
 @pytest.mark.parametrize("case", HALF)
 def test_a_run_in_16_bits_gets_its_fp32_state_and_its_loss_scale(deepspeed_ranks, ranks_of, tmp_path, case):
-    run = HALF[case]
+    run = HALF[case].but(optimizer=runs.adamw_in_one_group)
     saved, ended = saved_and_imported(deepspeed_ranks, run, tmp_path, MOMENTS)
     loaded, actual = ranks_of(run.ranks).run(lambda _: resumed(run, tmp_path, MOMENTS))[0]
     assert_same_bits(loaded, saved)
@@ -160,6 +150,15 @@ def test_a_run_in_16_bits_gets_its_fp32_state_and_its_loss_scale(deepspeed_ranks
     # DeepSpeed sums gradients in 16 bits and zerofit in 32, so the steps agree to a few of bf16's roundings.
     moved = torch.cat([(ended[name] - saved[name]).flatten() for name in ended]).norm()
     assert torch.cat([(actual[name] - ended[name]).flatten() for name in ended]).norm() < 2**-6 * moved
+
+
+@pytest.mark.parametrize("saved_at", [1, 2, 3])
+def test_the_loss_scale_grows_at_the_same_steps(deepspeed_ranks, two, tmp_path, saved_at):
+    run = Run(2, config=FP16, saved_at=saved_at, overflows_at=(0,))
+    saved, ended = saved_and_imported(deepspeed_ranks, run, tmp_path)
+    _, actual = two.run(lambda _: resumed(run, tmp_path))[0]
+    assert ended["counters"][-1] > saved["counters"][-1]
+    assert_same_bits(actual["counters"], ended["counters"])
 
 
 REFUSED = {

@@ -69,6 +69,11 @@ def adamw(model):
     return torch.optim.AdamW(two_groups(model), lr=0.02, weight_decay=0.1, eps=1e-4)
 
 
+def adamw_in_one_group(model):
+    """Below stage 3, DeepSpeed reports the state of no later group."""
+    return torch.optim.AdamW(model.parameters(), lr=0.02, weight_decay=0.1, eps=1e-4)
+
+
 def sgd(model):
     return torch.optim.SGD(two_groups(model), lr=0.05, momentum=0.9, weight_decay=0.01)
 
@@ -179,7 +184,8 @@ def _as_deepspeed_reports(engine, kinds):
     found = {}
     for name, parameter in engine.module.named_parameters():
         if parameter.requires_grad:
-            weight = safe_get_full_fp32_param(parameter) if engine.zero_optimization() else parameter
+            is_master = parameter.dtype is torch.float32 and engine.zero_optimization_stage() < 3
+            weight = parameter if is_master or not engine.zero_optimization() else safe_get_full_fp32_param(parameter)
             found[name] = weight.detach().clone()
             found |= {f"{name} {kind}": safe_get_full_optimizer_state(parameter, kind).clone() for kind in kinds}
     scaler = getattr(engine.optimizer, "loss_scaler", None)

@@ -122,11 +122,13 @@ def _plain_options(group: dict[str, Any]) -> dict[str, Any]:
 
 def _as_torch_keeps_it(optimizer: SavedOptimizer) -> None:
     for names, options in zip(optimizer.groups, optimizer.options, strict=True):
-        step_of_group = options.pop("step", 0)  # where FusedAdam used to count
-        for name in filter(optimizer.state.get, names):
-            entries = optimizer.state[name]
-            if optimizer.type in ("Adam", "Lamb"):
-                entries.setdefault("step", step_of_group)
+        stepped = {name: entries for name in names if (entries := optimizer.state.get(name))}
+        # FusedAdam counts for a whole group: in its last parameter's state, or in older versions in the group.
+        counts = [options.pop("step", 0), *(entries.get("step", 0) for entries in stepped.values())]
+        step_of_group = max(map(float, counts))
+        for name, entries in stepped.items():
+            if optimizer.type == "Adam" and not entries.get("step"):
+                entries["step"] = step_of_group
             if "step" in entries and not isinstance(entries["step"], Tensor):
                 entries["step"] = torch.tensor(float(entries["step"]), device="cpu")
             if options.get("amsgrad") and "max_exp_avg_sq" not in entries:  # DeepSpeed's classes ignore it
