@@ -1,5 +1,6 @@
 """A run that DeepSpeed saved goes on in zerofit as it does in DeepSpeed, on other ranks and at another stage."""
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -9,6 +10,7 @@ from torch.optim import lr_scheduler
 from tests.checkpoint.importing import runs
 from tests.checkpoint.importing.runs import Run, two_groups
 from tests.support.parity import assert_same_bits, assert_same_weights
+from tests.support.ranks import Ranks
 from tests.support.saved_runs import collect_warnings
 from zerofit import CheckpointError
 from zerofit.checkpoint.importing.conversion import import_checkpoint
@@ -82,6 +84,8 @@ EXACT = {
     "FusedAdam at stage 0": configured(0, "AdamW", ADAM),
     "DeepSpeedCPUAdam": configured(2, "Adam", ADAM, zero=OFFLOAD),
     "DeepSpeedCPUAdam in sub-groups": configured(3, "AdamW", ADAM, zero=OFFLOAD | {"sub_group_size": 9}),
+    "DeepSpeedCPULion": configured(2, "Lion", {"lr": 0.01, "betas": [0.8, 0.9]}, zero=OFFLOAD),
+    "DeepSpeedCPUAdagrad": configured(2, "Adagrad", {"lr": 0.02, "eps": 1e-4}, zero=OFFLOAD),
     "offloaded weights": configured(3, "AdamW", ADAM, zero=OFFLOAD | {"offload_param": {"device": "cpu"}}),
     "Adam": Run(2, optimizer=torchs("Adam", weight_decay=0.1, eps=1e-4)),
     "amsgrad": Run(3, optimizer=torchs("AdamW", amsgrad=True, eps=1e-4)),
@@ -174,3 +178,33 @@ def test_an_optimizer_that_cannot_be_converted_is_named(deepspeed_ranks, tmp_pat
     with pytest.raises(CheckpointError, match=f"{reason}.*--no-optimizer"):
         import_checkpoint(tmp_path / "source", tmp_path / "imported")
     assert import_checkpoint(tmp_path / "source", tmp_path / "imported", with_optimizer=False).folder.exists()
+
+
+def a_pipeline():
+    from deepspeed.pipe import PipelineModule
+
+    return PipelineModule([torch.nn.Linear(3, 3) for _ in range(2)], num_stages=2, loss_fn=torch.nn.MSELoss())
+
+
+def experts():
+    from deepspeed.moe.layer import MoE
+
+    return MoE(3, torch.nn.Linear(3, 3), num_experts=2)
+
+
+@pytest.mark.parametrize(("build", "kind"), [(a_pipeline, "pipeline parallelism"), (experts, "a mixture of experts")])
+def test_a_model_that_is_split_over_ranks_is_refused_by_name(tmp_path, build, kind):
+    def save(_rank):
+        import deepspeed
+
+        deepspeed.init_distributed("gloo")
+        model = build()
+        config = {"train_micro_batch_size_per_gpu": 1}
+        engine = deepspeed.initialize(model=model, optimizer=torch.optim.SGD(model.parameters()), config=config)[0]
+        engine.save_checkpoint(str(tmp_path / "source"))
+
+    # DeepSpeed keeps such a model's groups for good, so it gets processes of its own.
+    with contextlib.closing(Ranks(2, runs.use_deepspeed, bare=True)) as pool:
+        pool.run(save)
+    with pytest.raises(CheckpointError, match=f"was saved with {kind}"):
+        import_checkpoint(tmp_path / "source", tmp_path / "imported")

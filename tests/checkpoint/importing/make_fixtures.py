@@ -10,8 +10,8 @@ from tests.checkpoint.importing import runs
 from tests.checkpoint.importing.fixture_runs import MOMENTS, RUNS, TRAINER_SETTINGS, lora_run
 from tests.support.ranks import Ranks
 
-# DeepSpeed's script, and the files that name this machine's paths.
-NOT_KEPT = shutil.ignore_patterns("zero_to_fp32.py", "training_args.bin", "README.md")
+# DeepSpeed's scripts, and the files that name this machine's paths.
+NOT_KEPT = shutil.ignore_patterns("zero_to_*.py", "training_args.bin", "README.md")
 
 
 def keep(folder, name):

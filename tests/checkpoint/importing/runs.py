@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.support.ranks import start
+from tests.support.saved_runs import collect_warnings
 
 FIXTURES = Path(__file__).with_name("fixtures")
 SAVED_AT, STEPS, BATCH, VOCABULARY = 3, 6, 6, 7
@@ -159,11 +160,11 @@ def start_zerofit(run, stage):
 
 
 def resume(run, stage, folder):
-    """On a rank: the state_dict at the end of the run."""
-    engine = start_zerofit(run, stage)
+    """On a rank: the state_dict at the end of the run, and the warnings from the load on."""
+    engine, warnings = start_zerofit(run, stage), collect_warnings()
     engine.load_checkpoint(folder)
     train(engine, run, range(engine.global_steps, STEPS))
-    return tensors_of(engine.full_state_dict())
+    return tensors_of(engine.full_state_dict()), warnings
 
 
 def use_deepspeed(rank):

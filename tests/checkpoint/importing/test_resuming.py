@@ -13,7 +13,7 @@ from tests.checkpoint.importing import runs
 from tests.checkpoint.importing.fixture_runs import IN_PLAIN_PYTORCH, MOMENTS, RUNS, TRAINER_SETTINGS, lora_run
 from tests.checkpoint.importing.runs import FIXTURES, SAVED_AT, STEPS, two_groups
 from tests.support.parity import assert_same_bits, assert_same_weights
-from tests.support.saved_runs import collect_warnings, refusal
+from tests.support.saved_runs import refusal
 from zerofit.cli.main import main
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -36,12 +36,7 @@ def uninterrupted(name, steps=STEPS):
 )
 def test_the_run_ends_as_one_that_never_stopped(ranks_of, imported, name, size, to_stage):
     folder = imported(name)
-
-    def resume(_rank):
-        warnings = collect_warnings()
-        return runs.resume(RUNS[name], to_stage, folder), warnings
-
-    actual, warnings = ranks_of(size).run(resume)[0]
+    actual, warnings = ranks_of(size).run(lambda _: runs.resume(RUNS[name], to_stage, folder))[0]
     assert_same_weights(actual, uninterrupted(name))
     assert not warnings
 
@@ -53,9 +48,20 @@ def test_the_resumed_run_saves_and_resumes_like_any_other(two, imported, tmp_pat
         (engine := runs.start_zerofit(run, 2)).load_checkpoint(folder)
         runs.train(engine, run, [SAVED_AT])
         engine.save_checkpoint(folder)
-        return runs.resume(run, 3, folder)
+        return runs.resume(run, 3, folder)[0]
 
     assert_same_weights(two.run(resume_twice)[0], uninterrupted("stage-3"))
+
+
+def test_a_config_resumes_from_it_with_no_code(one, imported):
+    run = RUNS["stage-2"].but(config={"checkpoint": {"dir": str(imported("stage-2")), "auto_resume": True}})
+
+    def resume(_rank):
+        engine = runs.start_zerofit(run, 3)
+        runs.train(engine, run, range(engine.global_steps, STEPS))
+        return runs.tensors_of(engine.full_state_dict())
+
+    assert_same_weights(one.run(resume)[0], uninterrupted("stage-2"))
 
 
 def test_fp16_gets_the_fp32_state_and_the_loss_scale_and_its_count(one, imported):
@@ -98,9 +104,8 @@ def test_a_subclass_resumes_and_another_adam_is_told_that_the_saved_options_win(
     folder, run = imported("stage-2"), RUNS["stage-2"]
 
     def resume(cls):
-        warnings = collect_warnings()
         other = run.but(optimizer=lambda model: cls(two_groups(model), lr=0.02, weight_decay=0.1, eps=1e-4))
-        return runs.resume(other, 2, folder), warnings
+        return runs.resume(other, 2, folder)
 
     for cls, warns in ((OwnAdamW, False), (torch.optim.Adam, True)):
         ((actual, warnings),) = one.run(lambda _, cls=cls: resume(cls))
@@ -114,7 +119,7 @@ def test_groups_that_deepspeed_would_drop_are_passed_over(one, imported):
         return torch.optim.AdamW(groups, lr=0.02, weight_decay=0.1, eps=1e-4)
 
     folder, run = imported("stage-3"), RUNS["stage-3"].but(optimizer=optimizer)
-    assert_same_weights(one.run(lambda _: runs.resume(run, 2, folder))[0], uninterrupted("stage-3"))
+    assert_same_weights(one.run(lambda _: runs.resume(run, 2, folder)[0])[0], uninterrupted("stage-3"))
 
 
 def in_reverse(model):

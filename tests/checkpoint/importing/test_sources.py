@@ -35,7 +35,7 @@ def test_other_files_come_along_and_other_checkpoints_do_not(copy_of, tmp_path):
     source = copy_of("stage-2")
     shutil.copytree(source / TAG, source / "global_step1")
     (source / "tokenizer").mkdir()
-    for name in ("zero_to_fp32.py", "notes.txt", "tokenizer/vocabulary.txt", f"{TAG}/sampler.txt"):
+    for name in ("zero_to_fp32.py", "zero_to_torch.py", "notes.txt", "tokenizer/vocabulary.txt", f"{TAG}/sampler.txt"):
         (source / name).write_text(name)
     before = contents_of(source)
     import_checkpoint(source, tmp_path / "new")
@@ -51,6 +51,14 @@ def test_a_tags_folder_is_a_source_and_so_is_a_directory_with_only_one(copy_of, 
     for index, path in enumerate((source, source / TAG, type(source)("."))):
         import_checkpoint(path, tmp_path / str(index))
         assert folders.latest_tag(tmp_path / str(index)) == TAG
+
+
+@pytest.mark.parametrize("inner", ["", "global_step2"])
+def test_a_trainers_files_come_along_also_when_only_the_tag_is_named(tmp_path, inner):
+    import_checkpoint((source := FIXTURES / "trainer-lora") / inner, tmp_path / "new")
+    assert {path.name for path in (tmp_path / "new").iterdir()} == {path.name for path in source.iterdir()}
+    for name in ("trainer_state.json", "rng_state.pth"):
+        assert (tmp_path / "new" / name).read_bytes() == (source / name).read_bytes()
 
 
 def test_a_folder_that_names_no_one_checkpoint_is_refused_with_the_choices(copy_of, tmp_path):
@@ -164,17 +172,40 @@ def test_nothing_loads_until_every_file_is_there(tmp_path):
     assert set(seen) == {None} and folders.find(tmp_path / "new", None)
 
 
-def write_large_checkpoint(folder, size):
+def write_checkpoint(folder, size, model=None, state=None, options=None):
     """As stage 2 lays out one parameter on two ranks. Each value is its index, modulo a prime."""
     folder.mkdir()
     counters = {"global_steps": 1, "skipped_steps": 0, "lr_scheduler": None, "buffer_names": [], "optimizer": None}
-    torch.save({"module": {}, "param_shapes": [{"w": torch.Size([size])}], **counters}, folder / MODEL_FILE)
+    saved = {"module": {}, "param_shapes": [{"w": torch.Size([size])}], **counters, **(model or {})}
+    torch.save(saved, folder / MODEL_FILE)
     values = (torch.arange(size, dtype=torch.int32) % 8191).float()
     for rank, partition in enumerate(part.clone() for part in values.chunk(2)):
-        inner = {"state": {0: {"momentum_buffer": partition}}, "param_groups": [{"params": [0]}]}
+        entries = state(partition) if state else {"momentum_buffer": partition}
+        inner = {"state": {0: entries}, "param_groups": [{"params": [0], **(options or {})}]}
         zero = {"partition_count": [2], "single_partition_of_fp32_groups": [partition], "base_optimizer_state": inner}
         torch.save({"optimizer_state_dict": zero}, folder / OPTIMIZER_FILE.format(rank))
     return values
+
+
+NVME = {"zero_optimization": {"offload_optimizer": {"device": "nvme"}}}
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": {"mp_world_size": 2}}, "tensor parallelism"),
+        ({"model": {"module": None}}, "pipeline parallelism"),
+        ({"model": {"ds_config": NVME}}, "swapped to NVMe"),
+        ({"model": {"param_shapes": [{"w": torch.Size([4, 4])}]}}, "do not have the size of the parameters"),
+        ({"state": lambda part: {"codes": part.byte()}}, "'codes' is neither one number nor one for each weight"),
+        ({"state": lambda part: {"scales": part[:1]}}, "'scales' is neither one number nor one for each weight"),
+        ({"state": lambda part: {"norm": part.norm()}}, "'norm' belongs to one rank's partition"),
+        ({"options": {"use_muon": True}}, "DeepSpeed's Muon"),
+    ],
+)
+def test_contents_that_cannot_be_converted_are_named(tmp_path, changes, message):
+    write_checkpoint(tmp_path / "source", 10, **changes)
+    assert message in refused(tmp_path / "source", tmp_path)
 
 
 IMPORT_AND_MEASURE = """
@@ -195,7 +226,7 @@ print(peak() - before)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_an_import_needs_no_deepspeed_and_holds_less_than_one_partition(tmp_path):
-    values = write_large_checkpoint(tmp_path / "source", 2**24 + 6)
+    values = write_checkpoint(tmp_path / "source", 2**24 + 6)
     arguments = [FIXTURES / "stage-3", tmp_path / "source", tmp_path]
     growth = int(subprocess.check_output([sys.executable, "-c", IMPORT_AND_MEASURE, *arguments]))
     assert growth < values.nbytes / 4

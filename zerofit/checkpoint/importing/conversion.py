@@ -10,16 +10,10 @@ from typing import Any, NamedTuple
 from zerofit.checkpoint.format import folders
 from zerofit.checkpoint.format.manifest import LeftOut, Manifest, ModelEntry, OptimizerEntry
 from zerofit.checkpoint.format.names import shard_name
+from zerofit.checkpoint.importing import other_files
 from zerofit.checkpoint.importing.model import Model, module_of, read_model
 from zerofit.checkpoint.importing.optimizer import SavedOptimizer, read_optimizer
 from zerofit.checkpoint.importing.optimizer_types import UNKNOWN
-from zerofit.checkpoint.importing.other_files import (
-    copy_synced,
-    describe_for_hugging_face,
-    fit_trainers_scheduler,
-    json_in,
-    other_files,
-)
 from zerofit.checkpoint.importing.partitions import Joined, flats_of
 from zerofit.checkpoint.importing.records import record_of
 from zerofit.checkpoint.importing.shards import Shard
@@ -80,7 +74,7 @@ def _notes(directory: Path, model: Model, foreign: dict[str, str]) -> Iterator[s
     if foreign:
         objects = some_of([f"{where} ({name})" for where, name in foreign.items()])
         yield f"An import runs no code, so these come back as their items or attributes, without a class: {objects}."
-    if best := json_in(directory / "trainer_state.json").get("best_model_checkpoint"):
+    if best := other_files.json_in(directory / other_files.TRAINER_STATE).get("best_model_checkpoint"):
         yield (
             f"trainer_state.json names {best} as the best checkpoint. For load_best_model_at_end, import that one "
             "too, and move the result to that path."
@@ -91,7 +85,7 @@ def _plan(source: Source, directory: Path, *, with_optimizer: bool) -> _Plan:
     flats = flats_of(source)
     model = read_model(source, flats)
     optimizer = read_optimizer(source, flats) if with_optimizer else None
-    hugging_face = describe_for_hugging_face(directory, model.names_of("trainable"))
+    hugging_face = other_files.describe_for_hugging_face(directory, model.names_of("trainable"))
     model.lacks_frozen |= bool(hugging_face.adapter) and not model.names_of("frozen")
 
     # Shard 0 has the weights and the optimizer's state. Each other has what its rank saved for itself.
@@ -146,9 +140,9 @@ def _write(plan: _Plan, folder: Path, copies: dict[Path, Path]) -> None:
         publication.open()
         written = [shard.write(folder / shard_name(serial, shard.rank)) for shard in plan.shards]
         for original, copy in copies.items():
-            copy_synced(original, copy)
+            other_files.copy_synced(original, copy)
         if plan.script_made_optimizer:
-            fit_trainers_scheduler(folder.parent)
+            other_files.fit_trainers_scheduler(folder.parent)
         sync_folder(folder.parent)
         manifest = Manifest(
             tag=folder.name,
@@ -171,22 +165,24 @@ def _tag_for(source: Source) -> str:
 
 def _import(path: Path, destination: Path, *, with_optimizer: bool) -> Imported:
     tag_folder = find_tag_folder(path)
-    _check_destination(path, destination)
+    directory = other_files.directory_of(path, tag_folder)
+    _check_destination(directory, destination)
     try:
         source = read_source(tag_folder)
-        plan = _plan(source, path, with_optimizer=with_optimizer)
+        plan = _plan(source, directory, with_optimizer=with_optimizer)
     except (LookupError, TypeError, AttributeError, ValueError) as error:
         raise CheckpointError(
             f"The files in {tag_folder} do not hold what DeepSpeed's do ({summarize(error)}). If an old version saved "
             "them, load and save them with a recent one."
         ) from error
     folder = destination / _tag_for(source)
-    copies = {file: folder / file.name for file in other_files(tag_folder, is_tag=True)}
-    if tag_folder != path:
-        copies |= {file: destination / file.name for file in other_files(path, is_tag=False)}
+    copies = {file: folder / file.name for file in other_files.found_in(tag_folder, is_tag=True)}
+    if tag_folder != directory:
+        copies |= {file: destination / file.name for file in other_files.found_in(directory, is_tag=False)}
     with _removing_after_failure(destination, [destination / folders.LATEST, folder, *copies.values()]):
         _write(plan, folder, copies)
-    return Imported(tag_folder, folder, plan.notes)
+    copied = [f"Copied along: {some_of([file.name for file in copies], 10)}."] if copies else []
+    return Imported(tag_folder, folder, copied + plan.notes)
 
 
 def import_checkpoint(path: Path, destination: Path, *, with_optimizer: bool = True) -> Imported:

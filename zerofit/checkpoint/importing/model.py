@@ -70,8 +70,7 @@ def read_model(source: Source, flats: list[Flat]) -> Model:
     frozen = _sharded_frozen_weights(source) if source.shards_weights else {}
     ties = _ties(source, module, {*masters, *frozen})
     # From stage 2 on, the frozen parameters are listed unless they are left out.
-    lists_frozen = source.shards_weights or source.setting("zero_optimization", "stage") == 2
-    model = Model(lacks_frozen=lists_frozen and source.model.get("frozen_param_shapes", {}) is None)
+    model = Model(lacks_frozen=source.shards_gradients and source.model.get("frozen_param_shapes", {}) is None)
 
     for name in dict.fromkeys([*module, *masters]):
         first = ties.get(name, name)

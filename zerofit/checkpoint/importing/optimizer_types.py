@@ -39,7 +39,7 @@ _SIGNATURES = [
 
 
 def type_of(options: Set[str], state: Set[str]) -> str:
-    """ "Adam" stands for its relatives with the same state too."""
+    """Adam stands for its relatives with the same state too."""
     if not options and state - {"step"} == set(_MOMENTS.split()):  # an elastic checkpoint has no options
         return "Adam"
     for signature in _SIGNATURES:

@@ -15,15 +15,22 @@ from zerofit.checkpoint.importing.source import MODEL_FILES, OPTIMIZER_FILES
 from zerofit.checkpoint.importing.torch_file import read_torch_file
 from zerofit.checkpoint.io.files import open_synced, sync_folder
 
-# The script reads only DeepSpeed's format.
-_NOT_COPIED = (folders.LATEST, "latest_universal", "zero_to_fp32.py", MODEL_FILES, OPTIMIZER_FILES)
+TRAINER_STATE = "trainer_state.json"
+# The two scripts read only DeepSpeed's format.
+_NOT_COPIED = (folders.LATEST, "latest_universal", "zero_to_fp32.py", "zero_to_torch.py", MODEL_FILES, OPTIMIZER_FILES)
+
+
+def directory_of(path: Path, tag_folder: Path) -> Path:
+    """Whose files come along. A Trainer cannot resume without its own, even if only the tag's folder was named."""
+    above = tag_folder.resolve().parent
+    return above if path == tag_folder and (above / TRAINER_STATE).is_file() else path
 
 
 def _is_a_checkpoint(path: Path) -> bool:
     return path.is_dir() and (any(path.rglob(MODEL_FILES)) or folders.has_our_manifest(path))
 
 
-def other_files(folder: Path, *, is_tag: bool) -> Iterator[Path]:
+def found_in(folder: Path, *, is_tag: bool) -> Iterator[Path]:
     for path in sorted(folder.iterdir()):
         is_in_the_way = is_tag and path.name == MANIFEST
         if not (any(map(path.match, _NOT_COPIED)) or is_in_the_way or _is_a_checkpoint(path)):
@@ -57,7 +64,7 @@ def fit_trainers_scheduler(directory: Path) -> None:
     `base_lrs` would be too short. Without them the scheduler keeps its own.
     """
     path = directory / "scheduler.pt"
-    if not (path.is_file() and (directory / "trainer_state.json").is_file()):
+    if not (path.is_file() and (directory / TRAINER_STATE).is_file()):
         return
     state = read_torch_file(path)
     if isinstance(state, dict) and len(state.get("base_lrs", ())) == 1 and _is_json(state):

@@ -42,6 +42,12 @@ class Source:
     def model(self) -> dict[str, Any]:
         return self.models[0]
 
+    @property
+    def shards_gradients(self) -> bool:
+        """The config cannot tell, since of one that was given as a file only the path is saved."""
+        stage = self.optimizers[0].get("zero_stage") if self.optimizers else None
+        return self.shards_weights or without_foreign(stage, "", {}) == 2
+
     def setting(self, *path: str) -> Any:
         return _setting(self.model, *path)
 
