@@ -36,7 +36,7 @@ def _may_be(optimizer: Optimizer, saved_type: str, options: dict[str, Any]) -> b
     return all(name in options or name in _SETUP or callable(value) for name, value in optimizer.defaults.items())
 
 
-def _name_by_position(manifest: Manifest, saved: OptimizerEntry, optimizer: Optimizer, name_of: NameOf) -> None:
+def _name_by_position(saved: OptimizerEntry, optimizer: Optimizer, name_of: NameOf) -> None:
     """As torch's own `load_state_dict` does."""
     mine = [group["params"] for group in optimizer.param_groups if group["params"]]
     sizes, saved_sizes = list(map(len, mine)), [len(group) for group in saved.groups if group]
@@ -52,12 +52,15 @@ def _name_by_position(manifest: Manifest, saved: OptimizerEntry, optimizer: Opti
     names = dict(zip(places, (name_of(parameter) for group in mine for parameter in group), strict=True))
     saved.groups = [[names[place] for place in group] for group in saved.groups]
     saved.state = {names[place]: state for place, state in saved.state.items()}
+
+
+def _check_shapes(manifest: Manifest, saved: OptimizerEntry) -> None:
+    """They are all that can show that parameters which go by position are in another order."""
     for name, state in saved.state.items():
         weight = manifest.tensors.get(f"model/{name}")
-        shapes = [
-            manifest.tensors[v["$tensor"]].shape for v in state.values() if isinstance(v, dict) and "$tensor" in v
-        ]
-        if weight and shapes and saved.types not in (["Adafactor"], [UNKNOWN]) and weight.shape not in shapes:
+        keys = [value["$tensor"] for value in state.values() if isinstance(value, dict) and "$tensor" in value]
+        shapes = [manifest.tensors[key].shape for key in keys]
+        if weight and shapes and weight.shape not in shapes:
             raise CheckpointError(
                 f"Its optimizer has state of shape {tuple(shapes[0])} in the place of {name}. Give the optimizer its "
                 "parameters in the order that they had under DeepSpeed, or pass load_optimizer_states=False."
@@ -98,15 +101,26 @@ def _regroup(saved: list[Any], places: list[int | None], mine: list[Any]) -> lis
     return [own if place is None else saved[place] for place, own in zip(places, mine, strict=True)]
 
 
+def _regroup_scheduler(saved: dict[str, Any], mine: dict[str, Any], places: list[int | None], groups: int) -> None:
+    """Its lists with a value for each group. `groups` is the saved number."""
+    for name, own in mine.items():
+        theirs = saved.get(name)
+        if isinstance(own, list) and isinstance(theirs, list) and (len(own), len(theirs)) == (len(places), groups):
+            saved[name] = _regroup(theirs, places, own)
+
+
 def fit_to_engine(
     manifest: Manifest, record: dict[str, Any], mine: Hyperparameters, name_of: NameOf, *, loads_optimizer: bool
 ) -> None:
+    """It changes `manifest` and `record`. `name_of` gives the checkpoint's name for one of the engine's parameters."""
     saved, optimizer, scheduler = manifest.optimizer, mine.optimizer, mine.scheduler
     if not (saved and optimizer):
         return
     if _may_be(optimizer, saved.types[0], record["param_groups"][0]):
         if loads_optimizer and any(name.startswith(POSITION) for group in saved.groups for name in group):
-            _name_by_position(manifest, saved, optimizer, name_of)
+            _name_by_position(saved, optimizer, name_of)
+            if saved.types[0] not in ("Adafactor", UNKNOWN):  # whose state need not have its parameter's shape
+                _check_shapes(manifest, saved)
         saved.types = [type(optimizer).__name__]
     is_my_scheduler = manifest.scheduler and scheduler is not None and _is_state_of(scheduler, record["scheduler"])
     if is_my_scheduler:
@@ -117,11 +131,7 @@ def fit_to_engine(
     if (places := _match_groups(saved, optimizer, name_of)) is None:
         return
     if is_my_scheduler and len(places) != len(saved.groups):
-        for name, own in scheduler.state_dict().items():
-            theirs = record["scheduler"].get(name)
-            are_lists = isinstance(own, list) and isinstance(theirs, list)
-            if are_lists and (len(own), len(theirs)) == (len(places), len(saved.groups)):
-                record["scheduler"][name] = _regroup(theirs, places, own)
+        _regroup_scheduler(record["scheduler"], scheduler.state_dict(), places, len(saved.groups))
     for name in ("param_groups", "param_groups_at_start"):
         record[name] = _regroup(record[name], places, [{}] * len(places))
     saved.groups = [list(map(name_of, group["params"])) for group in optimizer.param_groups]
