@@ -1,4 +1,4 @@
-"""Trainer and Lightning save under DeepSpeed, and resume under zerofit."""
+"""A Trainer saves under DeepSpeed, and resumes under zerofit."""
 
 import pytest
 import torch
