@@ -1,4 +1,5 @@
 import io
+import itertools
 import json
 import re
 import runpy
@@ -8,6 +9,7 @@ import pytest
 
 import zerofit
 from tests.conftest import REPOSITORY
+from tests.tools.material import write_model
 
 
 @pytest.mark.slow
@@ -96,3 +98,17 @@ def test_the_bert_recipe_exports_a_classifier(two, tmp_path):
     tuned = AutoModelForSequenceClassification.from_pretrained(tmp_path / "out")
     assert "evaluation: accuracy" in printed and tuned.num_labels == 5
     assert 0 < (tuned.bert.pooler.dense.weight - base.pooler.dense.weight).abs().max() < 0.02
+
+
+@pytest.mark.slow
+def test_three_phases_of_trl_end_in_a_model_that_plain_transformers_loads(tmp_path, zerofit_command):
+    from transformers import AutoModelForCausalLM
+
+    write_model(tmp_path / "base")
+    options = ["--model", tmp_path / "base", "--output", tmp_path, "--steps", 2]
+    script = REPOSITORY / "examples/trl_post_training.py"
+    ran = zerofit_command("launch", "-n", 2, "--as-deepspeed", "--no_local_rank", script, *options)
+    assert ran.returncode == 0, ran.stderr
+    assert ran.stdout.count(f"{tmp_path / 'grpo'}: ") == 3
+    heads = [AutoModelForCausalLM.from_pretrained(tmp_path / name).lm_head.weight for name in ("base", "sft", "dpo")]
+    assert not any(before.equal(after) for before, after in itertools.pairwise(heads))

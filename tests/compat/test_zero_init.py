@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 
 from tests.integrations.test_transformers import llama
@@ -170,7 +171,11 @@ def test_the_weights_outlive_the_engine_and_start_the_next(aliased):
 def test_a_stage_3_state_dict_has_names_and_shapes_and_refuses_to_be_saved(aliased, tmp_path):
     def look(rank):
         state = start(build(rank)).module.state_dict()
-        for use in (lambda: torch.save(state, tmp_path / "model.pt"), lambda: state["first.weight"].detach().sum()):
+        for use in (
+            lambda: torch.save(state, tmp_path / "model.pt"),
+            lambda: save_file({"first": state["first.weight"]}, tmp_path / "model.safetensors"),
+            lambda: state["first.weight"].detach().sum(),
+        ):
             with pytest.raises(ZerofitError, match=r"first\.weight is sharded"):
                 use()
         return {name: value.shape for name, value in state.items()}

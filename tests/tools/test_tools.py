@@ -61,6 +61,8 @@ def test_a_tool_does_what_it_does_under_ddp(run, name, stage, lora):
     resumed = run(name, stage, lora, sharded / "checkpoint-2")
     # Trainer keeps the earlier losses, and Lightning saves once more where it resumes.
     assert not ("loss 1" in losses_in(resumed) and (resumed / "checkpoint-2").exists()), "it began again"
+    if name == "Lightning":  # whose resumed epoch has another order
+        expected = losses_in(run(name, None, lora, plain / "checkpoint-2"))
     for key in ("loss 3", "loss 4", "eval_loss 4"):
         assert losses_in(resumed)[key] == pytest.approx(expected[key], abs=1e-5, rel=1e-5)
     if name != "Lightning":

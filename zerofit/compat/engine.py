@@ -73,7 +73,7 @@ class DeepSpeedEngine(nn.Module, Getters):
     def lr_scheduler(self, scheduler: Any) -> None:
         self._engine.lr_scheduler = scheduler
         if scheduler is None:  # as Lightning does, to step and save it itself
-            insides_of(self._engine).checkpoints._hyperparameters._scheduler = None
+            insides_of(self._engine).checkpoints.leave_out_scheduler()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():

@@ -50,6 +50,10 @@ class Checkpoints:
         self._resumed: tuple[Path, int] | None = None
         self.note_whole_step()
 
+    def leave_out_scheduler(self) -> None:
+        """The script saves it from now on, so the learning rates go with the optimizer."""
+        self._hyperparameters.scheduler = None
+
     def note_whole_step(self) -> None:
         """A save after an interruption goes back to here."""
         self._at_whole_step = self._moment()

@@ -215,6 +215,10 @@ class Triggers:
         if self._gives_stand_ins and name == "detach" and not self._sequencer.in_call:
             copy = self.copies.get(id(args[0]))
             return guard.stand_in_for(args[0]) if copy is None else copy
+        if name == "untyped_storage" and guard.is_stand_in(args[0]):
+            # To find tied weights, save_pretrained asks this also on the ranks on which it writes nothing.
+            with torch_internals.unguarded():
+                return function(*args)
         stand_ins = [parameter for parameter in parameters if guard.is_stand_in(parameter)]
         if stand_ins or not parameters or not self._sequencer.in_call:
             self._refuse(stand_ins or parameters)
