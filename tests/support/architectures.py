@@ -101,9 +101,9 @@ _TILES = {"image_grid_pinpoints": [[IMAGE, IMAGE]]}
 _SQUARE = {"image_size": (IMAGE, IMAGE), "patch_size": (PATCH, PATCH)}
 
 SPECIAL = {
-    **{kind: _MROPE for kind in "glm4v_text glm_ocr_text paddleocr_vl_text qwen2_vl_text qwen2_5_vl_text".split()},
+    **dict.fromkeys("glm4v_text glm_ocr_text paddleocr_vl_text qwen2_vl_text qwen2_5_vl_text".split(), _MROPE),
     **{kind: {"head_dim": HEAD} for kind in "hunyuan_v1_dense hunyuan_v1_moe ministral".split()},
-    **{kind: _TILES for kind in "llava_next llava_next_video llava_onevision".split()},
+    **dict.fromkeys("llava_next llava_next_video llava_onevision".split(), _TILES),
     **{kind: {"image_token_index": 99} for kind in "blip-2 instructblip".split()},
     **{kind: {"insert_layer_id": 1, "image_token_id": 99} for kind in "minicpm_ocr minicpmv4_6 minicpmv4_7".split()},
     **{kind: {"vision_start_token_id": 98} for kind in "qwen2_5_omni_thinker qwen3_omni_moe_thinker".split()},
