@@ -2,15 +2,18 @@
 
 from collections import deque
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import repeat
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from zerofit.checkpoint.export.writer import Export, Source
+from zerofit.checkpoint.export.batches import Batch, batches_of
+from zerofit.checkpoint.export.contents import Source
+from zerofit.checkpoint.export.recipes import Read
+from zerofit.checkpoint.export.writer import Export
 from zerofit.checkpoint.io.failures import checkpoint_error
-from zerofit.checkpoint.state.inventory import Describe, Inventory, Item, portable
+from zerofit.checkpoint.state.inventory import Describe, Inventory, portable
 from zerofit.zero.state.sharded_state import ShardedState
 
 _CALL = "engine.export()"
@@ -22,38 +25,37 @@ def export_model(
     """Call it on every rank. Rank 0 writes."""
     control, not_exported = state.control, checkpoint_error("Nothing was exported.")
     state.flush_weights(_CALL)
-    export = None
+    export, batches = None, []
     with control.raising_on_all_ranks(_CALL, not_exported):
         inventory = Inventory(state)
+        items = {item.key: item for item in inventory.items.values()}
         if state.rank == 0:
-            specs = {item.key: item.spec for item in inventory.items.values()}
+            specs = {key: item.spec for key, item in items.items()}
             extra = {portable(name): value for name, value in inventory.extra.items()}
             source = Source(inventory.entries(), specs, extra, describe(state.table.module, inventory))
             export = Export(directory, source, dtype, exclude_frozen)
-    items = {item.key: item for item in inventory.items.values()}
-    order = [items[key] for key in control.all_gather(_CALL, export.keys if export else [])[0]]
-    tensors = _gathered_in_order(state, inventory, order)
+            batches = batches_of(([items[key] for key in keys] for keys in export.needs), state.table)
+    sharded = control.all_gather(_CALL, [[item.key for item in b.items if item.sharded] for b in batches])[0]
+    if not export:
+        batches = [Batch(items=dict.fromkeys(items[key] for key in keys)) for keys in sharded]
+    readers = _readers(inventory, batches)
     with control.raising_on_all_ranks(_CALL, not_exported):
         try:
             if export:
-                export.write(tensors)
+                export.write(readers)
         finally:
-            deque(tensors, maxlen=0)  # the other ranks go on gathering, whatever happened here
+            deque(readers, maxlen=0)  # the other ranks go on gathering, whatever happened here
 
 
-def _gathered_in_order(state: ShardedState, inventory: Inventory, order: list[Item]) -> Iterator[list[Tensor]]:
-    """A collective. Neighbours in one unit are gathered together."""
-    refs = state.table.refs
-    runs = (list(run) for _, run in groupby((i for i in order if i.sharded), lambda item: refs[item.tensor].unit))
-    gathered: dict[Item, Tensor] = {}
-    left = 0
-    for item in order:
-        if not item.sharded:
-            yield [item.tensor]
-            continue
-        if not left:
-            gathered.clear()
-            gathered.update(inventory.full_tensors(run := next(runs)))
-            left = len(run)
-        left -= 1
-        yield [gathered[item]]
+def _readers(inventory: Inventory, batches: list[Batch]) -> Iterator[Read]:
+    """A collective. One for each output."""
+    gathered: dict[str, Tensor] = {}
+
+    def read(key: str, start: int, stop: int) -> Tensor:
+        gathered[key] = gathered[key].reshape(-1)  # kept, since that copies a buffer with other strides
+        return gathered[key][start:stop]
+
+    for batch in batches:
+        gathered.clear()
+        gathered.update((item.key, full) for item, full in inventory.full_tensors(list(batch.items)))
+        yield from repeat(read, batch.outputs)

@@ -1,18 +1,18 @@
-"""The files of an export: which tensors go into which, under which names."""
+"""The files of an export: which tensors go into which, and how they get their names."""
 
 import json
 import logging
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from zerofit.checkpoint.format.manifest import REPLACED, HuggingFace, ModelEntry
-from zerofit.checkpoint.format.tensor_file import CODES, Spec, TensorFile, bytes_of, dtype_name
+from zerofit.checkpoint.export.contents import Contents, Output, Source, check_cast
+from zerofit.checkpoint.export.recipes import Read
+from zerofit.checkpoint.format.tensor_file import CODES, TensorFile, bytes_of, dtype_name
 from zerofit.checkpoint.io.files import write_synced
 from zerofit.checkpoint.io.staged_files import StagedFiles
 from zerofit.device import dense
@@ -30,19 +30,10 @@ _log = logging.getLogger("zerofit")
 _CAST_AT_ONCE = 1 << 18
 
 
-@dataclass(frozen=True)
-class Source:
-    entries: dict[str, ModelEntry]
-    specs: dict[str, Spec]
-    """By the key that the entries give."""
-    extra: dict[str, Any]
-    hugging_face: HuggingFace
-
-
 class _Entry(NamedTuple):
-    key: str
+    name: str
+    output: Output
     file: TensorFile
-    offset: int
 
 
 def _split(names: list[str], sizes: list[int]) -> dict[str, list[str]]:
@@ -60,88 +51,90 @@ def _split(names: list[str], sizes: list[int]) -> dict[str, list[str]]:
 
 
 class Export:
-    """Files get their names only when all are complete. A tied tensor is written under each of its names, since
-    `load_state_dict` wants them all."""
+    """Files get their names only when all are complete."""
 
     def __init__(self, directory: Path, source: Source, dtype: torch.dtype | None, exclude_frozen: bool) -> None:
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point and dtype in CODES):
-            raise CheckpointError(f"dtype is {dtype!r}. Pass a floating-point type, such as torch.bfloat16.")
-        self._directory, self._source = directory, source
-        self._extra = {name: value for name, value in source.extra.items() if _is_storable(value)}
-        if dropped := [name for name in source.extra if name not in self._extra]:
+        self._directory, self._hugging_face = directory, source.hugging_face
+        self._contents = contents = Contents(source, dtype)
+        if dropped := [name for name in source.extra if name not in contents.extra]:
             _log.warning("zerofit: safetensors holds only tensors, so the export lacks %s.", some_of(dropped))
-        keys = {name: e.tensor for name, e in source.entries.items() if e.tensor and e.tensor in source.specs}
-        keys = {name: key for name, key in keys.items() if not name.startswith(REPLACED)}
-        weights = {keys[name] for name in keys if source.entries[name].kind != "buffer"}
-        self._specs = {
-            key: Spec(dtype if dtype and key in weights and _is_castable(spec.dtype) else spec.dtype, spec.shape)
-            for key, spec in source.specs.items()
-        } | {name: Spec(value.dtype, value.shape) for name, value in self._extra.items()}
-        self._dtype = next((self._specs[key].dtype for key in keys.values() if key in weights), None)
-
-        exported = {
-            name: key for name, key in keys.items() if not exclude_frozen or source.entries[name].kind != "frozen"
-        }
-        exported |= {name: name for name in self._extra}
-        adapter = {key: keys[name] for key, name in source.hugging_face.adapter.items() if name in keys}
-        files = _split(list(exported), [self._specs[key].nbytes for key in exported.values()])
-        self._contents = {file: {name: exported[name] for name in names} for file, names in files.items()}
+        if unsaved := [name for name in source.hugging_face.adapter.values() if name not in contents.keys]:
+            _log.warning(
+                "zerofit: the adapter lacks %s, since the checkpoint was saved without frozen weights. If those "
+                "embeddings were resized, export from the engine, or save with the frozen weights.",
+                some_of(unsaved),
+            )
         self._is_complete = not exclude_frozen or all(entry.kind != "frozen" for entry in source.entries.values())
-        if not self._is_complete:
-            self._contents = {} if adapter else {_PARTIAL: exported}
-        if adapter:
-            self._contents[_ADAPTER] = adapter
+        self._outputs = self._outputs_by_file()
         self._files: dict[str, TensorFile] = {}
         self._staged, self._entries = StagedFiles(directory), list[_Entry]()
-        for file, contents in self._contents.items():
-            if odd := [name for name, key in contents.items() if self._specs[key].dtype not in CODES]:
+        for name, outputs in self._outputs.items():
+            if odd := [key for key, output in outputs.items() if output.dtype not in CODES]:
                 raise CheckpointError(f"safetensors has no type for {some_of(odd)}. Use engine.full_state_dict().")
-            specs = {name: self._specs[key] for name, key in contents.items()}
-            self._files[file] = output = TensorFile(self._staged.path_of(file), specs)
-            self._entries += [_Entry(contents[name], output, offset) for name, offset in output.offsets.items()]
+            specs = {key: output.spec for key, output in outputs.items()}
+            self._files[name] = file = TensorFile(self._staged.path_of(name), specs)
+            self._entries += [_Entry(key, outputs[key], file) for key in file.offsets]
+
+    def _outputs_by_file(self) -> dict[str, dict[str, Output]]:
+        adapter = {_ADAPTER: outputs} if (outputs := self._contents.adapter()) else {}
+        if not self._is_complete:
+            return adapter or {_PARTIAL: self._contents.without_frozen()}
+        model = self._contents.whole_model()
+        files = _split(list(model), [output.spec.nbytes for output in model.values()])
+        return {file: {name: model[name] for name in names} for file, names in files.items()} | adapter
 
     @property
-    def keys(self) -> list[str]:
-        """Those that `write` needs, in the files' order. A tied tensor's comes once for each of its names."""
-        return [entry.key for entry in self._entries if entry.key not in self._extra]
+    def needs(self) -> list[list[str]]:
+        """For each tensor, in the files' order, the keys that it is made from."""
+        keys = self._contents.keys
+        return [[keys[name] for name in entry.output.tensor.sources if name in keys] for entry in self._entries]
 
-    def write(self, tensors: Iterator[Iterable[Tensor]]) -> None:
-        """`tensors` gives the values of each of `keys`, in one or more consecutive parts."""
+    def write(self, readers: Iterator[Read]) -> None:
+        """`readers` gives one for each item of `needs`, which can read those keys."""
         try:
             self._staged.open()
             for entry in self._entries:
-                self._write_tensor(entry, [self._extra[entry.key]] if entry.key in self._extra else next(tensors))
+                self._write_tensor(entry, next(readers))
             self._finish()
         finally:
             for file in self._files.values():
                 file.close()
             self._staged.close()
 
-    def _write_tensor(self, entry: _Entry, parts: Iterable[Tensor]) -> None:
-        dtype, offset = self._specs[entry.key].dtype, entry.offset
-        for part in (part for values in parts for part in values.detach().reshape(-1).split(_CAST_AT_ONCE)):
-            cast = dense(part.to("cpu", dtype))
-            if dtype != part.dtype and cast.float().isinf().sum() > part.isinf().sum().cpu():
-                raise CheckpointError(f"{entry.key} has values too large for {dtype_name(dtype)}. Use bf16 or fp32.")
-            entry.file.write(offset, bytes_of(cast))
-            offset += cast.nbytes
+    def _write_tensor(self, entry: _Entry, read_key: Read) -> None:
+        def read(name: str, start: int, stop: int) -> Tensor:
+            if name in self._contents.extra:
+                return self._contents.extra[name].detach().reshape(-1)[start:stop]
+            return read_key(self._contents.keys[name], start, stop)
+
+        offset = entry.file.offsets[entry.name]
+        for window in entry.output.tensor.windows(read):
+            for part in window.split(_CAST_AT_ONCE):
+                cast = dense(part.to("cpu", entry.output.dtype))
+                check_cast(entry.name, part, cast)
+                entry.file.write(offset, bytes_of(cast))
+                offset += cast.nbytes
 
     def _finish(self) -> None:
-        texts: dict[str, Any] = {name: dict(content) for name, content in self._source.hugging_face.files.items()}
-        if "config.json" in texts and self._dtype:
-            texts["config.json"]["dtype"] = dtype_name(self._dtype)
-        if _PARTIAL in self._files:
-            texts = {}
-        if len(parts := [file for file in self._files if file != _ADAPTER]) > 1:
-            size = sum(self._specs[key].nbytes for file in parts for key in self._contents[file].values())
-            places = {name: file for file in parts for name in self._contents[file]}
-            texts[_INDEX] = {"metadata": {"total_size": size}, "weight_map": places}
+        texts = {} if _PARTIAL in self._files else self._texts()
         for file in self._files.values():
             file.finish()
-        for name, content in texts.items():
-            write_synced(self._staged.path_of(name), json.dumps(content, indent=2) + "\n")
+        for name, text in texts.items():
+            write_synced(self._staged.path_of(name), text)
         with self._staged.alone():
             self._publish([*self._files, *texts])
+
+    def _texts(self) -> dict[str, str]:
+        """The files beside the tensors."""
+        contents: dict[str, Any] = {name: dict(content) for name, content in self._hugging_face.files.items()}
+        if "config.json" in contents and (dtype := self._contents.main_dtype):
+            contents["config.json"]["dtype"] = dtype_name(dtype)
+        if len(parts := [file for file in self._files if file != _ADAPTER]) > 1:
+            size = sum(output.spec.nbytes for file in parts for output in self._outputs[file].values())
+            places = {name: file for file in parts for name in self._outputs[file]}
+            contents[_INDEX] = {"metadata": {"total_size": size}, "weight_map": places}
+        texts = {name: json.dumps(content, indent=2) + "\n" for name, content in contents.items()}
+        return self._hugging_face.code | texts
 
     def _publish(self, names: list[str]) -> None:
         if _INDEX in names:  # it comes last, and until then the old one would join old files with new ones
@@ -151,11 +144,3 @@ class Export:
         for path in self._directory.iterdir():  # an earlier export's would be read in place of these, or on top
             if self._is_complete and _OF_A_MODEL.fullmatch(path.name) and path.name not in names:
                 path.unlink()
-
-
-def _is_castable(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point and dtype.itemsize > 1
-
-
-def _is_storable(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.layout is torch.strided and value.dtype in CODES

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
 import xxhash
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, ValidationError, field_validator, model_validator
 
 from zerofit.checkpoint.format import names
 from zerofit.checkpoint.format.parts import Part
@@ -73,10 +73,44 @@ class OptimizerEntry(BaseModel):
     state: dict[str, Any] = {}
 
 
+class View(BaseModel):
+    """`as_strided` of another recipe's elements in row-major order."""
+
+    of: "Recipe"
+    shape: list[Size]
+    strides: list[Size]
+    offset: Size
+
+
+class Concatenation(BaseModel):
+    parts: list["Recipe"] = Field(min_length=1)
+    dim: Size
+
+
+class Zeros(BaseModel):
+    zeros: list[Size]
+    """The shape."""
+
+
+Recipe = str | View | Concatenation | Zeros
+"""How an exported tensor is made from the model's. A string is a name in the state_dict, and stands for that tensor."""
+
+
 class HuggingFace(BaseModel):
     files: dict[HuggingFaceFile, dict[str, Any]] = {}
     adapter: dict[str, str] = {}
     """PEFT's key for each of the adapter's tensors, with the model's name for it."""
+    tensors: dict[str, Recipe] = {}
+    """What `save_pretrained` writes, by its keys. Without any, an export has the model's own names."""
+    code: dict[str, str] = {}
+    """The source files of a model that brings its own code, by name."""
+
+    @field_validator("code")
+    @classmethod
+    def _are_modules(cls, code: dict[str, str]) -> dict[str, str]:
+        if odd := [name for name in code if not (is_plain_name(name) and name.endswith(".py"))]:
+            raise ValueError(f"{odd[0]!r} is not the name of a Python file inside a folder")
+        return code
 
 
 class Manifest(BaseModel):

@@ -1,6 +1,6 @@
 """What a model's state_dict holds, sorted by how each entry is stored."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -79,6 +79,14 @@ class Inventory:
         tensors = ((name, item) for item in self.items.values() for name in item.names)
         entries = {name: ModelEntry(kind=item.kind, tensor=item.key) for name, item in tensors}
         return entries | {portable(name): ModelEntry(kind="extra") for name in self.extra}
+
+    def specs(self) -> dict[str, Spec]:
+        """By name."""
+        return {name: item.spec for item in self.items.values() for name in item.names}
+
+    def shape_of(self, tensor: Tensor) -> Sequence[int]:
+        """The full one, where tensor parallelism has left a part of it."""
+        return self.items[tensor].spec.shape if tensor in self.items else tensor.shape
 
     def name_of(self, parameter: Tensor) -> str:
         return self.items[parameter].names[0] if parameter in self.items else self._table.unmanaged[parameter]

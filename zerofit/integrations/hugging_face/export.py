@@ -2,54 +2,80 @@
 
 import json
 import logging
-import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
-import torch
-
-from zerofit.checkpoint.format.manifest import HuggingFace
-from zerofit.checkpoint.state.inventory import Inventory
+from zerofit.checkpoint.export.contents import is_storable
+from zerofit.checkpoint.format.manifest import REPLACED, HuggingFace, HuggingFaceFile, Recipe
+from zerofit.checkpoint.format.tensor_file import Spec
+from zerofit.checkpoint.state.inventory import Inventory, portable
 from zerofit.errors import summarize
+from zerofit.integrations.hugging_face.adapter_files import describe_adapter
+from zerofit.integrations.hugging_face.plain_model import PlainModel, is_pretrained, uncompiled
+from zerofit.integrations.hugging_face.saved_form import saved_form
 
 _log = logging.getLogger("zerofit")
 
 
-def _as_json(value: Any) -> dict[str, Any]:
-    content: dict[str, Any] = json.loads(json.dumps(value, default=sorted))  # PEFT's configs have sets
-    return content
-
-
-def _describe_adapter(module: Any, inventory: Inventory) -> HuggingFace:
-    active = module.active_adapters() if callable(module.active_adapters) else module.active_adapters
-    if module.peft_config[active[0]].is_prompt_learning:
-        raise ValueError("PEFT computes a prompt's adapter, so it is not among the weights")
-    items = {name: item for item in inventory.items.values() for name in item.names}
-    # PEFT picks and renames the entries. Stand-ins show which went where.
-    stand_ins = {name: torch.empty(item.spec.shape, device="meta") for name, item in items.items()}
-    names = {stand_in: name for name, stand_in in stand_ins.items()}
-    picked = sys.modules["peft"].get_peft_model_state_dict(
-        module, state_dict=stand_ins, adapter_name=active[0], save_embedding_layers=False
-    )
-    keys = {key: names[stand_in] for key, stand_in in picked.items()}
-    covered = {items[name] for name in keys.values()}
-    keys |= {name: name for name, item in items.items() if item.kind == "trainable" and item not in covered}
-    prefix = "" if hasattr(module, "get_base_model") else "base_model.model."
-    config = _as_json(module.peft_config[active[0]].to_dict() | {"inference_mode": True})
-    return HuggingFace(files={"adapter_config.json": config}, adapter={prefix + k: name for k, name in keys.items()})
-
-
 def describe(module: Any, inventory: Inventory) -> HuggingFace:
     """A `Describe`."""
-    module = getattr(module, "_orig_mod", module)
-    try:
+    module, parts = uncompiled(module), dict[str, Any]()
+    with _or_warning("suit load_state_dict, but not from_pretrained"):
         if getattr(module, "peft_config", None):
-            return _describe_adapter(module, inventory)
+            return describe_adapter(module, inventory)
         if hasattr(module, "save_pretrained"):
-            config = json.loads(module.config.to_json_string()) | {"architectures": [type(module).__name__]}
-            described = HuggingFace(files={"config.json": config})
-            if module.can_generate():
-                described.files["generation_config.json"] = json.loads(module.generation_config.to_json_string())
-            return described
+            parts["files"] = _config_files(module)
+    if parts and is_pretrained(module):
+        with _or_warning("have the model's own names, and not those of save_pretrained"):
+            parts["tensors"] = _recipes(module, inventory)
+        with _or_warning("lack the model's source files"):
+            parts["code"] = HuggingFace(code=_remote_code(module, parts["files"]["config.json"])).code
+    return HuggingFace(**parts)
+
+
+@contextmanager
+def _or_warning(outcome: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # an unusual model is still saved
-        _log.warning("zerofit: an export will suit load_state_dict, but not from_pretrained (%s).", summarize(error))
-    return HuggingFace()
+        _log.warning("zerofit: an export will %s (%s).", outcome, summarize(error))
+
+
+def _config_files(model: Any) -> dict[HuggingFaceFile, dict[str, Any]]:
+    config = json.loads(model.config.to_json_string()) | {"architectures": [type(model).__name__]}
+    config.pop("transformers_weights", None)  # the name of the file that it was loaded from
+    if getattr(model, "hf_quantizer", None) is None:  # its config came with quantised weights, but these are not
+        _drop_quantisation(config)
+    files: dict[HuggingFaceFile, dict[str, Any]] = {"config.json": config}
+    if model.can_generate():
+        files["generation_config.json"] = json.loads(model.generation_config.to_json_string())
+    return files
+
+
+def _drop_quantisation(config: dict[str, Any]) -> None:
+    config.pop("quantization_config", None)
+    for inner in config.values():
+        if isinstance(inner, dict):
+            _drop_quantisation(inner)
+
+
+def _recipes(model: Any, inventory: Inventory) -> dict[str, Recipe]:
+    specs = {name: spec for name, spec in inventory.specs().items() if not name.startswith(REPLACED)}
+    specs |= {portable(name): Spec(v.dtype, list(v.shape)) for name, v in inventory.extra.items() if is_storable(v)}
+    return saved_form(PlainModel(model, inventory.shape_of), specs)
+
+
+def _remote_code(model: Any, config: dict[str, Any]) -> dict[str, str]:
+    """The files of a model that came with `trust_remote_code`. It also enters their classes in the config."""
+    owners = [owner for owner in (model, model.config) if owner._auto_class is not None]
+    if not owners:
+        return {}
+    from transformers.dynamic_module_utils import custom_object_save
+
+    with tempfile.TemporaryDirectory() as folder:
+        for owner in owners:
+            custom_object_save(owner, folder, config=config)
+        return {path.name: path.read_bytes().decode() for path in sorted(Path(folder).iterdir())}

@@ -6,7 +6,7 @@ Only rank 0 makes the values, and the flats broadcast them. So they cannot depen
 import copy
 import zlib
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +14,6 @@ import torch
 from torch import Tensor, nn
 
 from zerofit.errors import ZerofitError, some_of
-from zerofit.zero.init.weights_file import WeightsFile
 
 
 def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -39,14 +38,28 @@ def _is_set(tensor: Tensor) -> bool:
     return not tensor.numel() or bool(raw.ne(0x5A).any())
 
 
+class StoredValues(Protocol):
+    """The values that a weights file has for a model's tensors."""
+
+    @property
+    def tensors(self) -> Collection[Tensor]:
+        """Any other tensor keeps its values, or on the meta device is initialised."""
+
+    @property
+    def notices(self) -> Sequence[str]: ...
+
+    def read(self, tensors: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+        """In any type, on the CPU. It reads little more than these need, and holds on to none of them."""
+
+    def finish(self) -> None:
+        """On every rank, once the model has its values."""
+
+
 class ModelLibrary(Protocol):
     """The conventions of the library that a model comes from."""
 
-    def weight_files(self, path: Path) -> list[Path]:
-        """The safetensors files that a path stands for."""
-
-    def saved_names(self, model: nn.Module, name: str) -> Sequence[str]:
-        """The keys that such a file may have for this tensor, the likeliest first."""
+    def stored_values(self, model: nn.Module, path: Path) -> StoredValues:
+        """It raises unless the file or folder is one for this model. It changes nothing."""
 
     def initialise(self, module: nn.Module, enclosing: Sequence[nn.Module]) -> None:
         """Run the library's own init code for a module, if it has any. `enclosing` goes from it up to the model."""
@@ -61,10 +74,10 @@ class InitialValues:
         self._names: dict[Tensor, list[str]] = defaultdict(list)
         for name, tensor in _tensors_of(model):
             self._names[tensor].append(name)
-        self._file = WeightsFile(weights, library.weight_files(weights)) if weights else None
-        self.notices: list[str] = []
-        self._keys = self._match(self._file) if self._file else {}
-        self._to_initialise = {tensor for tensor in self._names if tensor.is_meta and tensor not in self._keys}
+        self._stored = library.stored_values(model, weights) if weights else None
+        self._to_read = set(self._stored.tensors if self._stored else ())
+        self.notices = list(self._stored.notices if self._stored else ())
+        self._to_initialise = {tensor for tensor in self._names if tensor.is_meta and tensor not in self._to_read}
         # Init code runs on this copy, where all but one unit stays on the meta device and so costs nothing.
         self._template = model
         if self._to_initialise:
@@ -72,35 +85,12 @@ class InitialValues:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._keys or self._to_initialise)
+        return bool(self._to_read or self._to_initialise)
 
     @staticmethod
     def _on_meta(tensor: Tensor) -> Tensor:
         meta = torch.empty_like(tensor, device="meta")
         return nn.Parameter(meta, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else meta
-
-    def _match(self, file: WeightsFile) -> dict[Tensor, str]:
-        saved = self._model.state_dict(keep_vars=True)
-        keys, missing, spare = {}, [], set(file.shapes)
-        for tensor, names in self._names.items():
-            spellings = [key for name in names for key in self._library.saved_names(self._model, name)]
-            spare -= set(spellings)
-            if key := next((key for key in spellings if key in file.shapes), None):
-                keys[tensor] = key
-                if file.shapes[key] != tuple(tensor.shape):
-                    raise ZerofitError(
-                        f"weights: {key} has shape {file.shapes[key]} in {file.path}, but {tuple(tensor.shape)} in the "
-                        "model. Build the model from the config that these weights belong to."
-                    )
-            elif names[0] in saved:
-                missing.append(names[0])
-        if missing:
-            raise ZerofitError(
-                f"weights: {file.path} lacks {some_of(missing)}. Check that they are this model's weights."
-            )
-        if spare:
-            self.notices.append(f"weights: the model has no use for {some_of(sorted(spare))}.")
-        return keys
 
     def leave_the_meta_device(self) -> None:
         """Each meta parameter becomes a real one, with no memory yet. It keeps its identity, so ties hold."""
@@ -113,12 +103,10 @@ class InitialValues:
 
     def values_for(self, tensors: Iterable[Tensor], *, makes_them: bool) -> dict[Tensor, Tensor]:
         """For those of the tensors that need values. A rank that does not make them gets zeros."""
-        needy = [tensor for tensor in tensors if tensor in self._keys or tensor in self._to_initialise]
+        needy = [tensor for tensor in tensors if tensor in self._to_read or tensor in self._to_initialise]
         if not makes_them:
             return {t: torch.zeros((), dtype=t.dtype, device=self._device).expand(t.shape) for t in needy}
-        values = {
-            tensor: self._file.read(self._keys[tensor]) for tensor in needy if self._file and tensor in self._keys
-        }
+        values = self._stored.read([tensor for tensor in needy if tensor in self._to_read]) if self._stored else {}
         if rest := [tensor for tensor in needy if tensor not in values]:
             values |= self._initialise(rest)
         return values
@@ -181,6 +169,8 @@ class InitialValues:
             for name in self._names[buffer]:
                 path, _, attribute = name.rpartition(".")
                 setattr(self._model.get_submodule(path), attribute, real)
+        if self._stored:
+            self._stored.finish()
 
 
 _NOT_REPLAYED = (
