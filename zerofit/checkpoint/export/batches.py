@@ -1,10 +1,22 @@
-"""Groups what is read from a running model, so that it is gathered one unit at a time."""
+"""What is read from a running model, in groups that are gathered one unit at a time."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from zerofit.checkpoint.state.inventory import Item
+from zerofit.checkpoint.export.contents import is_storable
+from zerofit.checkpoint.format.manifest import REPLACED
+from zerofit.checkpoint.format.tensor_file import Spec
+from zerofit.checkpoint.state.inventory import Inventory, Item, portable
 from zerofit.zero.table import ParameterTable
+
+
+def exportable_items(inventory: Inventory) -> dict[str, Item]:
+    """By name, the tensors of the state_dict. Those among its extra state count as buffers."""
+    items = {name: item for item in inventory.items.values() for name in item.names if not name.startswith(REPLACED)}
+    for name, value in inventory.extra.items():
+        if is_storable(value):
+            items[portable(name)] = Item(value, "buffer", Spec(value.dtype, list(value.shape)), sharded=False)
+    return items
 
 
 @dataclass

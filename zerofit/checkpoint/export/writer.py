@@ -50,6 +50,16 @@ def _split(names: list[str], sizes: list[int]) -> dict[str, list[str]]:
     return {f"model-{at + 1:05}-of-{len(groups):05}.safetensors": group for at, group in enumerate(groups)}
 
 
+def _with_dtype(config: dict[str, Any], dtype: str) -> dict[str, Any]:
+    """Each part of a composite model may name a type of its own."""
+    parts = {key: _with_dtype(part, dtype) for key, part in config.items() if _is_model_config(part)}
+    return config | parts | ({"dtype": dtype} if "dtype" in config else {})
+
+
+def _is_model_config(value: Any) -> bool:
+    return isinstance(value, dict) and "model_type" in value
+
+
 class Export:
     """Files get their names only when all are complete."""
 
@@ -128,7 +138,7 @@ class Export:
         """The files beside the tensors."""
         contents: dict[str, Any] = {name: dict(content) for name, content in self._hugging_face.files.items()}
         if "config.json" in contents and (dtype := self._contents.main_dtype):
-            contents["config.json"]["dtype"] = dtype_name(dtype)
+            contents["config.json"] = _with_dtype(contents["config.json"] | {"dtype": None}, dtype_name(dtype))
         if len(parts := [file for file in self._files if file != _ADAPTER]) > 1:
             size = sum(output.spec.nbytes for file in parts for output in self._outputs[file].values())
             places = {name: file for file in parts for name in self._outputs[file]}

@@ -13,9 +13,8 @@ _INDEPENDENT_OF_BASE = {"LORA", "ADALORA", "IA3", "LOHA", "LOKR", "PROMPT_TUNING
 
 
 def _configs(module: nn.Module) -> dict[str, Any]:
-    """By the adapter's name."""
-    owners = (vars(each) for each in module.modules())
-    return next((config for owner in owners if (config := owner.get("peft_config") or owner.get("_peft_config"))), {})
+    """By the adapter's name, if they are this module's own: a wrapper hands on the attributes of what it wraps."""
+    return vars(module).get("peft_config") or vars(module).get("_peft_config") or {}
 
 
 def _reads_base(config: Any) -> bool:
@@ -30,7 +29,7 @@ def _reads_base(config: Any) -> bool:
 
 
 def check_independent_of_base(model: nn.Module) -> None:
-    for name, config in _configs(model).items():
+    for name, config in (item for module in model.modules() for item in _configs(module).items()):
         if _reads_base(config):
             raise ZerofitError(
                 f"weights: the adapter {name!r} ({type(config).__name__}) may take its first values from the base "
@@ -39,10 +38,12 @@ def check_independent_of_base(model: nn.Module) -> None:
             )
 
 
-def tensors_of_adapters(model: nn.Module) -> set[Tensor]:
-    """Those outside the base model, as a prompt's are."""
-    owners = (module for module in model.modules() if is_instance(module, "peft", "PeftModel"))
-    return {tensor for owner in owners for tensor in (*owner.parameters(), *owner.buffers())}
+def tensors_of_adapters(model: nn.Module, plains: Sequence[PlainModel]) -> set[Tensor]:
+    """All that PEFT has added to these pretrained models."""
+    owners = [module for module in model.modules() if is_instance(module, "peft", "PeftModel")]
+    owners += [layer for plain in plains for layer in plain.adapted.values()]
+    inside = {tensor for owner in owners for tensor in (*owner.parameters(), *owner.buffers())}
+    return inside - {tensor for plain in plains for tensor in plain.tensors.values()}
 
 
 def copies_in(plain: PlainModel) -> Iterator[tuple[Tensor, Tensor]]:
@@ -68,7 +69,7 @@ def initialise_adapter(module: Any, enclosing: Sequence[Any]) -> bool:
     own = [tensor for name, tensor in module.named_parameters() if not name.startswith("base_layer.")]
     if all(tensor.is_meta for tensor in own):  # only the base layer is being made
         return True
-    for name, config in _configs(enclosing[-1]).items():
+    for name, config in next(filter(None, map(_configs, enclosing)), {}).items():
         if config.peft_type != "LORA" or config.init_lora_weights not in _RANDOM_LORA or config.use_dora:
             raise ZerofitError(
                 f"The adapter {name!r} is on the meta device, where only a plain LoRA can be initialised. Load the "

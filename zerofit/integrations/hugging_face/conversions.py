@@ -1,6 +1,7 @@
 """Which keys of a file make which tensors of a transformers model, by transformers' own conversion mapping."""
 
 import copy
+import importlib.util
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -35,6 +36,11 @@ class Mapped:
     conversions: list[Conversion]
     used: list[Any]
     """The entries of the mapping that matched. `save_pretrained` undoes just these."""
+
+
+def has_conversions() -> bool:
+    """Before version 5, transformers saved a model under its own names."""
+    return importlib.util.find_spec("transformers.core_model_loading") is not None
 
 
 def map_keys(skeleton: Any, keys: list[str]) -> Mapped:

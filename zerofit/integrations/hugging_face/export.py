@@ -8,12 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from zerofit.checkpoint.export.contents import is_storable
-from zerofit.checkpoint.format.manifest import REPLACED, HuggingFace, HuggingFaceFile, Recipe
-from zerofit.checkpoint.format.tensor_file import Spec
-from zerofit.checkpoint.state.inventory import Inventory, portable
+from zerofit.checkpoint.export.batches import exportable_items
+from zerofit.checkpoint.format.manifest import HuggingFace, HuggingFaceFile, Recipe
+from zerofit.checkpoint.state.inventory import Inventory
 from zerofit.errors import summarize
 from zerofit.integrations.hugging_face.adapter_files import describe_adapter
+from zerofit.integrations.hugging_face.conversions import has_conversions
 from zerofit.integrations.hugging_face.plain_model import PlainModel, is_pretrained, uncompiled
 from zerofit.integrations.hugging_face.saved_form import saved_form
 
@@ -30,7 +30,7 @@ def describe(module: Any, inventory: Inventory) -> HuggingFace:
             parts["files"] = _config_files(module)
     if parts and is_pretrained(module):
         with _or_warning("have the model's own names, and not those of save_pretrained"):
-            parts["tensors"] = _recipes(module, inventory)
+            parts["tensors"] = _recipes(module, inventory) if has_conversions() else {}
         with _or_warning("lack the model's source files"):
             parts["code"] = HuggingFace(code=_remote_code(module, parts["files"]["config.json"])).code
     return HuggingFace(**parts)
@@ -63,8 +63,7 @@ def _drop_quantisation(config: dict[str, Any]) -> None:
 
 
 def _recipes(model: Any, inventory: Inventory) -> dict[str, Recipe]:
-    specs = {name: spec for name, spec in inventory.specs().items() if not name.startswith(REPLACED)}
-    specs |= {portable(name): Spec(v.dtype, list(v.shape)) for name, v in inventory.extra.items() if is_storable(v)}
+    specs = {name: item.spec for name, item in exportable_items(inventory).items()}
     return saved_form(PlainModel(model, inventory.shape_of), specs)
 
 

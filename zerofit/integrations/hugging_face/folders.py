@@ -31,8 +31,8 @@ def _main_file(folder: Path) -> Path:
             return folder / name
     if (folder / "adapter_config.json").exists():
         raise ZerofitError(
-            f"weights: {folder} has only an adapter. Put it on its base model with PeftModel.from_pretrained, and pass "
-            "the base model's folder here."
+            f"weights: {folder} has only an adapter. Load the base model with from_pretrained, add the adapter with "
+            "PeftModel.from_pretrained, and leave `weights` out."
         )
     raise ZerofitError(f"weights: {folder} has neither {_SINGLE} nor {_INDEX} nor pytorch_model.bin. Name a file.")
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from zerofit.checkpoint.export.batches import Batch, batches_of
+from zerofit.checkpoint.export.batches import Batch, batches_of, exportable_items
 from zerofit.checkpoint.export.contents import cast_dtype, check_cast, check_dtype
 from zerofit.checkpoint.export.recipes import Rearranged
-from zerofit.checkpoint.format.manifest import REPLACED, Recipe
+from zerofit.checkpoint.format.manifest import Recipe
 from zerofit.checkpoint.state.inventory import Inventory, Item
 from zerofit.comm.ordering.control import FirstFailure
 from zerofit.errors import RankError, ZerofitError
@@ -80,8 +80,7 @@ def _weights_and_recipes(module: Any, inventory: Inventory) -> tuple[dict[str, _
         module = uncompiled(module.get_base_model())
     plain = PlainModel(module, inventory.shape_of)
     if not plain.adapted:
-        weights = {name: _Weight(item) for item in inventory.items.values() for name in item.names}
-        weights = {name: weight for name, weight in weights.items() if not name.startswith(REPLACED)}
+        weights = {name: _Weight(item) for name, item in exportable_items(inventory).items()}
     else:
         weights = _merged_weights(plain, inventory)
     if not is_pretrained(module):
@@ -95,7 +94,7 @@ def _merged_weights(plain: PlainModel, inventory: Inventory) -> dict[str, _Weigh
     for name, tensor in plain.tensors.items():
         paths = (name.rsplit(".", depth)[0] for depth in range(1, name.count(".") + 1))
         path = next((path for path in paths if path in plain.adapted), None)
-        if tensor not in inventory.items or (path and isinstance(tensor, nn.Parameter) and tensor.element_size() == 1):
+        if tensor not in inventory.items or _is_quantised(tensor):
             raise ZerofitError(
                 f"{CALL}: {name} is quantised, so no adapter can be merged into it. Use engine.export()."
             )
@@ -108,6 +107,11 @@ def _merged_weights(plain: PlainModel, inventory: Inventory) -> dict[str, _Weigh
         stand_in = getattr(plain.skeleton.get_submodule(layer), attribute)
         setattr(plain.skeleton.get_submodule(layer), attribute, like(stand_in, torch.empty_like(stand_in)))
     return weights
+
+
+def _is_quantised(tensor: Tensor) -> bool:
+    """bitsandbytes can also pack its codes into a floating-point type."""
+    return isinstance(tensor, nn.Parameter) and (tensor.dtype.itemsize == 1 or "quant_state" in vars(tensor))
 
 
 def _items_for(weight: _Weight, inventory: Inventory) -> list[Item]:
@@ -129,7 +133,8 @@ class _Block:
     def tensor(self, name: str, output: Rearranged, dtype: torch.dtype | None) -> Tensor:
         values = output.whole(self._read, self._device)
         is_weight = self._weights[output.sources[0]].item.kind != "buffer"
-        copy = values.to(self._device, cast_dtype(output.spec.dtype, dtype if is_weight else None), copy=True)
+        dtype = cast_dtype(output.spec.dtype, dtype if is_weight else None)
+        copy = torch.empty(values.shape, dtype=dtype, device=self._device).copy_(values)
         if copy.dtype is not torch.bfloat16:  # which has fp32's range; the check makes the host wait for the device
             check_cast(name, values, copy)
         return copy

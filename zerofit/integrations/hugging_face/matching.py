@@ -12,7 +12,7 @@ from zerofit.checkpoint.format.tensor_file import Spec
 from zerofit.checkpoint.state.inventory import portable
 from zerofit.errors import summarize
 from zerofit.integrations.hugging_face.adapters import copies_in, tensors_of_adapters
-from zerofit.integrations.hugging_face.conversions import Conversion, map_keys
+from zerofit.integrations.hugging_face.conversions import Conversion, has_conversions, map_keys
 from zerofit.integrations.hugging_face.plain_model import PlainModel, is_pretrained, pretrained_models, uncompiled
 from zerofit.integrations.hugging_face.saved_form import saved_form
 
@@ -29,6 +29,8 @@ class Origin(NamedTuple):
     conversion: Conversion
     name: str
     stand_in: Tensor
+    model: nn.Module
+    """That in which it has the name."""
 
     def __str__(self) -> str:
         first, *others = self.conversion.keys
@@ -63,10 +65,11 @@ class Match:
 
 def match(model: nn.Module, stored: Mapping[str, Tensor]) -> Match:
     """`stored` has a meta tensor for each key."""
-    own = _by_own_names(model, stored)
-    plains = [PlainModel(each) for each in dict.fromkeys(pretrained_models(model))]
-    if not plains:
+    pretrained = dict.fromkeys(pretrained_models(model))
+    own = _by_own_names(model, stored, every_tied_name=bool(pretrained))
+    if not pretrained or not has_conversions():
         return own
+    plains = [PlainModel(each) for each in pretrained]
     is_bare = is_pretrained(uncompiled(model)) and not plains[0].adapted
     if not own.missing and not own.faults and not (is_bare and _is_saved_under_own_names(plains[0])):
         return own  # a state_dict, which a converter could take for the Hub's form and convert once more
@@ -90,7 +93,8 @@ def _saved_tensors(model: nn.Module) -> dict[Tensor, list[str]]:
     return names
 
 
-def _by_own_names(model: nn.Module, stored: Mapping[str, Tensor]) -> Match:
+def _by_own_names(model: nn.Module, stored: Mapping[str, Tensor], *, every_tied_name: bool) -> Match:
+    """Unless `every_tied_name`, the first that the file has counts, and the others are not compared with it."""
     found, keys, saved = Match(), {portable(key): key for key in stored}, _saved_tensors(model)
     names = defaultdict(list, saved)
     for name, tensor in (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)):
@@ -98,8 +102,8 @@ def _by_own_names(model: nn.Module, stored: Mapping[str, Tensor]) -> Match:
             names[tensor] = [*names[tensor], name]
     for tensor, spellings in names.items():
         present = [keys[name] for name in dict.fromkeys(map(portable, spellings)) if name in keys]
-        for key in present[:1]:
-            found.add(tensor, Origin(Conversion(key, {key: None}), key, stored[key]))
+        for key in present if every_tied_name else present[:1]:
+            found.add(tensor, Origin(Conversion(key, {key: None}), key, stored[key], model))
         found.ignored += [f"^{re.escape(key)}$" for key in present[1:]]
         if not present and tensor in saved:
             found.missing.append(portable(spellings[0]))
@@ -110,9 +114,9 @@ def _as_from_pretrained(model: nn.Module, plains: list[PlainModel], stored: Mapp
     found = Match()
     for plain in plains:
         _add_pretrained(found, plain, stored)
-    # What a module of the user's adds around them is a head too.
-    known = {tensor for plain in plains for tensor in plain.model.state_dict(keep_vars=True).values()}
-    known |= tensors_of_adapters(model)
+    # What a module of the user's adds around them is a head too. An adapter that has values is nothing new.
+    known = {*found.origins, *(tensor for plain in plains for tensor in plain.tensors.values())}
+    known |= {tensor for tensor in tensors_of_adapters(model, plains) if not tensor.is_meta}
     found.new += [portable(names[0]) for tensor, names in _saved_tensors(model).items() if tensor not in known]
     return found
 
@@ -124,7 +128,9 @@ def _add_pretrained(found: Match, plain: PlainModel, stored: Mapping[str, Tensor
     origins: dict[str, Origin] = {}
     for conversion in mapped.conversions:
         try:
-            origins |= {name: Origin(conversion, name, made) for name, made in conversion.apply(stored).items()}
+            origins |= {
+                name: Origin(conversion, name, made, plain.model) for name, made in conversion.apply(stored).items()
+            }
         except Exception as error:
             found.faults.append(
                 f"{conversion.name} cannot be made from {len(conversion.keys)} keys ({summarize(error)})"

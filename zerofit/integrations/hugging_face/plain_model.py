@@ -77,7 +77,7 @@ class PlainModel:
                 stand_ins[tensor] = like(tensor, torch.empty(shape_of(tensor), dtype=tensor.dtype, device="meta"))
             return stand_ins[tensor]
 
-        self.skeleton = copy_of(model, stand_in, _unwrapped)
+        self.skeleton = copy_of(model, stand_in, unwrapped)
         real = {stand_in: tensor for tensor, stand_in in stand_ins.items()}
         state = self.skeleton.state_dict(keep_vars=True).items()
         self.tensors = {name: real[value] for name, value in state if isinstance(value, Tensor) and value in real}
@@ -86,11 +86,12 @@ class PlainModel:
         """By the path that each has in the skeleton."""
 
 
-def _unwrapped(module: Any) -> nn.Module:
+def unwrapped(module: Any) -> nn.Module:
+    """The layer that was there before PEFT and torch.compile."""
     module = uncompiled(module)
     if not is_adapted(module):
         return module
-    return _unwrapped(module.get_base_layer() if is_tuner_layer(module) else module.original_module)
+    return unwrapped(module.get_base_layer() if is_tuner_layer(module) else module.original_module)
 
 
 def _adapted_modules(module: nn.Module, prefix: str) -> Iterator[tuple[str, Any]]:

@@ -12,9 +12,11 @@ from zerofit.integrations.hugging_face.adapters import check_independent_of_base
 from zerofit.integrations.hugging_face.conversions import Conversion
 from zerofit.integrations.hugging_face.folders import weight_files
 from zerofit.integrations.hugging_face.matching import Origin, match
-from zerofit.integrations.hugging_face.plain_model import pretrained_models
+from zerofit.integrations.hugging_face.plain_model import pretrained_models, unwrapped
 from zerofit.integrations.hugging_face.quantised import Quantisation, Scale, dequantise
 from zerofit.zero.init.weights_file import WeightsFile
+
+_SAMPLE = 1 << 16
 
 
 class StoredValues:
@@ -100,6 +102,18 @@ class StoredValues:
                 f"weights: the model ties {other.name} to {first.name}, but they differ in {self._file.path}. Give "
                 f"{other.name} a Parameter of its own before you make the optimizer."
             )
+
+    def untie(self) -> None:
+        """Only the first values are compared, since every rank does it. `read` compares the rest."""
+        for tensor, (first, *others) in self._match.origins.items():
+            for other in others if isinstance(tensor, nn.Parameter) else ():
+                ours, theirs = (self._convert(o.conversion)[o.name].flatten()[:_SAMPLE] for o in (first, other))
+                path, _, attribute = other.name.rpartition(".")
+                layer = unwrapped(other.model.get_submodule(path))
+                if not torch.equal(ours, theirs.to(ours.dtype)) and getattr(layer, attribute) is tensor:
+                    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+                    setattr(layer, attribute, nn.Parameter(blank, tensor.requires_grad))
+                    getattr(other.model, "all_tied_weights_keys", {}).pop(other.name, None)
 
     def finish(self) -> None:
         """As `from_pretrained` does, so that the model is saved in the form that it came in."""
