@@ -26,7 +26,8 @@ REPRESENTATIVE = ["MixtralForCausalLM", "GPTNeoXForCausalLM", "Gemma3ForConditio
 
 def one_plain_step(model, batches):
     losses = [loss_of(model.train(), batch) for batch in batches]
-    (sum(losses) / len(losses)).backward()
+    for loss in losses:
+        (loss / len(losses)).backward()
     torch.optim.SGD(model.parameters(), lr=1.0).step()
     return [loss.item() for loss in losses]
 
@@ -41,6 +42,10 @@ def check(two, folder, name):
     kind, batches = model_class(name), [batch_for(name, rank) for rank in range(2)]
     trained_model(name).save_pretrained(folder / "hub")
     plain = kind.from_pretrained(folder / "hub")
+    for key, parameter in on_meta(kind, folder / "hub").named_parameters():
+        plain.get_parameter(key).requires_grad_(parameter.requires_grad)  # from_pretrained thaws what __init__ froze
+    for parameter in plain.parameters():
+        parameter.data = parameter.data.clone()  # in the file's mapping it is not aligned, and so rounds differently
     loaded = {key: value.clone() for key, value in plain.state_dict().items()}
     buffers = {key: buffer.clone() for key, buffer in plain.named_buffers()}
     save_file({key: value.contiguous() for key, value in loaded.items()}, folder / "state_dict.safetensors")

@@ -233,6 +233,9 @@ def trained_model(name):
     for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
         if tensor.is_floating_point():
             tensor.data += 0.02 * torch.randn_like(tensor)
+    for key, buffer in model.named_buffers():
+        if key.endswith("balancing_biases"):
+            buffer[-1] = -1.0  # a constant of Zaya's, which from_pretrained writes over whatever the file has
     return model
 
 

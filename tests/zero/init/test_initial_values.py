@@ -103,6 +103,15 @@ def test_buffer_of_one_value_reaches_the_ranks_that_did_not_make_it(two):
     assert two.run(run) == [[1.0], [1.0]]
 
 
+def test_a_recurrent_layer_leaves_the_meta_device(two):
+    def run(rank):
+        engine, inputs = start_on_meta(partial(nn.LSTM, 3, 4)), Turn(0, 0, 0).floats(5, 3)
+        plain = loaded(partial(nn.LSTM, 3, 4), engine.full_state_dict())
+        torch.testing.assert_close(engine(inputs), plain(inputs))
+
+    two.run(run)
+
+
 def test_blocks_that_one_parent_initialises_get_different_values(one):
     (state,) = one.run(lambda rank: start_on_meta(partial(nn.Transformer, 8, 2, 2, 2, 12)).full_state_dict())
     assert not torch.equal(state["encoder.layers.0.linear1.weight"], state["encoder.layers.1.linear1.weight"])

@@ -53,6 +53,7 @@ def copy_of(
     vars(clone).update({k: copy.copy(v) if type(v) in (list, dict, set) else v for k, v in vars(module).items()})
     vars(clone).update({name: empty for name, empty in vars(nn.Module()).items() if "hooks" in name})
     vars(clone).pop("forward", None)  # the engine's, bound to the original
+    vars(clone).pop("_flat_weight_refs", None)  # a recurrent layer's, which would keep its weights on the meta device
     for table in (clone._parameters, clone._buffers):
         table.update({name: replace(tensor) for name, tensor in table.items() if tensor is not None})
     clone._modules.update({name: copy_of(m, replace, unwrap) for name, m in clone._modules.items() if m is not None})

@@ -4,11 +4,12 @@ Only rank 0 makes the values, and the flats broadcast them. So they cannot depen
 """
 
 import copy
+import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -94,12 +95,18 @@ class InitialValues:
 
     def leave_the_meta_device(self) -> None:
         """Each meta parameter becomes a real one, with no memory yet. It keeps its identity, so ties hold."""
+        # A recurrent layer watches its weights through weak references, and a tensor that has any cannot be swapped.
+        recurrent: list[Any] = [module for module in self._model.modules() if isinstance(module, nn.RNNBase)]
+        for layer in recurrent:
+            layer._flat_weight_refs = []
         for tensor in [tensor for tensor in self._names if tensor.is_meta and isinstance(tensor, nn.Parameter)]:
             blank = nn.Parameter(
                 torch.zeros((), dtype=tensor.dtype, device=self._device).expand(tensor.shape), tensor.requires_grad
             )
             vars(blank).update(vars(tensor))
             torch.utils.swap_tensors(tensor, blank)
+        for layer in recurrent:
+            layer._flat_weight_refs = [None if each is None else weakref.ref(each) for each in layer._flat_weights]
 
     def values_for(self, tensors: Iterable[Tensor], *, makes_them: bool) -> dict[Tensor, Tensor]:
         """For those of the tensors that need values. A rank that does not make them gets zeros."""
