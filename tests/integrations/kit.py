@@ -22,6 +22,11 @@ STAGE_3 = {
 }
 
 
+def slow(*values):
+    """A row of a matrix that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def on_meta(kind, folder, **options):
     """The model that a folder's config describes."""
     config = kind.config_class.from_pretrained(folder, **options)

@@ -20,7 +20,7 @@ from tests.support.parity import assert_same_bits, assert_same_weights, weights_
 from tests.support.ranks import DEVICE
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.skipif(DEVICE != "cpu", reason="the batches are")]
-# Fused experts, a renamed head, and a vision tower with a new prefix and a tied head.
+# Fused experts, a renamed head, and a vision tower under another prefix with a tied head.
 REPRESENTATIVE = ["MixtralForCausalLM", "GPTNeoXForCausalLM", "Gemma3ForConditionalGeneration"]
 
 

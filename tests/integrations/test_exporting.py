@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from tests.integrations.kit import export_with_command, files_in, json_in, lora, saved, started, tensors_in
+from tests.integrations.kit import export_with_command, files_in, json_in, lora, saved, slow, started, tensors_in
 from tests.support.architectures import model_class, trained_model
 from tests.support.parity import assert_same_bits
 from tests.support.ranks import after_task
@@ -38,7 +38,7 @@ def save_and_export(ranks, folder, build, config=None, **options):
     assert files_in(folder / "offline") == files_in(folder / "out")
 
 
-@pytest.mark.parametrize("how", ["compiled", "tensor parallel"])
+@pytest.mark.parametrize("how", [slow("compiled"), "tensor parallel"])
 def test_a_wrapped_or_split_model_is_saved_as_the_plain_one(two, tmp_path, how):
     if how == "compiled":
         save_and_export(two, tmp_path, lambda: torch.compile(trained_model(MIXTRAL)))

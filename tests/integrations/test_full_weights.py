@@ -5,7 +5,7 @@ from itertools import islice
 import pytest
 import torch
 
-from tests.integrations.kit import lora, refusal, started, streamed, tensors_in
+from tests.integrations.kit import lora, refusal, slow, started, streamed, tensors_in
 from tests.support.architectures import batch_for, loss_of, trained_model
 from tests.support.models import TiedLanguageModel
 from tests.support.parity import assert_same_bits, assert_same_weights, every_stage
@@ -46,7 +46,7 @@ def test_every_rank_gets_what_an_export_has(two, tmp_path, stage, transport):
     assert_streams_the_export(two, tmp_path, MIXTRAL, {"zero_optimization": {"stage": stage}}, transport)
 
 
-@pytest.mark.parametrize("place", ["cpu", "nvme", "tensor parallel"])
+@pytest.mark.parametrize("place", ["cpu", slow("nvme"), "tensor parallel"])
 def test_offloaded_and_split_weights_come_whole_and_cast(two, tmp_path, place):
     config = {"tensor_parallel": {"size": 2}}
     if place != "tensor parallel":
@@ -103,7 +103,7 @@ def test_an_adapter_on_a_tied_head_gives_both_weights(one):
     assert not torch.equal(weights["lm_head.weight"], embeddings)
 
 
-@pytest.mark.parametrize("then", ["step", "barrier", "iterate again"])
+@pytest.mark.parametrize("then", ["step", slow("barrier"), slow("iterate again")])
 def test_a_rank_that_stops_early_makes_all_raise(two, then):
     def run(rank):
         engine = started(trained_model(LLAMA))
@@ -118,6 +118,17 @@ def test_a_rank_that_stops_early_makes_all_raise(two, then):
 
     for raised in two.attempt(run):
         assert raised.type == "RankError" and "engine.full_weights() for block 3" in raised.message
+
+
+@pytest.mark.slow
+def test_a_rank_that_stops_early_and_ends_its_engine_leaves_no_other_waiting(two):
+    def run(rank):
+        engine = started(trained_model(LLAMA))
+        list(islice(streamed(engine), 3 if rank else None))
+        engine.destroy()
+
+    raised = two.attempt(run)[0]
+    assert raised.type == "RankError" and "engine.full_weights() for block 3" in raised.message
 
 
 def test_ranks_may_all_stop_early_and_must_agree_on_the_type(two):

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from tests.integrations.kit import load, lora, on_meta, refusal, refused, rewrite, saved, started
+from tests.integrations.kit import load, lora, on_meta, refusal, refused, rewrite, saved, slow, started
 from tests.support.architectures import WIDTH, model_class, tiny_model, trained_model
 from tests.support.parity import assert_same_bits
 from tests.support.ranks import DEVICE
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 LLAMA, MIXTRAL, BERT = "LlamaForCausalLM", "MixtralForCausalLM", "BertLMHeadModel"
 
 
-@pytest.mark.parametrize("form", ["zip", "before torch 1.6", "shards"])
+@pytest.mark.parametrize("form", [slow("zip"), "before torch 1.6", "shards"])
 def test_pickled_weights_are_converted_too(one, tmp_path, form):
     expected = saved(MIXTRAL, tmp_path, max_shard_size="100KB" if form == "shards" else "1GB")
     for file in list(tmp_path.glob("model*")):
@@ -136,7 +136,7 @@ def compile_blocks(model):
     return model
 
 
-@pytest.mark.parametrize("wrap", [torch.compile, compile_blocks, Critic])
+@pytest.mark.parametrize("wrap", [slow(torch.compile), compile_blocks, Critic])
 def test_a_wrapped_model_loads_the_hubs_folder(one, tmp_path, wrap):
     expected = saved(MIXTRAL, tmp_path)
     state, said = load(one, MIXTRAL, tmp_path, wrap)
@@ -174,6 +174,7 @@ def test_an_adapter_that_starts_from_the_bases_values_is_refused(one, tmp_path):
     assert "Load the base model with from_pretrained before you add the adapter" in error
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(DEVICE != "cpu", reason="counts host tensors")
 def test_experts_are_fused_one_block_at_a_time(two, tmp_path):
     kind, depth = model_class(MIXTRAL), 12

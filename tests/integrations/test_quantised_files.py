@@ -119,4 +119,5 @@ def test_any_other_form_is_refused_by_name(one, tmp_path):
 def test_plain_weights_load_whatever_their_config_says(one, tmp_path):
     expected = saved(LLAMA, tmp_path)
     declare(tmp_path, quant_method="gptq")
+    rewrite(tmp_path, lambda state: state | {"draft_head.weight": torch.ones(3)})
     assert_same_bits(load(one, LLAMA, tmp_path)[0], expected)

@@ -8,10 +8,11 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tests.checkpoint.test_resuming import EVERYTHING
-from tests.integrations.test_transformers import CASES, language
+from tests.integrations.test_transformers import CASES, build, language
 from tests.support.models import TiedLanguageModel, Weights, next_token_loss
 from tests.support.parity import Case, Turn, assert_same_bits
 from tests.support.ranks import DEVICE
@@ -121,6 +122,18 @@ def test_an_export_needs_less_memory_than_one_tensor(one, tmp_path, flags, mib):
     arguments = [sys.executable, "-c", PEAK_OF_AN_EXPORT, tmp_path / "run", tmp_path / "out", *flags]
     extra_mib = int(subprocess.check_output(arguments, text=True).split()[-1])
     assert (tmp_path / "out/model.safetensors").stat().st_size > mib << 20 and extra_mib < 64
+
+
+@pytest.mark.slow
+def test_fused_experts_are_split_in_less_memory_than_they_take(one, tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 4096, "num_hidden_layers": 1, "num_attention_heads": 8}
+    case = Case(partial(build, "MixtralForCausalLM", vocab_size=23, num_local_experts=8, **sizes))
+    one.run(lambda rank: started(rank, case, 0).save_checkpoint(tmp_path / "run"))
+    arguments = [sys.executable, "-c", PEAK_OF_AN_EXPORT, tmp_path / "run", tmp_path / "out"]
+    extra_mib = int(subprocess.check_output(arguments, text=True).split()[-1])
+    with safe_open(tmp_path / "out/model.safetensors", "pt") as exported:
+        assert exported.get_slice("model.layers.0.block_sparse_moe.experts.7.w3.weight").get_shape() == [4096, 512]
+    assert extra_mib < 64  # gate_up_proj has 128
 
 
 def test_inspect_and_verify(two, tmp_path, capsys):

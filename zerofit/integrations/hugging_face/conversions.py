@@ -28,6 +28,8 @@ class Conversion:
         for key, pattern in self.keys.items():
             converter.add_tensor(self.name, key, pattern, stored[key])
         made = converter.convert(self.name, model=self.model, config=self.model.config)
+        if isinstance(made, tuple):  # early releases of transformers 5 give the errors too
+            made = made[0]
         return {name: values[0] if isinstance(values, list) else values for name, values in made.items()}
 
 

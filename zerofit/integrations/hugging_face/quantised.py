@@ -36,6 +36,23 @@ def _is_fp8(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and tensor.dtype.itemsize == 1
 
 
+def module_of(key: str) -> str:
+    return key.rpartition(".")[0]
+
+
+def _names_of_scale(key: str) -> list[str]:
+    """Despite its name, `weight_scale_inv` too multiplies the weight."""
+    beside = [key.removesuffix("weight") + name for name in ("scale", "qscale_weight", "scale_weight")]
+    return [f"{key}_scale_inv", f"{key}_scale", *beside]
+
+
+def _changes_one_of(key: str, weights: Collection[str], fp8_modules: Collection[str]) -> bool:
+    """An unquantised file too may have a spare key with "scale" in its name, so it must belong to a weight."""
+    if not _CHANGES_WEIGHTS.search(key.rpartition(".")[2]) or _OF_ACTIVATIONS.search(key):
+        return False
+    return module_of(key) in fp8_modules or re.sub(r"_(scale|zero_point|g_idx)\w*$", "", key) in weights
+
+
 def dequantise(values: Tensor, scales: Tensor, block: list[int]) -> Tensor:
     """In fp32. A dimension's last block may be short."""
     scales = scales.float().reshape([-(-size // each) for size, each in zip(values.shape, block, strict=True)])
@@ -85,37 +102,20 @@ class Quantisation:
 
     def scales(self, weights: Collection[str], spare: Collection[str]) -> dict[str, Scale]:
         """For those of the `weights` that have one among the `spare` keys. A scale is never just dropped."""
-        stored, scales = self._file.stand_ins, {}
-        for key in (key for key in weights if _is_fp8(stored[key])):
-            module = key.removesuffix("weight")
-            names = (
-                f"{key}_scale_inv",
-                f"{key}_scale",
-                f"{module}scale",
-                f"{module}qscale_weight",
-                f"{module}scale_weight",
-            )
-            if name := next((name for name in names if name in spare), None):
+        narrow = [key for key in weights if _is_fp8(self._file.stand_ins[key])]
+        scales = {}
+        for key in narrow:
+            if name := next((name for name in _names_of_scale(key) if name in spare), None):
                 scales[key] = Scale(name, self._block_of(key, name))
-            elif self._method or scales:
-                raise ZerofitError(
-                    f"weights: {key} is float8, and {self._file.path} lacks its scale. Download it again."
-                )
-        taken, modules = {scale.key for scale in scales.values()}, {key.rpartition(".")[0] for key in weights}
-        left = [key for key in spare if key not in taken and key.rpartition(".")[0] in modules]
-        left = [
-            key for key in left if _CHANGES_WEIGHTS.search(key.rpartition(".")[2]) and not _OF_ACTIVATIONS.search(key)
-        ]
-        if left := [key for key in left if self._belongs_to_a_weight(key, weights)]:
-            raise self.refusal(self._method or "scales", f", and nothing says how to apply {some_of(sorted(left), 2)}")
+        taken, modules = {scale.key for scale in scales.values()}, {module_of(key) for key in narrow}
+        if left := sorted(key for key in spare if key not in taken and _changes_one_of(key, weights, modules)):
+            raise self.refusal(self._method or "scales", f", and nothing says how to apply {some_of(left, 2)}")
+        # A file with neither a config nor any scales just holds its weights in a narrow type.
+        if (self._method or scales) and (unscaled := [key for key in narrow if key not in scales]):
+            raise ZerofitError(
+                f"weights: {unscaled[0]} is float8, and {self._file.path} lacks its scale. Download it again."
+            )
         return scales
-
-    def _belongs_to_a_weight(self, key: str, weights: Collection[str]) -> bool:
-        """An unquantised file may well have a spare key with "scale" in its name."""
-        module = key.rpartition(".")[0]
-        is_named_after_one = re.split(r"_scale|_zero_point|_g_idx", key)[0] in weights
-        beside = self._file.stand_ins.get(f"{module}.weight")
-        return is_named_after_one or (beside is not None and _is_fp8(beside))
 
     def unused_with(self, scales: dict[str, Scale], spare: Iterable[str]) -> list[str]:
         """The spare keys that the user should hear of. The scales of activations are not among them."""

@@ -25,10 +25,11 @@ _traced: weakref.WeakKeyDictionary[nn.Module, _Traced] = weakref.WeakKeyDictiona
 
 def saved_form(plain: PlainModel, specs: Mapping[str, Spec]) -> dict[str, Recipe]:
     """`specs` stands for the state_dict. The result is in its order, so that the tensors of a block are neighbours."""
-    question = dict(specs), getattr(plain.model, "_weight_conversions", None), len(set(plain.tensors.values()))
+    specs = _without_repeats(plain.skeleton, specs)
+    question = specs, getattr(plain.model, "_weight_conversions", None)
     if (known := _traced.get(plain.model)) and known.question == question:
         return known.recipes
-    recipes = trace(lambda state: _as_saved(plain.skeleton, state), _without_repeats(plain.skeleton, specs))
+    recipes = trace(lambda state: _as_saved(plain.skeleton, state), specs)
     places = {name: place for place, name in enumerate(specs)}
     recipes = dict(sorted(recipes.items(), key=lambda item: places[sources_of(item[1])[0]]))
     _traced[plain.model] = _Traced(question, recipes)

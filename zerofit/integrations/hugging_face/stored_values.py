@@ -13,7 +13,7 @@ from zerofit.integrations.hugging_face.conversions import Conversion
 from zerofit.integrations.hugging_face.folders import weight_files
 from zerofit.integrations.hugging_face.matching import Origin, match
 from zerofit.integrations.hugging_face.plain_model import pretrained_models, unwrapped
-from zerofit.integrations.hugging_face.quantised import Quantisation, Scale, dequantise
+from zerofit.integrations.hugging_face.quantised import Quantisation, Scale, dequantise, module_of
 from zerofit.zero.init.weights_file import WeightsFile
 
 _SAMPLE = 1 << 16
@@ -54,7 +54,9 @@ class StoredValues:
             if not origins[0].stand_in.is_floating_point()
         ]
         # A config may say "quantised" of weights that are not, if they were dequantised and saved with it.
-        if (found.missing or found.faults or integers or unexpected) and (form := self._quantisation.form(unexpected)):
+        modules = {module_of(key) for key in found.keys}
+        is_odd = found.missing or found.faults or integers or any(module_of(key) in modules for key in unexpected)
+        if is_odd and (form := self._quantisation.form(unexpected)):
             raise self._quantisation.refusal(form)
         if integers:
             raise self._quantisation.refusal("integers", f": {integers[0]} is of type {integers[0].stand_in.dtype}")
@@ -68,14 +70,12 @@ class StoredValues:
             )
 
     def _keys_to_widen(self) -> dict[str, None]:
-        """An ordered set. A model that is itself quantised takes its weights as they are."""
-        return {
-            key: None
-            for tensor, origins in self._match.origins.items()
-            for origin in origins
-            if tensor.dtype.itemsize > 1
-            for key in origin.conversion.keys
-        }
+        """An ordered set. A model that is itself quantised takes its weights as they are, and so does a converter that
+        is given the scales too."""
+        origins = (each for tensor, each in self._match.origins.items() if tensor.dtype.itemsize > 1)
+        conversions = dict.fromkeys(origin.conversion for each in origins for origin in each)
+        plain = (each for each in conversions if not (each.converter and any("_scale" in key for key in each.keys)))
+        return {key: None for conversion in plain for key in conversion.keys}
 
     def read(self, tensors: Sequence[Tensor]) -> dict[Tensor, Tensor]:
         origins = {tensor: self._match.origins[tensor] for tensor in tensors}
