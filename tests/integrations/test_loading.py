@@ -124,6 +124,15 @@ def test_a_head_that_was_trained_apart_is_untied_or_refused(two, tmp_path):
     assert "ties lm_head.weight to model.embed_tokens.weight, but they differ" in error
 
 
+def test_a_declared_tie_that_the_model_has_lost_fills_both_weights(one, tmp_path):
+    def with_own_head(model):
+        model.lm_head.weight = nn.Parameter(torch.empty_like(model.lm_head.weight))
+        return model
+
+    expected = saved("GemmaForCausalLM", tmp_path)
+    assert_same_bits(load(one, "GemmaForCausalLM", tmp_path, with_own_head)[0], expected)
+
+
 class Critic(nn.Module):
     def __init__(self, body):
         super().__init__()

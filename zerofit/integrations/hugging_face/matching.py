@@ -74,6 +74,7 @@ def match(model: nn.Module, stored: Mapping[str, Tensor]) -> Match:
     if not own.missing and not own.faults and not (is_bare and _is_saved_under_own_names(plains[0])):
         return own  # a state_dict, which a converter could take for the Hub's form and convert once more
     converted = _as_from_pretrained(model, plains, stored)
+    # A wrapper's own state_dict that is not whole must be refused as that, and not pass for a body with a new head.
     return converted if is_bare or len(converted.keys) >= len(own.keys) else own
 
 
@@ -128,29 +129,33 @@ def _add_pretrained(found: Match, plain: PlainModel, stored: Mapping[str, Tensor
     origins: dict[str, Origin] = {}
     for conversion in mapped.conversions:
         try:
-            origins |= {
-                name: Origin(conversion, name, made, plain.model) for name, made in conversion.apply(stored).items()
-            }
+            made = conversion.apply(stored)
         except Exception as error:
-            found.faults.append(
-                f"{conversion.name} cannot be made from {len(conversion.keys)} keys ({summarize(error)})"
-            )
+            count = len(conversion.keys)
+            found.faults.append(f"{conversion.name} cannot be made from {count} keys ({summarize(error)})")
+            continue
+        origins |= {name: Origin(conversion, name, stand_in, plain.model) for name, stand_in in made.items()}
     for name, tensor in plain.tensors.items():
         if name in origins and not _is_head_of_another_size(plain, name, origins[name]):
             found.add(tensor, origins[name])
-    # A tie that the config declares may be undone in the model: by accelerate's meta device, or by a wrapper.
-    for pair in getattr(skeleton, "all_tied_weights_keys", {}).items():
-        tied = [plain.tensors[name] for name in pair if name in plain.tensors]
-        for origin in [found.origins[tensor][0] for tensor in tied if tensor in found.origins][:1]:
-            for tensor in (tensor for tensor in tied if tensor not in found.origins):
-                found.add(tensor, origin)
+    _follow_declared_ties(found, plain)
     for original, copy in copies_in(plain):
         if original in found.origins:
             found.origins[copy] = found.origins[original]
     _sort_the_rest(found, plain)
 
 
+def _follow_declared_ties(found: Match, plain: PlainModel) -> None:
+    """A file has one name of a tie. The model may have two tensors for it: accelerate's meta device undoes ties."""
+    for pair in getattr(plain.skeleton, "all_tied_weights_keys", {}).items():
+        for name, other in (pair, pair[::-1]):
+            tensor, twin = plain.tensors.get(name), plain.tensors.get(other)
+            if tensor is not None and twin is not None and twin in found.origins and tensor not in found.origins:
+                found.add(tensor, found.origins[twin][0])
+
+
 def _sort_the_rest(found: Match, plain: PlainModel) -> None:
+    """Of the tensors that the file lacks, some are computed, some are a new head's, and the others are missing."""
     skeleton, names = plain.skeleton, defaultdict(list)
     for name, tensor in plain.tensors.items():
         if tensor not in found.origins:
@@ -160,7 +165,10 @@ def _sort_the_rest(found: Match, plain: PlainModel) -> None:
     for spellings in names.values():
         if all(re.search("|".join(optional), name) for name in spellings):
             continue
-        (found.new if all(_is_head(skeleton, name) for name in spellings) else found.missing).append(spellings[0])
+        if all(_is_head(skeleton, name) for name in spellings):
+            found.new.append(spellings[0])
+        else:
+            found.missing.append(spellings[0])
 
 
 def _is_head(skeleton: Any, name: str) -> bool:
