@@ -6,7 +6,7 @@ import inspect
 from pathlib import Path
 
 import zerofit
-from zerofit.cli import autotune, checkpoint, config, doctor, launch, plan
+from zerofit.cli import as_deepspeed, autotune, checkpoint, config, doctor, launch, plan
 from zerofit.compat.surface import MODULES
 from zerofit.config.reference import all_paths
 
@@ -66,7 +66,7 @@ def surface():
             described.add(home)
     parser = argparse.ArgumentParser(prog="zerofit")
     commands = parser.add_subparsers()
-    for command in (launch, autotune, plan, config, checkpoint, doctor):
+    for command in (launch, as_deepspeed, autotune, plan, config, checkpoint, doctor):
         command.add_to(commands)
     yield from flags_of(parser)
     yield from (f"config key {path}" for path in all_paths())
@@ -91,10 +91,11 @@ def test_public_surface_is_deliberate():
     assert zerofit.__all__ == names.split()
     assert all(getattr(zerofit, name) for name in zerofit.__all__) and zerofit.compat.__all__ == ["install"]
     methods = """add_companion add_state add_step_observer backward companions dataloader destroy export for_each_shard
-        forward freeze_and_free full_state_dict full_tensor gather_from_ranks gathered get_global_grad_norm global_steps
-        gradient_accumulation_steps is_gradient_accumulation_boundary load_checkpoint loss_scale memory_report no_sync
-        save_checkpoint set_full_tensor set_gradient_accumulation_boundary skipped_steps step step_loss sum_over_ranks
-        train_batch train_batch_size train_micro_batch_size_per_gpu wait_for_checkpoint watch_phases zero_grad"""
+        forward freeze_and_free full_state_dict full_tensor full_weights gather_from_ranks gathered get_global_grad_norm
+        global_steps gradient_accumulation_steps is_gradient_accumulation_boundary load_checkpoint loss_scale
+        memory_report no_sync offload_states reload_states save_checkpoint scale set_full_tensor
+        set_gradient_accumulation_boundary skipped_steps step step_loss sum_over_ranks train_batch train_batch_size
+        train_micro_batch_size_per_gpu wait_for_checkpoint watch_phases zero_grad"""
     assert sorted(name for name in vars(zerofit.Engine) if not name.startswith("_")) == methods.split()
     training = """Callback ChannelsLast GradientStatistics LabelSmoothing LayerFreezing MixUp MovingAverage
         ProgressiveResizing Pruning Run SelectiveBackprop SequenceLengthWarmup averaged_weights evaluate fit

@@ -40,7 +40,7 @@ def samples(count, seed):
     return [{"input_ids": row, "labels": row} for row in tokens]
 
 
-def trainer_for(base, folder, settings=None, ranks=1, lora=False, **options):
+def arguments_for(folder, settings=None, ranks=1, **options):
     import transformers
 
     if torch.get_default_device().type == "cuda":  # Accelerate would shuffle there, and so unlike for the oracle
@@ -60,7 +60,13 @@ def trainer_for(base, folder, settings=None, ranks=1, lora=False, **options):
         "disable_tqdm": True,
         "use_cpu": DEVICE == "cpu",
     }
-    arguments = transformers.TrainingArguments(folder, deepspeed=copy.deepcopy(settings), **arguments | options)
+    return transformers.TrainingArguments(folder, deepspeed=copy.deepcopy(settings), **arguments | options)
+
+
+def trainer_for(base, folder, *settings, lora=False, **options):
+    import transformers
+
+    arguments = arguments_for(folder, *settings, **options)
     model = base if isinstance(base, torch.nn.Module) else transformers.AutoModelForCausalLM.from_pretrained(base)
     if lora:
         import peft
@@ -245,6 +251,8 @@ def test_one_trainer_evaluates_and_then_trains(aliased, base, tmp_path, lora):
     def job(name, *settings):
         trainer = trainer_for(base, tmp_path / name, *settings, lora=lora)
         losses = [trainer.evaluate()["eval_loss"], trainer.train().training_loss, trainer.evaluate()["eval_loss"]]
+        trainer.optimizer = None  # which under DeepSpeed each train() begins anew
+        losses.append(trainer.train().training_loss)
         trainer.accelerator.free_memory()
         return losses
 
@@ -259,12 +267,12 @@ def test_a_hyperparameter_search_gives_each_trial_its_own_engine(aliased, base, 
         import optuna
         import transformers
 
-        template, losses = trainer_for(base, tmp_path / name, *settings), []
+        losses = []
         trainer = transformers.Trainer(
             model_init=lambda: transformers.AutoModelForCausalLM.from_pretrained(base),
-            args=template.args,
-            train_dataset=template.train_dataset,
-            eval_dataset=template.eval_dataset,
+            args=arguments_for(tmp_path / name, *settings),
+            train_dataset=samples(60, 0),
+            eval_dataset=samples(8, 1),
         )
         trainer.hyperparameter_search(
             lambda trial: {"learning_rate": trial.suggest_float("learning_rate", 1e-3, 2e-2)},

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from tests.integrations.test_transformers import llama
+from tests.support.architectures import architectures, model_class, tiny_config
 from tests.support.models import Block, Stack
 from tests.support.parity import Case, assert_same_bits, assert_same_weights, sgd, train_engine, train_plain
 from tests.support.ranks import DEVICE, after_task
@@ -236,3 +237,36 @@ def test_a_checkpoint_loads_into_the_model_that_trained(aliased, tmp_path, stage
         return dict(loaded.state_dict()), saved
 
     assert_same_bits(*aliased(2).run(reload)[1])
+
+
+# Of other kinds than the sweep's: weight_norm, batch statistics, and values that only a constructor sets.
+MORE_ARCHITECTURES = ["Wav2Vec2Model", "HubertModel", "ViTModel", "T5Model", "BertModel"]
+QUICK_ARCHITECTURES = ["Wav2Vec2Model", "MambaForCausalLM"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=[] if name in QUICK_ARCHITECTURES else [pytest.mark.slow])
+        for name in [*MORE_ARCHITECTURES, *architectures()]
+    ],
+)
+def test_a_model_from_a_config_starts_as_it_does_without_deepspeed(aliased, name):
+    def state_of(_rank):
+        from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
+
+        def build():
+            torch.manual_seed(0)
+            model = model_class(name)._from_config(tiny_config(name))
+            with deepspeed.zero.GatheredParameters(list(model.parameters())):
+                tensors = model.state_dict() | dict(model.named_buffers())
+                return model, {key: value.clone() for key, value in tensors.items()}
+
+        _, plain = build()
+        _kept = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}})
+        after_task(contextlib.ExitStack()).callback(unset_hf_deepspeed_config)
+        model, sharded = build()
+        assert any(isinstance(parameter, ShardedByInit) for parameter in model.parameters())
+        assert_same_bits(sharded, plain)
+
+    aliased(2).run(state_of)

@@ -12,8 +12,6 @@ from tests.support.saved_runs import collect_warnings
 from zerofit import ZerofitError
 from zerofit.cli.main import main
 from zerofit.engine.build import builder
-from zerofit.engine.engine import insides_of
-from zerofit.integrations.hugging_face.full_weights import hub_weights
 
 STAGE_3 = {
     "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
@@ -39,7 +37,7 @@ def started(model, config=None, **options):
 
 
 def streamed(engine, dtype=None):
-    return hub_weights(insides_of(engine).model.state, dtype)
+    return engine.full_weights(dtype)
 
 
 def tensors_in(folder, pattern="model*.safetensors"):

@@ -29,7 +29,7 @@ def save_and_export(ranks, folder, build, config=None, **options):
         if rank == 0:
             getattr(model, "_orig_mod", model).save_pretrained(folder / "plain")
         engine = started(model, config)
-        engine.save_checkpoint(folder / "run", "tag")
+        engine.save_checkpoint(folder / "run", "tag", **options)
         engine.export(folder / "out", **options)
 
     ranks.run(run)

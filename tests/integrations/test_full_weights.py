@@ -82,8 +82,8 @@ def test_an_adapter_is_merged_into_copies_under_the_base_models_names(two, tmp_p
         step(engine := started(build()), name)
         before, weights = engine.full_state_dict(), on_host(streamed(engine))
         assert_same_bits(engine.full_state_dict(), before)
-        engine.module.base_model.disable_adapter_layers()
-        return before, weights, on_host(streamed(engine))
+        with engine.module.disable_adapter():
+            return before, weights, on_host(streamed(engine))
 
     state, weights, base = two.run(run)[1]
     (plain := build()).load_state_dict(state)

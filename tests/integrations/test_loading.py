@@ -12,7 +12,6 @@ from tests.support.architectures import WIDTH, model_class, tiny_model, trained_
 from tests.support.parity import assert_same_bits
 from tests.support.ranks import DEVICE
 from tests.zero.plan.test_memory import live_tensor_bytes
-from zerofit.integrations.hugging_face.weights import untie_as_stored
 from zerofit.zero.storage.flat import Flat
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -115,7 +114,6 @@ def test_a_head_that_was_trained_apart_is_untied_or_refused(two, tmp_path):
     def run(rank):
         untied, tied = (on_meta(kind, tmp_path, tie_word_embeddings=True) for _ in range(2))
         optimizer = torch.optim.SGD(tied.parameters())
-        untie_as_stored(untied, tmp_path)
         state = started(untied, weights=tmp_path).full_state_dict()
         return state, refusal(started, tied, weights=tmp_path, optimizer=optimizer)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from zerofit.checkpoint.format import folders
-from zerofit.checkpoint.format.manifest import Manifest
+from zerofit.checkpoint.format.manifest import HuggingFace, Manifest
 from zerofit.checkpoint.format.parts import Part
 from zerofit.checkpoint.io.claims import new_serial
 from zerofit.checkpoint.io.contents import Contents, ShardFile
@@ -21,7 +21,7 @@ from zerofit.checkpoint.io.publishing import Publication
 from zerofit.checkpoint.io.removal import Lineage, prune
 from zerofit.checkpoint.state.attachments import Stateful, add_attachments
 from zerofit.checkpoint.state.hyperparameters import Hyperparameters
-from zerofit.checkpoint.state.inventory import Describe, Inventory, checksum_of, portable
+from zerofit.checkpoint.state.inventory import Describe, Inventory, Item, checksum_of, portable
 from zerofit.checkpoint.state.optimizer_state import add_state
 from zerofit.comm.bootstrap import find_rank_info
 from zerofit.comm.ordering.control import Control
@@ -103,19 +103,24 @@ class Save:
         with on_all_ranks():
             mine = _Asked(folders.check_tag(options.tag), options.exclude_frozen, options.background)
             inventory = Inventory(state)
+            hugging_face = HuggingFace() if self._rank else self._describe(state.table.module, inventory)
         if len(asked := control.all_gather(CALL, mine)) > 1:
             shown = {rank: list(theirs) for rank, theirs in asked.items()}
             raise CheckpointError(
                 f"The ranks passed different tags or options to {CALL}: {shown}. Pass the same on all ranks."
             )
         frozen = [item for item in inventory.items.values() if item.kind == "frozen" and options.exclude_frozen]
+        if options.exclude_frozen:  # resized embeddings are frozen, and yet a part of the adapter
+            of_adapter = set(control.all_gather(CALL, list(hugging_face.adapter.values()))[0])
+            frozen = [item for item in frozen if of_adapter.isdisjoint(item.names)]
         left_out = inventory.checksums({item: item.spec.dtype for item in frozen})
         checksums = {item.key: checksum_of(item.tensor) for item in inventory.items.values() if item.kind == "buffer"}
         of_rank_0 = control.all_gather(CALL, checksums)[0]
 
         with on_all_ranks():
             contents = Contents(self._rank, state.tiers)
-            self._add_model(contents, inventory, {key for key in checksums if checksums[key] != of_rank_0.get(key)})
+            differing = {key for key in checksums if checksums[key] != of_rank_0.get(key)}
+            self._add_model(contents, inventory, set(frozen), differing)
             self._add_gradients(contents, inventory, list(used.values()))
             self._written = self._written._replace(
                 left_out=left_out,
@@ -130,7 +135,7 @@ class Save:
                 "model": inventory.entries(),
                 "optimizer": hyperparameters.entry(inventory.name_of),
                 "scheduler": hyperparameters.scheduler_type,
-                "hugging_face": {} if self._rank else self._describe(state.table.module, inventory),
+                "hugging_face": hugging_face,
             }
         try:
             with on_all_ranks():  # rank 0 claims first, so that it leads on its file system
@@ -142,8 +147,8 @@ class Save:
             self._close()
             raise
 
-    def _add_model(self, contents: Contents, inventory: Inventory, differing: set[str]) -> None:
-        items = [item for item in inventory.items.values() if item.kind != "frozen" or not self._options.exclude_frozen]
+    def _add_model(self, contents: Contents, inventory: Inventory, left_out: set[Item], differing: set[str]) -> None:
+        items = [item for item in inventory.items.values() if item not in left_out]
         keys = {item: item.key for item in items}
         for flat in (flat for flat in self._state.table.flats if flat.is_original):
             contents.add(KeyedStore.of_array(flat, flat.master, inventory.keys_in(flat, keys)))

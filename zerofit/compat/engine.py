@@ -28,6 +28,7 @@ from zerofit.engine.blocks.compiling import check_backend
 from zerofit.engine.engine import insides_of, set_batch_sizes
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.integrations import lightning
+from zerofit.integrations.hugging_face.trainer import CallingTrainer
 from zerofit.zero.registry import Registry
 
 PathLike = str | os.PathLike[str]
@@ -50,6 +51,7 @@ class DeepSpeedEngine(nn.Module, Getters):
         self.is_compiled = bool(engine.config.compile and engine.config.compile.is_on)
         self._gathers_on_save, self._step_applied, self._is_destroyed = gathers_on_save, False, False
         self._gets_divided_losses = lightning.divides_the_loss(engine.module)
+        self._trainer = CallingTrainer()
         self.tput_timer = ThroughputTimer(engine.train_batch_size)
         self._on_optimizer = OptimizerAttributes(engine) if engine.optimizer else None
         # Lightning asks for it with each checkpoint, and then leaves it out.
@@ -257,6 +259,7 @@ class DeepSpeedEngine(nn.Module, Getters):
         if self._is_destroyed:
             return
         self._is_destroyed, model = True, insides_of(self._engine).model
+        self._trainer.let_go_of(self)
         if self._on_optimizer:
             self._on_optimizer.remove()
         with contextlib.ExitStack() as exits:

@@ -96,7 +96,9 @@ def convert_zero_checkpoint_to_state_dict(
         raise CheckpointError(f"dtype is {dtype!r}. Pass one of {', '.join(_DTYPES)}.")
     output, partly = Path(output_dir), exclude_frozen_parameters
     if safe_serialization:
-        return _read(checkpoint_dir, tag, lambda reader: export_checkpoint(reader, output, wanted, partly))
+        return _read(
+            checkpoint_dir, tag, lambda reader: export_checkpoint(reader, output, wanted, partly, own_names=True)
+        )
     state = _read(checkpoint_dir, tag, lambda reader: _state(reader, wanted, partly))
     save_atomically(state, output / "pytorch_model.bin")
 

@@ -28,6 +28,7 @@ from zerofit.engine.step.optimizer_step import OptimizerStep
 from zerofit.engine.step.weighted import WeightedPasses
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.integrations.hugging_face.export import describe
+from zerofit.integrations.hugging_face.full_weights import hub_weights
 from zerofit.phases import PHASES, Phase, Phases, Watcher
 from zerofit.zero.freezing import freeze
 from zerofit.zero.memory_report import MemoryReport, memory_report
@@ -320,6 +321,16 @@ class Engine(nn.Module):
     def full_state_dict(self, *, rank0_only: bool = False) -> dict[str, Any]:
         """Call it on every rank. Full CPU tensors under the model's own names, from the master weights."""
         return self._model().state.full_state_dict(rank0_only=rank0_only)
+
+    def full_weights(self, dtype: torch.dtype | None = None) -> Iterator[tuple[str, Tensor]]:
+        """Iterate on every rank. Full weights under the names of an export, a block at a time, with LoRA merged."""
+        weights = hub_weights(self._model().state, dtype)
+        while True:
+            with self._model().alone("engine.full_weights()"):  # not across the yield, where the user's code runs
+                named = next(weights, None)
+            if named is None:
+                return
+            yield named
 
     @_on_every_rank
     def full_tensor(self, parameter: Tensor | str, kind: str = "weight") -> Tensor | None:

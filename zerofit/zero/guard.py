@@ -34,11 +34,11 @@ def name_of(function: Callable[..., Any]) -> str:
     return name
 
 
-def _needs_no_values(name: str, args: tuple[Any, ...]) -> bool:
+def _needs_no_values(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     if "." in name:
         assigns_itself = name == "data.__set__" and args[0] is args[1]  # as a needless model.to(device) does
         return name.partition(".")[0] not in _PROPERTIES_WITH_VALUES or assigns_itself
-    return name in _NO_VALUES
+    return name in _NO_VALUES or (name == "type" and len(args) == 1 and not kwargs)  # as a module's repr asks
 
 
 def nan_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -140,7 +140,7 @@ class Guard:
     def _intercept(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = name_of(function)
         with torch_internals.unguarded():
-            if _needs_no_values(name, args) and not (self._hands_over_grad and name.startswith("grad.")):
+            if _needs_no_values(name, args, kwargs) and not (self._hands_over_grad and name.startswith("grad.")):
                 return function(*args, **kwargs)
             if name in _ABOUT_STRIDES:
                 tensor = args[0] if self._has_true_strides else torch.empty(args[0].shape, device="meta")

@@ -206,6 +206,9 @@ def build_engine(
             registry.init_shards.give_own_values(model.parameters())
             registry.init_shards.rendezvous(START_UP)
         check_model(model, registry)
+        if weights and (optimizer is None or callable(optimizer)):  # one that is made would lack a new parameter
+            with world.refusing_on_all_ranks():
+                hugging_face_weights.untie_as_stored(model, weights)
         source, optimizer = optimizer, make_optimizer(optimizer, model, config)
         notices += coverage.of_optimizer(model, optimizer, config) if is_the_configs(source) else ()
         scheduler = make_scheduler(lr_scheduler, optimizer, config)
