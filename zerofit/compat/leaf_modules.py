@@ -31,13 +31,13 @@ def _mark_classes(model: nn.Module, classes: Sequence[type | str], flag: bool) -
 
 
 def set_z3_leaf_modules(
-    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
+    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True, **_: object
 ) -> list[nn.Module]:
     return _mark_classes(model, leaf_module_classes, True)
 
 
 def unset_z3_leaf_modules(
-    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True
+    model: nn.Module, leaf_module_classes: Sequence[type | str], raise_if_not_found: bool = True, **_: object
 ) -> list[nn.Module]:
     return _mark_classes(model, leaf_module_classes, False)
 

@@ -140,7 +140,7 @@ def test_a_deepspeed_checkpoint_is_recognised(two, tmp_path):
     (tmp_path / "global_step5").mkdir()
     (tmp_path / "global_step5/zero_pp_rank_0_mp_rank_00_model_states.pt").touch()
     (tmp_path / "latest").write_text("global_step5")
-    assert "is a DeepSpeed checkpoint" in (error := refused(two, tmp_path)) and "weights=" in error
+    assert "is a DeepSpeed checkpoint" in (error := refused(two, tmp_path)) and "checkpoint import" in error
 
 
 def test_where_nothing_was_saved_there_is_nothing_to_load(two, tmp_path):

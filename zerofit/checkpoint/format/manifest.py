@@ -174,8 +174,8 @@ def read_text(folder: Path) -> str:
     except OSError as error:
         if next(folder.glob("*_model_states.pt"), None):
             raise CheckpointError(
-                f"{folder} is a DeepSpeed checkpoint. To bring its weights over, run the zero_to_fp32.py beside it "
-                "with --safe_serialization, and pass that output folder to zerofit.initialize as `weights=`."
+                f"{folder} is a DeepSpeed checkpoint. Convert it with `zerofit checkpoint import SOURCE DEST`, and "
+                "load DEST."
             ) from None
         raise Damaged(f"{folder / MANIFEST} cannot be read ({error.strerror}).") from None
     # Where files cannot be renamed it is a copy of the staged one, and a kill may have cut that short.
