@@ -7,7 +7,7 @@ import os
 import sys
 
 from zerofit.comm import slurm
-from zerofit.compat import alias
+from zerofit.compat import activation, alias
 from zerofit.errors import ZerofitError
 from zerofit.version import __version__
 
@@ -32,7 +32,7 @@ def install() -> None:
     if slurm.place().get("WORLD_SIZE") != "1":
         slurm.export_place()
     is_first = (os.environ.get("RANK") or "0") == "0"
-    run = os.environ.get("TORCHELASTIC_RUN_ID", "")
+    run = os.environ.get(activation.MARK) or os.environ.get("TORCHELASTIC_RUN_ID", "")
     if is_first and os.environ.get(_ANNOUNCED) != run:
         print(f"zerofit: `import deepspeed` gives zerofit {__version__}, not DeepSpeed.", file=sys.stderr)
     os.environ[_ANNOUNCED] = run  # for child processes, such as a data loader's workers

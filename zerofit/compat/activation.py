@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 _STARTUP_FOLDER = Path(__file__).absolute().parent / "startup"
-_MARK = "_ZEROFIT_AS_DEEPSPEED_MARK"
+MARK = "_ZEROFIT_AS_DEEPSPEED_MARK"
 
 
 def for_workers(python_path: str | None) -> dict[str, str]:
@@ -15,9 +15,9 @@ def for_workers(python_path: str | None) -> dict[str, str]:
 
 def for_all_processes(python_path: str | None, mark: Path) -> dict[str, str]:
     """The first engine leaves a file at `mark`."""
-    return for_workers(python_path) | {_MARK: str(mark)}
+    return for_workers(python_path) | {MARK: str(mark)}
 
 
 def leave_mark() -> None:
     with contextlib.suppress(KeyError, OSError):
-        Path(os.environ[_MARK]).touch()
+        Path(os.environ[MARK]).touch()
