@@ -28,7 +28,7 @@ def initialize(
         config: A dict, a Config, or the path of a JSON or Hjson file.
         optimizer: One over the model's parameters, a list of such, or a function from the trainable ones to either.
         lr_scheduler: A scheduler, or a function from the optimizer to one. The engine steps it.
-        weights: A Hugging Face folder, or a safetensors or .bin file, to stream in. The model may be on the meta device.
+        weights: A Hugging Face folder, or a safetensors or .bin file. The model may be on the meta device.
     """
     loaded, probe = load_with_override(config), None
     if spec := TrialSpec.received():  # this process is a trial of `zerofit autotune`

@@ -19,6 +19,7 @@ SavedTensorHooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Te
 
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
 tree_map = _pytree.tree_map
+tree_map_only = _pytree.tree_map_only
 tree_leaves = _pytree.tree_leaves
 
 # torch 2.13 renamed these two.
@@ -147,6 +148,18 @@ def is_about_to_accumulate() -> bool:
         return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node()))
     except RuntimeError:  # its answer for what torch.autograd.grad was asked for
         return False
+
+
+def is_whole_backward() -> bool:
+    """Whether the running pass goes to every leaf, as one without `inputs` does."""
+    return bool(torch.autograd._is_checkpoint_valid())
+
+
+def nodes_after_checkpoint() -> list[torch.autograd.graph.Node]:
+    """At the end of a reentrant checkpoint's own backward pass: the nodes that the pass around it will run next."""
+    node = torch._C._current_autograd_node()
+    is_checkpoint = node is not None and "Checkpoint" in node.name()
+    return [following for following, _ in node.next_functions if following] if is_checkpoint else []
 
 
 def after_autograd(callback: Callable[[], None]) -> None:

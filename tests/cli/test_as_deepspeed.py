@@ -30,7 +30,7 @@ def test_the_layer_reaches_the_commands_own_children(zerofit_command):
 def test_arguments_stay_as_they_are_and_the_exit_status_is_the_commands(zerofit_command):
     words = ["--help", "-n", "a b", "$HOME;", "--"]
     ran = zerofit_command("as-deepspeed", "--", "sh", "-c", 'printf "%s\\n" "$@"; exit 7', "sh", *words)
-    assert (ran.returncode, ran.stdout.splitlines(), ran.stderr) == (7, words, "")
+    assert (ran.returncode, ran.stdout.splitlines()) == (7, words)
 
 
 @pytest.mark.parametrize(
@@ -38,14 +38,16 @@ def test_arguments_stay_as_they_are_and_the_exit_status_is_the_commands(zerofit_
 )
 def test_a_command_that_cannot_run_is_named(zerofit_command, command, words):
     ran = zerofit_command("as-deepspeed", *command)
-    assert ran.returncode == 1 and words in ran.stderr and "Traceback" not in ran.stderr
+    assert ran.returncode == 1 and words in ran.stderr and ran.stderr.count("\n") == 1
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_reaches_the_command_which_may_take_its_time(number):
     script = "trap 'echo saved; exit 3' TERM INT; echo ready; while :; do sleep 0.05; done"
     command = [sys.executable, "-m", "zerofit", "as-deepspeed", "sh", "-c", script]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, start_new_session=True) as process:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, start_new_session=True
+    ) as process:
         assert process.stdout.readline() == "ready\n"
         process.send_signal(number)
         assert (process.stdout.read(), process.wait()) == ("saved\n", 3)

@@ -120,6 +120,8 @@ def test_the_batch_size_changes_between_steps(aliased):
         engine.set_train_batch_size(24)
         trained = train_engine(engine, Case(accumulation=3))
         assert engine.train_batch_size() == 24 and engine.tput_timer.avg_samples_per_sec() > 0
+        engine.set_train_batch_size(48)
+        assert engine.global_samples == 72
         assert engine.get_mom() == [0.9] and engine.optimizer_name() == "sgd" and not engine.zero_offload_param()
         return trained
 

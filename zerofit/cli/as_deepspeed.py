@@ -1,6 +1,7 @@
 """`zerofit as-deepspeed COMMAND...`: runs any command with the layer for DeepSpeed's scripts in all its processes."""
 
 import argparse
+import fcntl
 import os
 import shlex
 import signal
@@ -8,12 +9,18 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from zerofit.compat import activation
 from zerofit.errors import ZerofitError
 
-_PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+_UNUSED = (
+    "zerofit as-deepspeed: {} has ended, and no process on this host called deepspeed.initialize. If it was to train, "
+    "it did so without zerofit, or not at all: give it a DeepSpeed config, and start it in its distributed mode."
+)
+_AT_THE_END = 'exec 3<&0; { read -r line <&3; [ -e "$1/used" ] || printf "%s\\n" "$2" >&2; rm -r "$1"; } &'
+# Above those that shell scripts use for their own ends.
+_FIRST_DESCRIPTOR = 200
 
 
 def add_to(commands: Any) -> None:
@@ -25,24 +32,24 @@ def add_to(commands: Any) -> None:
     parser.set_defaults(run=_run)
 
 
-def _run(options: argparse.Namespace) -> int:
+def _run(options: argparse.Namespace) -> NoReturn:
+    """The command takes this process's place, so its signals and its exit status are as without zerofit."""
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
     if not command:
         raise ZerofitError("zerofit as-deepspeed: name a command, as in `zerofit as-deepspeed torchrun train.py`.")
-    with tempfile.TemporaryDirectory(prefix="zerofit-") as name:
-        folder = Path(name)
-        _write_deepspeed_command(folder / "deepspeed")
-        variables = activation.for_all_processes(os.environ.get("PYTHONPATH"), folder / "used")
-        variables["PATH"] = os.pathsep.join([name, os.environ.get("PATH", os.defpath)])
-        code = _wait_for(command, os.environ | variables)
-        if not code and not (folder / "used").exists():
-            print(
-                f"zerofit as-deepspeed: {command[0]} has ended, and no process on this host called "
-                "deepspeed.initialize. If it was to train, it did so without zerofit, or not at all: give it a "
-                "DeepSpeed config, and start it in its distributed mode.",
-                file=sys.stderr,
-            )
-    return code if code >= 0 else 128 - code
+    folder = Path(tempfile.mkdtemp(prefix="zerofit-"))
+    _write_deepspeed_command(folder / "deepspeed")
+    variables = activation.for_all_processes(os.environ.get("PYTHONPATH"), folder / "used")
+    variables["PATH"] = os.pathsep.join([str(folder), os.environ.get("PATH", os.defpath)])
+    _tidy_up_at_the_end(folder, command[0])
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvpe(command[0], command, os.environ | variables)
+    except OSError as error:
+        (folder / "used").touch()  # this error says enough
+        advice = f"Put `python` before {command[0]}." if command[0].endswith(".py") else "Check its name and PATH."
+        raise ZerofitError(f"zerofit as-deepspeed: {command[0]} cannot be run ({error.strerror}). {advice}") from None
 
 
 def _write_deepspeed_command(path: Path) -> None:
@@ -51,30 +58,9 @@ def _write_deepspeed_command(path: Path) -> None:
     path.chmod(0o755)
 
 
-def _wait_for(command: list[str], environment: dict[str, str]) -> int:
-    started: list[subprocess.Popen[bytes]] = []
-
-    def pass_on(number: int, _frame: Any) -> None:
-        if not started:
-            sys.exit(128 + number)
-        if number != signal.SIGINT or not _is_in_foreground():
-            started[0].send_signal(number)
-
-    for number in _PASSED_ON:
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as under nohup, which the command must inherit
-            signal.signal(number, pass_on)
-    try:
-        started.append(subprocess.Popen(command, env=environment, close_fds=False))
-    except OSError as error:
-        advice = f"Put `python` before {command[0]}." if command[0].endswith(".py") else "Check its name and PATH."
-        raise ZerofitError(f"zerofit as-deepspeed: {command[0]} cannot be run ({error.strerror}). {advice}") from None
-    return started[0].wait()
-
-
-def _is_in_foreground() -> bool:
-    """Of a terminal, whose Ctrl-C has then reached the command as well. A second one would cut its save short."""
-    try:
-        with Path("/dev/tty").open("rb", buffering=0) as terminal:
-            return os.tcgetpgrp(terminal.fileno()) == os.getpgrp()
-    except OSError:  # there is none
-        return False
+def _tidy_up_at_the_end(folder: Path, name: str) -> None:
+    """A shell waits for the end of a pipe that the command inherits. It is not its child, nor in its group."""
+    read_end, write_end = os.pipe()
+    words = ["/bin/sh", "-c", _AT_THE_END, "sh", str(folder), _UNUSED.format(name)]
+    subprocess.run(words, stdin=read_end, stdout=subprocess.DEVNULL, start_new_session=True, check=True)
+    fcntl.fcntl(write_end, fcntl.F_DUPFD, _FIRST_DESCRIPTOR)

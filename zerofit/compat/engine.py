@@ -25,7 +25,7 @@ from zerofit.compat.timers import ThroughputTimer
 from zerofit.config.compiling import CompileConfig
 from zerofit.engine import Engine
 from zerofit.engine.blocks.compiling import check_backend
-from zerofit.engine.engine import insides_of, set_batch_sizes
+from zerofit.engine.engine import insides_of, samples_seen, set_batch_sizes
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.integrations import lightning
 from zerofit.integrations.hugging_face.trainer import CallingTrainer
@@ -115,7 +115,7 @@ class DeepSpeedEngine(nn.Module, Getters):
 
     @property
     def global_samples(self) -> int:
-        return self._engine.global_steps * self._engine.train_batch_size()
+        return samples_seen(self._engine)
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """By the number of micro-batches in a step."""

@@ -304,7 +304,12 @@ class Engine(nn.Module):
         """Call it on every rank. Gives the checkpoint's path and `client_state`, or two Nones if there is none."""
         self._model().offloader.refuse("engine.load_checkpoint()")
         options = LoadOptions(load_module_strict, load_optimizer_states, load_lr_scheduler_states)
-        return self._checkpoints.load(load_dir, tag, None if load_module_only else options, load_module_strict)
+        path, client_state = self._checkpoints.load(
+            load_dir, tag, None if load_module_only else options, load_module_strict
+        )
+        if path:
+            self._passes().forget()  # their gradients have been replaced
+        return path, client_state
 
     @_on_every_rank
     def export(
@@ -495,8 +500,14 @@ def set_batch_sizes(engine: Engine, micro: int, accumulation: int) -> None:
     """In mid-run, between two steps."""
     if engine._progress.micro_steps or engine._splitter:
         raise ZerofitError('The batch size can change only between two optimizer steps, and not while it is "auto".')
-    engine._batch_sizes = BatchSizes(micro * accumulation * engine.data_parallel_size, micro, accumulation)
+    total = micro * accumulation * engine.data_parallel_size
+    engine._progress.extra_samples += engine.global_steps * ((engine._batch_sizes.total or total) - total)
+    engine._batch_sizes = BatchSizes(total, micro, accumulation)
     engine._progress.accumulation = accumulation
+
+
+def samples_seen(engine: Engine) -> int:
+    return engine.global_steps * engine.train_batch_size() + engine._progress.extra_samples
 
 
 def insides_of(engine: Engine) -> Insides:

@@ -20,6 +20,8 @@ class Progress:
     global_steps: int = 0
     skipped_steps: int = 0
     micro_steps: int = 0
+    extra_samples: int = 0
+    """Beyond what the steps so far would have had at today's batch size."""
     grad_norm: float | None = None
     loss: float | None = None
     loaders: LoaderPositions = field(default_factory=LoaderPositions)
@@ -59,13 +61,14 @@ class Progress:
         return not is_stale
 
     def state_dict(self) -> dict[str, Any]:
-        counters = ("global_steps", "skipped_steps", "micro_steps", "accumulation", "grad_norm")
+        counters = ("global_steps", "skipped_steps", "micro_steps", "accumulation", "grad_norm", "extra_samples")
         parts = {"loss_scaler": self.scaler.state_dict(), "loaders": self.loaders.state_dict()}
         lacks_step = self.awaits_step and not self._has_several_backwards
         return {name: getattr(self, name) for name in counters} | parts | {"lacks_step": lacks_step}
 
     def load_state_dict(self, saved: dict[str, Any], *, with_gradients: bool) -> None:
         self.global_steps, self.skipped_steps = saved["global_steps"], saved["skipped_steps"]
+        self.extra_samples = saved.get("extra_samples", 0)
         self.grad_norm, self.micro_steps = saved["grad_norm"], 0
         self.loaders.load_state_dict(saved["loaders"])
         if not with_gradients:

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from torch.nn.utils import clip_grad_norm_, clip_grad_value_
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, parameters_to_vector, vector_to_parameters
 
 from tests.support.models import Block, Stack, Weights
 from tests.support.parity import Case, Turn, assert_same_weights, every_stage, squares, start_case, weights_of
@@ -43,7 +43,30 @@ def reading(model):
     return *copies, copy.deepcopy(gradient), gradient[3, 2].item(), gradient.norm(dim=1), gradient.abs().max()
 
 
+def through_data(model):
+    model.head.weight.grad.data = model.head.weight.grad.data.clamp(-0.01, 0.01)
+    model.head.bias.grad.data *= 2
+    gradients = [parameter.grad for parameter in model.blocks[0].parameters()]
+    vector_to_parameters(parameters_to_vector(gradients).flip(0), gradients)
+    model.first.weight.grad = model.first.weight.grad.t()
+
+
+def noise_on_what_has_a_gradient(model):
+    for parameter in model.blocks.parameters():
+        if parameter.grad is not None:
+            parameter.grad.add_(0.1)
+    model.blocks[1].requires_grad_(False)
+
+
+@torch.inference_mode()
+def in_inference_mode(model):
+    return model.head.weight.grad.view(-1)[:4].sum().item()
+
+
 USES = {
+    "through .data": through_data,
+    "noise, and a block that is frozen": noise_on_what_has_a_gradient,
+    "in inference mode": in_inference_mode,
     "clip by norm": lambda model: clip_grad_norm_(model.parameters(), 0.1),
     "clip by the largest": lambda model: clip_grad_norm_(model.parameters(), 0.01, float("inf")),
     "clip a part": lambda model: clip_grad_norm_(model.blocks[1].parameters(), 0.01, 1, error_if_nonfinite=True),
@@ -127,6 +150,10 @@ def test_what_cannot_be_right_is_an_error(two, transport, stage):
         engine.backward(engine(a=1.0, b=1.0, c=1.0, d=1.0))
         with pytest.raises(ZerofitError, match="gradient of a is changed on some ranks only, or not alike"):
             engine.a.grad.mul_(rank + 2)
+        with pytest.raises(ZerofitError, match=r"a.grad is the mean over the ranks already"):
+            torch.distributed.all_reduce(engine.a.grad)
+        with pytest.raises(ZerofitError, match=r"Use copy_\(\)"):
+            engine.a.grad.set_(torch.ones_like(engine.a))
         kept = engine.c.grad, engine.c.grad.detach()
         engine.a.grad = None
         engine.b.grad = torch.full_like(engine.b, 2.0 + 2 * rank)
@@ -157,3 +184,30 @@ def test_it_has_no_loss_scale_and_an_overflow_survives_clipping(two, transport):
         return engine.skipped_steps
 
     assert two.run(run) == [1, 1]
+
+
+@every_stage
+def test_a_gradient_that_is_kept_across_zero_grad_is_not_taken_for_the_next(two, transport, stage):
+    def run(rank):
+        engine = start_case(Case(lambda: Weights(a=70)), stage, rank, transport)
+        engine.backward(engine(a=1.0))
+        kept, cloned = engine.a.grad.detach(), engine.a.grad.clone()
+        engine.module.zero_grad()
+        engine.backward(engine(a=2.0))
+        with pytest.raises(ZerofitError, match=r"or a zero_grad\(\)"):
+            engine.a.grad.add_(kept)
+        return set(engine.a.grad.add_(cloned).tolist())
+
+    assert two.run(run) == [{3}, {3}]
+
+
+@every_stage
+def test_one_rank_that_reads_after_all_have_zeroed_is_told_so(two, transport, stage):
+    def run(rank):
+        engine = start_case(Case(), stage, rank, transport)
+        engine.backward(squares(engine, Turn(0, 0, rank)))
+        engine.blocks[0].zero_grad(set_to_none=False)
+        with pytest.raises(ZerofitError, match="Read it on every rank"):
+            engine.step() if rank else engine.blocks[0].up.weight.grad.sum()
+
+    two.run(run)

@@ -1,9 +1,13 @@
 """`loss.backward()` in place of `engine.backward(loss)`."""
 
+import contextlib
+import signal
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.models import Weights
 from tests.support.parity import (
     Case,
     Turn,
@@ -16,8 +20,10 @@ from tests.support.parity import (
     train_plain,
     weights_of,
 )
+from tests.support.ranks import after_task
 from tests.zero.params.test_autograd import Adapted, running
 from zerofit import ZerofitError
+from zerofit.engine.engine import insides_of
 
 
 def train(engine, case, backward=torch.Tensor.backward):
@@ -147,3 +153,48 @@ def test_after_an_error_in_it_a_step_is_refused_until_the_gradient_is_dropped(tw
 
     for weights in two.run(run):
         assert_same_weights(weights, train_plain(Case(), 2))
+
+
+@every_stage
+def test_inner_passes_of_reentrant_checkpoints_count_as_one(two, transport, stage):
+    def run(rank):
+        engine = start_case(Case(only_adapters), stage, rank, transport)
+        squares(engine, Turn(0, 0, rank)).backward()
+        return insides_of(engine).model.reducer.history.backwards
+
+    assert two.run(run) == [1, 1]
+
+
+def test_scaled_losses_of_two_engines_add_up_and_autograd_grad_is_no_pass(two, transport):
+    def run(rank):
+        cases = (Case(lambda: Weights(a=70), config={"fp16": {"enabled": True, "loss_scale": n}}) for n in (4, 64))
+        first, second = (start_case(case.but(accumulation=2), 2, rank, transport) for case in cases)
+        (scaled,) = torch.autograd.grad(first.scale(first(a=3.0)), first.a)
+        (first.scale(first(a=1.0)) + second.scale(second(a=1.0))).backward()
+        return [set(each.tolist()) for each in (scaled, first.a.grad, second.a.grad)]
+
+    assert two.run(run)[0] == [{12}, {0.5}, {0.5}]
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_ctrl_c_waits_for_its_end_and_a_load_makes_up_for_an_error(two, transport, stage, tmp_path):
+    def run(rank):
+        engine = start_case(Case(), stage, rank, transport)
+        after_task(contextlib.ExitStack()).callback(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        for error, hook in (
+            (KeyboardInterrupt, lambda _: signal.raise_signal(signal.SIGINT)),
+            (ZeroDivisionError, lambda _: 1 / 0),
+        ):
+            x = Turn(9, 0, rank).floats(4, 7).requires_grad_()
+            x.register_hook(hook)
+            with pytest.raises(error):
+                engine(x).sum().backward()
+            if error is KeyboardInterrupt:
+                assert not insides_of(engine).model.state.was_cut_short
+                engine.zero_grad()
+                engine.save_checkpoint(tmp_path)
+        engine.load_checkpoint(tmp_path)
+        return train(engine, Case())
+
+    assert_same_weights(two.run(run)[0], train_plain(Case(), 2))

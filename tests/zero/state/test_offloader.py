@@ -1,5 +1,7 @@
 """engine.offload_states() and reload_states()."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -102,5 +104,24 @@ def test_another_engine_trains_meanwhile(two):
         trained = train_engine(engine, Case())
         reference.reload_states()
         assert_same_bits(train_engine(reference, Case()), trained)
+
+    two.run(run)
+
+
+def test_a_resumed_run_frees_its_state_too_and_the_model_may_run_meanwhile(two, tmp_path):
+    case = CASES["fp32"]
+
+    def run(rank):
+        engine, other = (start_case(case, 3, rank, BOTH_KINDS[0]) for _ in range(2))
+        train_engine(other, case)
+        other.save_checkpoint(tmp_path)
+        engine.load_checkpoint(tmp_path)
+        storages = [weakref.ref(state["exp_avg"].untyped_storage()) for state in engine.optimizer.state.values()]
+        engine.offload_states()
+        assert storages and not any(storage() for storage in storages)
+        with torch.no_grad():
+            squares(engine.module, Turn(0, 0, rank))
+        engine.reload_states()
+        assert_same_bits(*(train_engine(each, case, range(3, 5)) for each in (engine, other)))
 
     two.run(run)

@@ -21,6 +21,7 @@ from tests.support.parity import (
 from tests.support.tiers import offloading, play_a_gpu
 from tests.support.transports import BOTH_KINDS
 from zerofit import ZerofitError
+from zerofit.engine.engine import insides_of
 
 OPTIMIZERS = {
     "SGD": sgd,
@@ -132,5 +133,26 @@ def test_misuse_is_an_error_and_changes_nothing(two):
         with pytest.raises(ZerofitError, match=r"Rank 0 is in optimizer.state_dict\(\) while rank 1"):
             engine.full_state_dict() if rank else engine.optimizer.state_dict()
         assert_same_bits(engine.optimizer.state_dict()["state"], saved["state"])
+
+    two.run(run)
+
+
+def test_a_lazy_one_is_saved_as_any_other_and_a_plain_step_count_loads(two, tmp_path):
+    case = Case(optimizer=adamw)
+
+    def run(rank):
+        engine, other = (start_case(case, 3, rank, BOTH_KINDS[0]) for _ in range(2))
+        for each in (engine, other):
+            train_engine(each, case)
+        insides_of(engine).model.optimizer_dicts.are_lazy = True
+        unused = engine.optimizer.state_dict()
+        torch.save(engine.optimizer.state_dict(), tmp_path / str(rank))
+        saved = torch.load(tmp_path / str(rank))
+        for entry in saved["state"].values():
+            entry["step"] = int(entry["step"])
+        engine.optimizer.load_state_dict(saved)
+        assert_same_bits(*(train_engine(each, case, range(3, 5)) for each in (engine, other)))
+        with pytest.raises(ZerofitError, match="from before a step"):
+            dict(unused["state"])
 
     two.run(run)

@@ -96,3 +96,18 @@ def test_the_plan_knows_their_bytes_and_their_limit(two):
         return [name for name, parameter in engine.module.named_parameters() if type(parameter) is torch.nn.Parameter]
 
     assert two.run(run)[0] == ["first.bias", "blocks.0.norm.weight", "head.bias"]
+
+
+def test_weights_that_are_swapped_out_through_data_come_back(two):
+    case = persisting(Case())
+
+    def run(rank):
+        engine = start_case(case, 3, rank, RELEASING)
+        trained, bias = train_engine(engine, case), engine.head.bias
+        with engine.gathered():
+            old, bias.data = bias.data, torch.zeros_like(bias)
+        assert not engine.full_tensor(bias).any()
+        bias.data = old
+        assert_same_bits(engine.full_state_dict(), trained)
+
+    two.run(run)

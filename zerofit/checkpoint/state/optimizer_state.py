@@ -3,15 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.optim import Optimizer
 
 from zerofit.checkpoint.format.encoding import decode
 from zerofit.checkpoint.io.contents import Contents
 from zerofit.checkpoint.io.reader import Reader
 from zerofit.checkpoint.state.inventory import Inventory
-from zerofit.torch_internals import tree_map
 from zerofit.zero.state.windows import Extent, KeyedStore, key_of_part
 from zerofit.zero.step.optimizer_state import OptimizerState
 from zerofit.zero.storage.array import ShardedArray
@@ -98,26 +95,9 @@ class SavedState:
             for kind, value in entries.items():
                 if ref.position in self._keys.get((ref.flat, kind), ()):
                     entries[kind] = state.entry_in(arrays[ref.flat, kind].store, ref.flat, ref.position)
-                elif not _stays_on_host(optimizer, kind):
-                    entries[kind] = _on(state.device, value)
+                else:
+                    entries[kind] = state.placed(optimizer, kind, value)
             if not in_fragments:
                 state.put_away(entries, homes.get(ref.parameter, {}))
             optimizer.state[ref.parameter] = entries
         return list(arrays.values())
-
-
-def _on(device: torch.device, value: Any) -> Any:
-    def move(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return leaf.to(device)
-        if isinstance(attributes := getattr(leaf, "__dict__", None), dict):
-            attributes.update(tree_map(move, attributes))
-        return leaf
-
-    return tree_map(move, value)
-
-
-def _stays_on_host(optimizer: Optimizer, kind: str) -> bool:
-    if kind == "step":
-        return not optimizer.defaults.get("capturable")
-    return bool(optimizer.defaults.get("preconditioners_on_host")) and kind.startswith(("left.", "right."))

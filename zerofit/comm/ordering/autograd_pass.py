@@ -3,7 +3,10 @@
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+import torch
+
 from zerofit import torch_internals
+from zerofit.comm.ordering import signals
 
 
 class AutogradPass:
@@ -17,8 +20,23 @@ class AutogradPass:
     def enter(self, context: AbstractContextManager[Any]) -> None:
         if self._exits is None:  # else an outer pass, around a reentrant checkpoint's, may have begun
             self._exits = ExitStack()
-            torch_internals.after_autograd(lambda: self._end(failed=False))
+            if not torch.cuda.is_initialized():  # else another thread may end the pass, while the main one is blocked
+                self._exits.enter_context(signals.deferred())
+            torch_internals.after_autograd(self._after_pass)
         self._exits.enter_context(context)
+
+    def _after_pass(self) -> None:
+        if not (nodes := torch_internals.nodes_after_checkpoint()):
+            self._end(failed=False)
+            return
+
+        def in_outer_pass(_gradients: Any) -> None:
+            hook.remove()
+            torch_internals.after_autograd(self._after_pass)
+
+        hook = nodes[0].register_prehook(in_outer_pass)
+        assert self._exits is not None
+        self._exits.callback(hook.remove)
 
     def end_if_failed(self) -> None:
         """Autograd does not report the end of a pass that raised, so that one ends when the next thing begins."""

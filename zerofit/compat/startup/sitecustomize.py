@@ -12,7 +12,7 @@ sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file
 class _WithoutZerofit:
     """A job may run tools that have a Python of their own. But none may train on DeepSpeed itself, unnoticed."""
 
-    def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
+    def find_spec(self, name: str, *_: object) -> "ModuleSpec | None":  # any Python may run this
         if name != "deepspeed":
             return None
         print(f"zerofit: {sys.executable} looks for deepspeed, but has no zerofit. Install it there.", file=sys.stderr)

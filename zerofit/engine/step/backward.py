@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 import torch
 from torch import Tensor
 
+from zerofit import torch_internals
 from zerofit.config import Config
 from zerofit.engine.data import batches
 from zerofit.engine.progress import Progress
@@ -103,11 +104,14 @@ class BackwardPasses:
         return scaled
 
     def _before_scaled(self, loss: Tensor, gradient: Tensor) -> Tensor:
-        weight = 1 / self._progress.accumulation
-        if not self._model.reducer.is_receiving:  # else it is one of several, in one sum
+        if not torch_internals.is_whole_backward():  # such as torch.autograd.grad, for a penalty
+            return gradient
+        reducer, weight = self._model.reducer, 1 / self._progress.accumulation
+        if not reducer.is_receiving:
             self._model.world.sequencer.autograd_pass.enter(self._plain(None))
         self.note_loss(loss, weight)
-        return gradient * (weight * self._ranks_factor)
+        # In a sum of scaled losses, the pass has the scale of the engine whose loss came first.
+        return gradient * (weight * self._ranks_factor / reducer.rescale_factor)
 
     def begin_plain(self) -> None:
         if self._progress.scaler.enabled and self._model.updater:

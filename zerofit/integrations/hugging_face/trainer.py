@@ -24,7 +24,7 @@ class CallingTrainer:
 
 
 def turn_off_trainers_saves() -> None:
-    """For a trial of the tuner. Beside the engine's checkpoint, it writes files of its own, and removes older folders."""
+    """For a tuner's trial. Beside the engine's checkpoint, it writes files of its own, and removes older folders."""
     if module := sys.modules.get("transformers.trainer"):
         for owner, name in ((module.Trainer, "_save_checkpoint"), (module, "deepspeed_load_checkpoint")):
             setattr(owner, name, lambda *args, **kwargs: None)

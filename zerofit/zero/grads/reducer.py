@@ -85,6 +85,11 @@ class Reducer:
     def is_receiving(self) -> bool:
         return self._rescale is not None
 
+    @property
+    def rescale_factor(self) -> float:
+        """What the gradients of the running pass are multiplied by."""
+        return self._rescale or 1.0
+
     @contextmanager
     def receiving(self, loss_scale: float, *, before_step: bool) -> Iterator[None]:
         """Around a backward pass. The loss may be another engine's, with another scale."""

@@ -108,9 +108,15 @@ class GradAttribute:
                 f"The gradient of {self._refs[changed[0]].name} is changed on some ranks only, or not alike. Each "
                 "rank holds a shard of all ranks' gradient, so make the same change on every rank."
             )
+        # The ranks at the step have dropped what was zeroed or set, and the others have not yet.
+        if None in everyones.values() and not self._state.control.all_true(_NAME, not (mine and self._is_edited())):
+            raise ZerofitError("Some ranks alone read a .grad, after one was zeroed or set. Read it on every rank.")
         self._reducer.average_replicas(_NAME)
         answers = [(request, self._answer(request)) for request in requests]
         return next((answer for request, answer in answers if request == mine), [])
+
+    def _is_edited(self) -> bool:
+        return bool(self._reducer.placeholders.edited())
 
     def _answer(self, request: _Request) -> list[Tensor]:
         refs = [self._refs[number] for number in request.numbers]
@@ -124,9 +130,11 @@ class GradAttribute:
 
     def _full(self, ref: ParamRef) -> Tensor:
         state, (_, flat, position) = self._state, ref
-        if not state.has_gradient(flat):
-            return torch.zeros(flat.shapes[position], dtype=flat.master.dtype, device=state.device)
-        return flat.full_tensor(state.array(flat, "gradient"), position, _NAME).div_(state.gradient_scale)
+        array = state.array(flat, "gradient")
+        if not state.has_gradient(flat):  # another rank may have one
+            with array.editing() as values:
+                values.zero_()
+        return flat.full_tensor(array, position, _NAME).div_(state.gradient_scale)
 
     def _norm(self, ref: ParamRef, order: float) -> Tensor:
         state, (_, flat, position) = self._state, ref

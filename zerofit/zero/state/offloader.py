@@ -60,6 +60,7 @@ class Offloader:
 
     def reload(self) -> None:
         """If the device runs out of memory on the way, it can be called again."""
+        self._weight_sync.reshard_all()  # at stage 3 the model itself can still run, and may have
         while self._moved:
             self._moved[-1]("device")
             self._moved.pop()
@@ -77,9 +78,7 @@ class Offloader:
         self._pools.release()
         if self._policy.weights_tier != "device" or self._policy.maps_weights:
             return []
-        # A unit that is retained stays, since the script looks at its full weights.
-        flats = [flat for flat in self._state.table.flats if flat.full is None or not self._policy.reshards_weights]
-        return [self._mover(flat.move_weights) for flat in flats]
+        return [self._mover(flat.move_weights) for flat in self._state.table.flats]
 
     def _masters(self) -> list[Move]:
         return self._of_stores([flat.master.store for flat in self._state.table.flats if flat.master.rounded])

@@ -2,6 +2,7 @@
 
 import functools
 import io
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
@@ -164,7 +165,7 @@ class _Lazy(Mapping[Any, Any]):
         return len(self._content())
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._content().__reduce_ex__(2)  # type: ignore[return-value]
+        return OrderedDict, (), None, None, iter(self.items())
 
 
 def _numbered(optimizer: Optimizer, saved: StateDict) -> dict[int, Tensor]:

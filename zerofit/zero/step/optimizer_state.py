@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from zerofit import torch_internals
 from zerofit.device import CPU
 from zerofit.optim.kinds import MOMENTS, Reach, Reaches
 from zerofit.zero.plan.memory_plan import Plan
@@ -98,7 +99,7 @@ class OptimizerState:
         span = fragment.in_span
         if self._policy.streams_update:
             return Stored(store, span, torch.Size([span.stop - span.start]))
-        return store.load()[span]
+        return store.load()[span].data  # with no `_base`, which would keep the store alive if this is moved
 
     # An owner's state
 
@@ -127,6 +128,7 @@ class OptimizerState:
         """This rank takes its share of the entries, and copies it."""
         reach = self.reaches[optimizer]
         self.changes += 1
+        own_parameters = {id(parameter): parameter for parameter in self._table.refs}
         for parameter, ref in self._table.refs.items():
             if not ref.flat.plan.trainable:
                 continue
@@ -140,10 +142,29 @@ class OptimizerState:
                     if value.is_meta:
                         value = torch.full(value.shape, optimizer.defaults.get("initial_accumulator_value", 0.0))
                     state[key] = self._share_of(value, ref, key, in_fragments=reach is Reach.ELEMENT)
+                elif key == "step" and reach is Reach.ELEMENT and not isinstance(value, Tensor):
+                    state[key] = torch.tensor(float(value), device="cpu")  # as older versions of torch saved it
                 else:
-                    state[key] = copy.deepcopy(value)
+                    state[key] = self.placed(optimizer, key, copy.deepcopy(value, dict(own_parameters)))
             self.put_away(state, homes)
             optimizer.state[parameter] = state
+
+    def placed(self, optimizer: Optimizer, key: str, value: Any) -> Any:
+        """An entry that was loaded, with the tensors in it where the optimizer wants them."""
+        options = optimizer.defaults
+        if key == "step" and not options.get("capturable"):
+            return value
+        if options.get("preconditioners_on_host") and key.startswith(("left.", "right.")):
+            return value
+        return torch_internals.tree_map(self._to_device, value)
+
+    def _to_device(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf if leaf in self._table else leaf.to(self.device)
+        if isinstance(attributes := getattr(leaf, "__dict__", None), dict) and not callable(leaf):
+            # One level deep, since an object from the script may refer to anything, itself included.
+            attributes.update(torch_internals.tree_map_only(Tensor, self._to_device, attributes))
+        return leaf
 
     def _share_of(self, value: Tensor, ref: ParamRef, key: str, *, in_fragments: bool) -> Tensor | Stored:
         _, flat, position = ref

@@ -45,6 +45,7 @@ class Flat:
         """Among the ranks that share its shards."""
         self.names = list(plan.parameters)
         self.parameters: list[Tensor] = list(plan.parameters.values())
+        self._is_resharded = policy.reshards_weights
         self.persistent = plan.small if policy.reshards_weights else frozenset()
         self.viewers = {at: parameter for at, parameter in enumerate(self.parameters) if at not in self.persistent}
         """By position, the parameters that view `full` while it is bound."""
@@ -152,10 +153,7 @@ class Flat:
             return
         assigned = [at for at, now, before in zip(self.viewers, offsets, self._offsets, strict=True) if now != before]
         if torch_internals.storage_users(full) + len(assigned) > self._users_at_last_search:
-            # After `old = p.data; p.data = new`, `old` must keep its values, and they are about to be overwritten.
-            for view in [view for position in assigned for view in views.of(self.view(full, position))]:
-                if torch_internals.base_of(view) is not torch_internals.base_of(full):  # those are the engine's
-                    view.data = view.detach().clone()
+            views.give_own_memory([self.view(full, position) for position in assigned])
         for position in assigned:
             self.rebind(position, self.view(full, position))
         self._offsets, self._users_at_last_search = self._current_offsets(full), torch_internals.storage_users(full)
@@ -175,10 +173,10 @@ class Flat:
         """When all ranks have written their shards."""
 
     def move_weights(self, move: Callable[[Tensor], Tensor], tier: Tier) -> None:
-        """To other memory, which `move` gives. Where weights are resharded, it must not be bound."""
+        """To other memory, which `move` gives."""
         store = self.weights.store
         assert isinstance(store, MemoryStore)
-        if self.full is None:
+        if self._is_resharded or self.full is None:
             store.relocate(move(store.memory), tier)
         else:
             self.take_back_assigned(Views())

@@ -11,6 +11,7 @@ from zerofit import torch_internals
 from zerofit.device import allocate
 from zerofit.zero.plan.layout import ALIGNMENT, Fragment, round_up
 from zerofit.zero.storage.flat import Flat
+from zerofit.zero.storage.views import Views
 
 
 class _Member(NamedTuple):
@@ -46,9 +47,11 @@ class _Replica:
         self._transport.all_reduce(self.values.view(torch.int32), "sharing the persistent parameters")
 
     def keep_writes(self) -> None:
-        for parameter, (flat, position, view, fragment) in self.members.items():
-            if parameter.data_ptr() != view.data_ptr():  # its `.data` was assigned
-                flat.rebind(position, view)
+        assigned = [each for parameter, each in self.members.items() if parameter.data_ptr() != each.view.data_ptr()]
+        Views().give_own_memory([member.view for member in assigned])
+        for flat, position, view, _ in assigned:
+            flat.rebind(position, view)
+        for flat, _, view, fragment in self.members.values():
             if fragment:
                 with flat.weights.store.editing_span(fragment.in_span) as shard:
                     shard.copy_(view.view(-1)[fragment.in_parameter])

@@ -25,6 +25,13 @@ class Views:
                 found[torch_internals.storage_id(value)].append(value)
         return found
 
+    def give_own_memory(self, weights: list[Tensor]) -> None:
+        """After `old = p.data; p.data = new`, `old` must keep its values, and these are about to be overwritten."""
+        for weight in weights:
+            for view in self.of(weight):
+                if torch_internals.base_of(view) is not torch_internals.base_of(weight):  # those are the engine's
+                    view.data = view.detach().clone()
+
     def of(self, tensor: Tensor) -> list[Tensor]:
         """The plain tensors and parameters whose memory overlaps this one's."""
         start, stop = byte_span(tensor)
