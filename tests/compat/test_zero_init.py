@@ -256,12 +256,14 @@ def test_a_model_from_a_config_starts_as_it_does_without_deepspeed(aliased, name
         from transformers.integrations.deepspeed import HfDeepSpeedConfig, unset_hf_deepspeed_config
 
         def build():
+            kind, config = model_class(name), tiny_config(name)
             torch.manual_seed(0)
-            model = model_class(name)._from_config(tiny_config(name))
+            model = kind._from_config(config)
             with deepspeed.zero.GatheredParameters(list(model.parameters())):
                 tensors = model.state_dict() | dict(model.named_buffers())
                 return model, {key: value.clone() for key, value in tensors.items()}
 
+        unset_hf_deepspeed_config()  # an earlier test's Trainer may have left one
         _, plain = build()
         _kept = HfDeepSpeedConfig({"zero_optimization": {"stage": 3}})
         after_task(contextlib.ExitStack()).callback(unset_hf_deepspeed_config)

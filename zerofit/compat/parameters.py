@@ -57,23 +57,23 @@ def partition_size(parameter: Tensor) -> int:
     return -(-parameter.numel() // dist.get_world_size())
 
 
-class _Computed:
-    """An attribute of a class of torch's, which only some of its instances have. Their own attributes come first."""
+def _add_property(cls: type, name: str, compute: Callable[[Tensor], Any]) -> None:
+    """Only some instances have it, and a value that was assigned comes first."""
 
-    def __init__(self, name: str, compute: Callable[[Tensor], Any]) -> None:
-        self._name, self._compute = name, compute
-
-    def __get__(self, tensor: Tensor | None, _class: Any = None) -> Any:
-        if tensor is None or (value := self._compute(tensor)) is None:
-            raise AttributeError(f"This tensor is no stage 3 parameter, so it has no {self._name}.")
+    def get(tensor: Tensor) -> Any:
+        value = vars(tensor)[name] if name in vars(tensor) else compute(tensor)
+        if value is None:
+            raise AttributeError(f"This tensor is no stage 3 parameter, so it has no {name}.")
         return value
+
+    setattr(cls, name, property(get, lambda tensor, value: vars(tensor).update({name: value})))
 
 
 @functools.cache
 def _add_computed_attributes() -> None:
-    """They are on the classes, since torch drops a saved tensor's own, and a shard may move."""
-    setattr(torch.Tensor, "ds_status", _Computed("ds_status", _status_of_saved_tensor))  # noqa: B010
-    setattr(nn.Parameter, "ds_tensor", _Computed("ds_tensor", _shard_of))  # noqa: B010
+    """They are on torch's classes, since a saved tensor loses its own attributes, and a shard may move."""
+    _add_property(Tensor, "ds_status", _status_of_saved_tensor)
+    _add_property(nn.Parameter, "ds_tensor", _shard_of)
 
 
 def _status_of_saved_tensor(tensor: Tensor) -> ZeroParamStatus | None:
