@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from measuring import publish, table
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
@@ -29,7 +30,9 @@ class Result(NamedTuple):
 def measure(tool: Any, material: Path, stage: int | None, steps: int, *, as_deepspeed: bool = False) -> Result:
     output = Path(tempfile.mkdtemp(dir=material))
     flags = tool.flags(material, output, stage, False, ["--max_steps", steps, "--save_strategy", "no"])
-    tool.run(flags, as_deepspeed=as_deepspeed)
+    needs_help = stage and not as_deepspeed and not torch.cuda.is_available()
+    variables = {"PYTHONPATH": str(Path(__file__).absolute().with_name("deepspeed_on_cpus"))} if needs_help else {}
+    tool.run(flags, as_deepspeed=as_deepspeed, **variables)
     seconds = next(row["train_runtime"] for row in history_in(output) if "train_runtime" in row)
     return Result(losses_in(output), seconds / steps)
 

@@ -40,7 +40,7 @@ class Tool:
         method = (self.lora if lora and self.lora else self.full).split()
         return list(map(str, [*own, *method, *COMMON, "--output_dir", output, *config, *extra]))
 
-    def run(self, flags, *, as_deepspeed):
+    def run(self, flags, *, as_deepspeed, **variables):
         """As a user would. Gives what it printed."""
         programs = self.environment / "bin"
         with socket.create_server(("127.0.0.1", 0)) as unused:
@@ -51,7 +51,7 @@ class Tool:
             *(torchrun if self.is_script else [self.program]),
             *flags,
         ]
-        variables = {"NPROC_PER_NODE": str(RANKS), "FORCE_TORCHRUN": "1", "MASTER_PORT": port, "OMP_NUM_THREADS": "1"}
+        variables |= {"NPROC_PER_NODE": str(RANKS), "FORCE_TORCHRUN": "1", "MASTER_PORT": port, "OMP_NUM_THREADS": "1"}
         variables |= {"PATH": f"{programs}{os.pathsep}{os.environ['PATH']}", "HF_HUB_OFFLINE": "1"}
         ran = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True, timeout=280)
         printed = ran.stdout + ran.stderr
