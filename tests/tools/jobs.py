@@ -61,10 +61,9 @@ class Tool:
 
 
 def history_in(output):
-    state = output / "trainer_state.json"
-    if not state.exists():  # ms-swift leaves it in its checkpoints alone
-        state = max(output.glob("checkpoint-*/trainer_state.json"), key=lambda path: path.stat().st_mtime)
-    return json.loads(state.read_text())["log_history"]
+    if (state := output / "trainer_state.json").exists():
+        return json.loads(state.read_text())["log_history"]
+    return json.loads((output / "logging.jsonl").read_text().splitlines()[-1])["log_history"]  # ms-swift's
 
 
 def losses_in(output):
