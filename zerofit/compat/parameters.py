@@ -6,7 +6,6 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
