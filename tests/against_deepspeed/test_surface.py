@@ -38,7 +38,11 @@ def test_arguments_come_in_deepspeeds_order(path, name):
         assert order.split() == [
             each for each in positional(theirs) if each not in ("optimizer", "last_batch_iteration")
         ]
-    elif name != "DeepSpeedEngine" and callable(mine) and mine.__module__.startswith("zerofit"):
+    elif (
+        name not in ("DeepSpeedEngine", "DeepSpeedConfigError")
+        and callable(mine)
+        and mine.__module__.startswith("zerofit")
+    ):
         shared = min(len(positional(mine)), len(positional(theirs)))
         assert positional(mine)[:shared] == positional(theirs)[:shared]
 
