@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from zerofit.compat.comm import held_world
-from zerofit.compat.parameters import unmark
+from zerofit.compat.parameters import is_zero_param, unmark
 from zerofit.zero.registry import Registry
 
 _ATTRIBUTE = "_zerofit_engine"
@@ -34,7 +34,7 @@ def end_engines_of(model: nn.Module) -> None:
 def take_to_host(model: nn.Module) -> nn.Module:
     """Makes it an ordinary model again. If it is in an engine or in shards, call this on every rank."""
     end_engines_of(model)
-    if sharded := [parameter for parameter in model.parameters() if hasattr(parameter, "ds_id")]:
+    if sharded := list(filter(is_zero_param, model.parameters())):
         init_shards = Registry.of(held_world()).init_shards
         init_shards.rendezvous("taking a model out of its shards")
         for parameter in sharded:  # one at a time, since the device may not hold them all

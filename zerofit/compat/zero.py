@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from zerofit.compat.comm import held_world
-from zerofit.compat.parameters import ZeroParamStatus, mark_as_sharded, state_with
+from zerofit.compat.parameters import ZeroParamStatus, is_zero_param, mark_as_sharded, state_with
 from zerofit.config.loading import load_config, settings_of
 from zerofit.config.older import modernised
 from zerofit.errors import ZerofitError
@@ -134,7 +134,7 @@ def _gathered(parameters: Sequence[Any], writer: int | None) -> Iterator[None]:
 def is_gathered(model: nn.Module) -> bool:
     """Whether the caller is inside `GatheredParameters`, of all that the model has in shards."""
     gathered = {parameter for parameters in _open_gathers for parameter in parameters}
-    sharded = [parameter for parameter in model.parameters() if hasattr(parameter, "ds_id")]
+    sharded = list(filter(is_zero_param, model.parameters()))
     return bool(sharded) and gathered.issuperset(sharded)
 
 

@@ -11,7 +11,7 @@ from zerofit.checkpoint.format.encoding import encode
 from zerofit.checkpoint.format.tensor_file import Spec, TensorFile, dtype_name
 from zerofit.checkpoint.importing.partitions import Joined
 from zerofit.checkpoint.importing.torch_file import SavedTensor
-from zerofit.checkpoint.io.contents import ShardFile
+from zerofit.checkpoint.io.contents import ShardFile, piece_name
 from zerofit.checkpoint.io.reader import record_key
 from zerofit.device import CPU, allocate
 from zerofit.zero.state.windows import WINDOW, Extent
@@ -43,7 +43,7 @@ class Shard:
             size = torch.Size(tensor.shape).numel()
             for start in range(0, size, WINDOW):
                 piece = Extent(key, tuple(tensor.shape), start, slice(0, min(WINDOW, size - start)))
-                pieces[f"{key}[{piece.start}:{piece.stop}]"] = piece
+                pieces[piece_name(piece)] = piece
         return pieces
 
     def write(self, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:

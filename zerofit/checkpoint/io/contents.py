@@ -21,7 +21,7 @@ from zerofit.zero.storage.stores import Stored, Tiers
 _BLOCK_BYTES = 1 << 20
 
 
-def _piece_name(extent: Extent) -> str:
+def piece_name(extent: Extent) -> str:
     return f"{extent.key}[{extent.start}:{extent.stop}]"
 
 
@@ -61,7 +61,7 @@ class Contents:
 
     def file_at(self, path: Path) -> "ShardFile":
         parts = ((keyed, part) for keyed in self._stores for _, parts in keyed.windows() for part in parts)
-        specs = {_piece_name(part): Spec(keyed.store.dtype, [part.stop - part.start]) for keyed, part in parts}
+        specs = {piece_name(part): Spec(keyed.store.dtype, [part.stop - part.start]) for keyed, part in parts}
         tensors = {
             key: {"dtype": dtype_name(dtype), "shape": shape, "pieces": []}
             for key, (dtype, shape) in self._specs.items()
@@ -77,7 +77,7 @@ class Contents:
         """In host memory, where training does not change it."""
         memory, copies = allocate(shard.file.size, torch.uint8, CPU), []
         for part, values in self.stream():
-            offset = shard.file.offsets[_piece_name(part)]
+            offset = shard.file.offsets[piece_name(part)]
             copies.append((part, memory[offset : offset + values.nbytes].view(values.dtype).copy_(values)))
         return copies
 
@@ -89,7 +89,7 @@ class ShardFile:
     tensors: dict[str, dict[str, Any]]
 
     def write(self, part: Extent, values: Tensor) -> None:
-        offset, data, checksum = self.file.offsets[_piece_name(part)], bytes_of(values), xxhash.xxh3_64()
+        offset, data, checksum = self.file.offsets[piece_name(part)], bytes_of(values), xxhash.xxh3_64()
         for done in range(0, len(data), _BLOCK_BYTES):
             checksum.update(block := data[done : done + _BLOCK_BYTES])
             self.file.write(offset + done, block)
