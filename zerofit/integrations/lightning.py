@@ -2,9 +2,13 @@
 
 from torch import nn
 
+from zerofit.integrations.instances import is_instance
+
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
+
 
 def is_run_by_trainer(module: nn.Module) -> bool:
-    is_lightnings = any(cls.__name__ == "LightningModule" for cls in type(module).__mro__)
+    is_lightnings = any(is_instance(module, package, "LightningModule") for package in _PACKAGES)
     return is_lightnings and vars(module).get("_trainer") is not None
 
 

@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from zerofit.errors import ZerofitError
-from zerofit.integrations.hugging_face.plain_model import PlainModel, is_adapted, is_instance, is_tuner_layer
+from zerofit.integrations.hugging_face.plain_model import PlainModel, is_adapted, is_tuner_layer
+from zerofit.integrations.instances import is_instance
 
 _RANDOM_LORA = (True, False, "gaussian")
 _INDEPENDENT_OF_BASE = {"LORA", "ADALORA", "IA3", "LOHA", "LOKR", "PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING"}

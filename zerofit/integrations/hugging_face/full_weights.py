@@ -14,15 +14,9 @@ from zerofit.checkpoint.state.inventory import Inventory, Item
 from zerofit.comm.ordering.control import FirstFailure
 from zerofit.errors import RankError, ZerofitError
 from zerofit.integrations.hugging_face.adapters import merged
-from zerofit.integrations.hugging_face.plain_model import (
-    PlainModel,
-    copy_of,
-    is_instance,
-    is_pretrained,
-    like,
-    uncompiled,
-)
+from zerofit.integrations.hugging_face.plain_model import PlainModel, copy_of, is_pretrained, like, uncompiled
 from zerofit.integrations.hugging_face.saved_form import saved_form
+from zerofit.integrations.instances import is_instance
 from zerofit.zero.state.sharded_state import ShardedState
 
 CALL = "engine.full_weights()"

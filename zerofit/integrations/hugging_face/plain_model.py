@@ -1,17 +1,13 @@
 """A model as transformers built it: without the wrappers of PEFT and torch.compile, and without values."""
 
 import copy
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-
-def is_instance(value: object, module: str, name: str) -> bool:
-    """A library that has not been imported has no instances, so this imports nothing."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+from zerofit.integrations.instances import is_instance
 
 
 def is_pretrained(module: object) -> bool:

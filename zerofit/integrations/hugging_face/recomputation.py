@@ -5,6 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from zerofit.integrations.instances import is_instance
+
 
 def _just_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs)
@@ -35,5 +37,5 @@ class Switch:
 
 
 def switch_on(block: nn.Module) -> Switch | None:
-    has_one = any(cls.__name__ == "GradientCheckpointingLayer" for cls in type(block).__mro__)
+    has_one = is_instance(block, "transformers.modeling_layers", "GradientCheckpointingLayer")
     return Switch(block) if has_one else None
