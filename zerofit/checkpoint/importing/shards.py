@@ -1,6 +1,5 @@
 """Writes one shard of an imported checkpoint, a window at a time."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +7,10 @@ import torch
 from torch import Tensor
 
 from zerofit.checkpoint.format.encoding import encode
-from zerofit.checkpoint.format.tensor_file import Spec, TensorFile, dtype_name
+from zerofit.checkpoint.format.tensor_file import Spec
 from zerofit.checkpoint.importing.partitions import Joined
 from zerofit.checkpoint.importing.torch_file import SavedTensor
-from zerofit.checkpoint.io.contents import ShardFile, piece_name
+from zerofit.checkpoint.io.contents import ShardFile, piece_name, record_bytes
 from zerofit.checkpoint.io.reader import record_key
 from zerofit.device import CPU, allocate
 from zerofit.zero.state.windows import WINDOW, Extent
@@ -33,8 +32,7 @@ class Shard:
         return encode(value, where, lambda each: self.add(f"rank{self.rank}/{len(self.tensors)}", each), (SavedTensor,))
 
     def add_record(self, record: dict[str, Any]) -> None:
-        text = json.dumps({name: self.encode(value, name) for name, value in record.items()})
-        self.add(record_key(self.rank), torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8))
+        self.add(record_key(self.rank), record_bytes(record, self.encode))
 
     def _pieces(self) -> dict[str, Extent]:
         """By their names in the file."""
@@ -49,22 +47,19 @@ class Shard:
     def write(self, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         """Gives the manifest's entries for the file, and for its tensors."""
         pieces = self._pieces()
-        specs = {name: Spec(self.tensors[piece.key].dtype, [piece.span.stop]) for name, piece in pieces.items()}
-        described = {
-            key: {"dtype": dtype_name(tensor.dtype), "shape": list(tensor.shape), "pieces": []}
-            for key, tensor in self.tensors.items()
-        }
-        shard = ShardFile(self.rank, TensorFile(path, specs), described)
-        window = allocate(max(spec.nbytes for spec in specs.values()), torch.uint8, CPU)
+        specs = {key: Spec(tensor.dtype, list(tensor.shape)) for key, tensor in self.tensors.items()}
+        shard = ShardFile(self.rank, path, specs, pieces.values())
+        sizes = {name: piece.span.stop * specs[piece.key].dtype.itemsize for name, piece in pieces.items()}
+        window = allocate(max(sizes.values()), torch.uint8, CPU)
         try:
             for name in shard.file.offsets:
                 piece, tensor = pieces[name], self.tensors[pieces[name].key]
-                values = window[: specs[name].nbytes].view(tensor.dtype)
+                values = window[: sizes[name]].view(tensor.dtype)
                 if isinstance(tensor, Joined):
                     tensor.read_into(piece.start, values)
                 else:
                     values.copy_(tensor.reshape(-1)[piece.start : piece.stop])
                 shard.write(piece, values)
-            return shard.finish(), described
+            return shard.finish(), shard.tensors
         finally:
             shard.file.close()

@@ -1,8 +1,7 @@
 """What one rank writes into its shard."""
 
 import json
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,11 @@ _BLOCK_BYTES = 1 << 20
 
 def piece_name(extent: Extent) -> str:
     return f"{extent.key}[{extent.start}:{extent.stop}]"
+
+
+def record_bytes(record: dict[str, Any], encode: Callable[[Any, str], Any]) -> Tensor:
+    text = json.dumps({name: encode(value, name) for name, value in record.items()})
+    return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
 
 class Contents:
@@ -53,20 +57,14 @@ class Contents:
         return encode(value, where, keep, (Stored,), owner)
 
     def add_record(self, record: dict[str, Any]) -> None:
-        text = json.dumps({name: self.encode(value, name) for name, value in record.items()})
-        self.add_tensor(record_key(self._rank), torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8))
+        self.add_tensor(record_key(self._rank), record_bytes(record, self.encode))
 
     def lies_on_disk(self) -> bool:
         return any(keyed.store.tier == "disk" for keyed in self._stores)
 
     def file_at(self, path: Path) -> "ShardFile":
-        parts = ((keyed, part) for keyed in self._stores for _, parts in keyed.windows() for part in parts)
-        specs = {piece_name(part): Spec(keyed.store.dtype, [part.stop - part.start]) for keyed, part in parts}
-        tensors = {
-            key: {"dtype": dtype_name(dtype), "shape": shape, "pieces": []}
-            for key, (dtype, shape) in self._specs.items()
-        }
-        return ShardFile(self._rank, TensorFile(path, specs), tensors)
+        pieces = (part for keyed in self._stores for _, parts in keyed.windows() for part in parts)
+        return ShardFile(self._rank, path, self._specs, pieces)
 
     def stream(self) -> Iterator[tuple[Extent, Tensor]]:
         windows = Windows(self._tiers)
@@ -82,11 +80,15 @@ class Contents:
         return copies
 
 
-@dataclass
 class ShardFile:
-    rank: int
-    file: TensorFile
-    tensors: dict[str, dict[str, Any]]
+    """It holds these pieces of the tensors in `specs`. `tensors` is what the manifest says of them."""
+
+    def __init__(self, rank: int, path: Path, specs: Mapping[str, Spec], pieces: Iterable[Extent]) -> None:
+        self.rank = rank
+        self.file = TensorFile(path, {piece_name(p): Spec(specs[p.key].dtype, [p.stop - p.start]) for p in pieces})
+        self.tensors: dict[str, dict[str, Any]] = {
+            key: {"dtype": dtype_name(dtype), "shape": shape, "pieces": []} for key, (dtype, shape) in specs.items()
+        }
 
     def write(self, part: Extent, values: Tensor) -> None:
         offset, data, checksum = self.file.offsets[piece_name(part)], bytes_of(values), xxhash.xxh3_64()
