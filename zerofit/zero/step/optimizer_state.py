@@ -145,7 +145,9 @@ class OptimizerState:
                 elif key == "step" and reach is Reach.ELEMENT and not isinstance(value, Tensor):
                     state[key] = torch.tensor(float(value), device="cpu")  # as older versions of torch saved it
                 else:
-                    state[key] = self.placed(optimizer, key, copy.deepcopy(value, dict(own_parameters)))
+                    # An object may refer to parameters, which must not be copied with it.
+                    kept = {} if isinstance(value, Tensor | int | float) else dict(own_parameters)
+                    state[key] = self.placed(optimizer, key, copy.deepcopy(value, kept))
             self.put_away(state, homes)
             optimizer.state[parameter] = state
 
