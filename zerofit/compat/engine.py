@@ -25,7 +25,7 @@ from zerofit.compat.timers import ThroughputTimer
 from zerofit.config.compiling import CompileConfig
 from zerofit.engine import Engine
 from zerofit.engine.blocks.compiling import check_backend
-from zerofit.engine.engine import insides_of, samples_seen, set_batch_sizes
+from zerofit.engine.engine import insides_of
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.integrations import lightning
 from zerofit.integrations.hugging_face.trainer import CallingTrainer
@@ -115,7 +115,7 @@ class DeepSpeedEngine(nn.Module, Getters):
 
     @property
     def global_samples(self) -> int:
-        return samples_seen(self._engine)
+        return self._engine.global_samples
 
     def set_train_batch_size(self, train_batch_size: int) -> None:
         """By the number of micro-batches in a step."""
@@ -126,10 +126,10 @@ class DeepSpeedEngine(nn.Module, Getters):
                 f"The batch size {train_batch_size} is no multiple of micro-batch ({micro}) x ranks "
                 f"({self.dp_world_size}). Pass one that is."
             )
-        set_batch_sizes(self._engine, micro, accumulation)
+        insides_of(self._engine).progress.resize_batch(micro, accumulation)
 
     def set_train_micro_batch_size(self, micro_batch_size: int) -> None:
-        set_batch_sizes(self._engine, micro_batch_size, self._engine.gradient_accumulation_steps())
+        insides_of(self._engine).progress.resize_batch(micro_batch_size, self._engine.gradient_accumulation_steps())
 
     def zero_gather_16bit_weights_on_model_save(self) -> bool:
         return self._gathers_on_save

@@ -15,6 +15,7 @@ from zerofit.checkpoint.loading import LoadOptions
 from zerofit.checkpoint.state.attachments import Stateful
 from zerofit.config import BatchSizes, Config
 from zerofit.engine import collectives
+from zerofit.engine.batching import Batching
 from zerofit.engine.blocks.changes import ModuleChanges
 from zerofit.engine.checkpointing.autosave import Autosave, outlive_sigterm
 from zerofit.engine.checkpointing.checkpoints import Checkpoints, PathLike
@@ -85,12 +86,11 @@ class Engine(nn.Module):
 
         self._live_model: ShardedModel | None = model
         self._changes = changes
-        self._batch_sizes = batch_sizes
-        self._splitter = MicroBatching(batch_sizes.micro) if config.splits_batches and batch_sizes.micro else None
+        self._batching = Batching(config, batch_sizes, self.data_parallel_size)
         self._phases = Phases()
         self._scaler = scaler
         self._step = OptimizerStep(model, scaler, config.gradient_clipping) if model.updater else None
-        self._progress = Progress(self._scaler, batch_sizes.accumulation)
+        self._progress = Progress(self._scaler, self._batching)
         self._live_passes: BackwardPasses | None = BackwardPasses(model, self._progress, self._phases, config)
         self._observers: dict[bool, list[Callable[[Engine], None]]] = {False: [], True: []}
         self._checkpoints = Checkpoints(
@@ -103,6 +103,11 @@ class Engine(nn.Module):
     @property
     def global_steps(self) -> int:
         return self._progress.global_steps
+
+    @property
+    def global_samples(self) -> int:
+        """The sum of the steps' batch sizes. It stays 0 if the config has none."""
+        return self._progress.global_samples
 
     @property
     def skipped_steps(self) -> int:
@@ -124,13 +129,13 @@ class Engine(nn.Module):
     @_on_every_rank
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
         """Add the gradient of `loss`, divided by the accumulation steps unless `scale_wrt_gas` is false."""
-        if self._splitter and self.gradient_accumulation_steps() > 1:
+        if self._batching.splitter and self.gradient_accumulation_steps() > 1:
             raise ConfigError(
                 f'{self.config.source}: a micro-batch size of "auto" is for engine.train_batch(). For a loop that '
                 "calls engine.backward(), write a number or leave the key out."
             )
         self._optimizer_step()
-        passes, weight = self._passes(), 1 / self._batch_sizes.accumulation if scale_wrt_gas else 1.0
+        passes, weight = self._passes(), 1 / self._progress.accumulation if scale_wrt_gas else 1.0
         passes.begin()
         passes.run(loss, weight, passes.is_last(), retain_graph)
         passes.note_loss(loss, weight)
@@ -177,11 +182,12 @@ class Engine(nn.Module):
         scaled_passes = self.gradient_accumulation_steps if self._scaler.enabled else None
         weighted = WeightedPasses(model.control, self.device, loss_of, backward, scaled_passes)
         passes = functools.partial(weighted.run, batch, samples)
+        sizes, splitter = self._batching.sizes, self._batching.splitter
         with model.running():
-            if self._splitter:
-                weighting = self._splitter.run(model, passes)
+            if splitter:
+                weighting = splitter.run(model, passes)
             else:
-                weighting = passes(self._batch_sizes.micro or math.ceil(samples / self._batch_sizes.accumulation) or 1)
+                weighting = passes(sizes.micro or math.ceil(samples / sizes.accumulation) or 1)
         with model.alone("engine.train_batch()"):
             return self._update(weighting).mean_loss
 
@@ -218,22 +224,13 @@ class Engine(nn.Module):
         return self._scaler.scale
 
     def gradient_accumulation_steps(self) -> int:
-        return (
-            math.ceil(self._share_of_batch() / self._splitter.size)
-            if self._splitter
-            else self._batch_sizes.accumulation
-        )
+        return self._batching.accumulation()
 
     def train_micro_batch_size_per_gpu(self) -> int:
-        return self._splitter.size if self._splitter else self._share_of_batch() // self._batch_sizes.accumulation
+        return self._batching.micro()
 
     def train_batch_size(self) -> int:
-        if self._batch_sizes.total is None:
-            raise ConfigError(f"{self.config.source}: has no batch size. Add train_micro_batch_size_per_gpu.")
-        return self._batch_sizes.total
-
-    def _share_of_batch(self) -> int:
-        return self.train_batch_size() // self.data_parallel_size
+        return self._batching.total()
 
     def dataloader(
         self,
@@ -250,7 +247,7 @@ class Engine(nn.Module):
 
         Where the micro-batch size is "auto", it gives this rank's share of the global batch, for `train_batch`.
         """
-        size = batch_size or (self._share_of_batch() if self._splitter else self.train_micro_batch_size_per_gpu())
+        size = batch_size or (self._batching.per_rank() if self._batching.splitter else self._batching.micro())
         if drop_last is None:
             drop_last = self.config.dataloader_drop_last is not False
         partition = BatchPartition(self.data_parallel_rank, self.data_parallel_size, size, drop_last, repeat)
@@ -472,8 +469,7 @@ class Engine(nn.Module):
         self._checkpoints.attachments.after_update()
         self._progress.begin_step()
         self._progress.grad_norm, self._progress.loss = result.norm, result.mean_loss if loss_is_known else None
-        self._progress.global_steps += 1
-        self._progress.skipped_steps += result.skipped
+        self._progress.count_step(skipped=result.skipped)
         # A plateau scheduler needs a metric, so it is the user who steps it.
         on_plateau = isinstance(self.lr_scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau)
         if self.lr_scheduler is not None and not result.skipped and not on_plateau:
@@ -494,22 +490,9 @@ class Insides(NamedTuple):
     changes: ModuleChanges
     splitter: MicroBatching | None
     checkpoints: Checkpoints
-
-
-def set_batch_sizes(engine: Engine, micro: int, accumulation: int) -> None:
-    """In mid-run, between two steps."""
-    if engine._progress.micro_steps or engine._splitter:
-        raise ZerofitError('The batch size can change only between two optimizer steps, and not while it is "auto".')
-    total = micro * accumulation * engine.data_parallel_size
-    engine._progress.extra_samples += engine.global_steps * ((engine._batch_sizes.total or total) - total)
-    engine._batch_sizes = BatchSizes(total, micro, accumulation)
-    engine._progress.accumulation = accumulation
-
-
-def samples_seen(engine: Engine) -> int:
-    return engine.global_steps * engine.train_batch_size() + engine._progress.extra_samples
+    progress: Progress
 
 
 def insides_of(engine: Engine) -> Insides:
     """For the code in this package that measures or adapts an engine."""
-    return Insides(engine._model(), engine._changes, engine._splitter, engine._checkpoints)
+    return Insides(engine._model(), engine._changes, engine._batching.splitter, engine._checkpoints, engine._progress)

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
+from zerofit.engine.batching import Batching
 from zerofit.engine.data.positions import LoaderPositions
 from zerofit.engine.step.precision import LossScaler
+from zerofit.errors import ZerofitError
 
 _log = logging.getLogger("zerofit")
 
@@ -16,12 +18,11 @@ class Progress:
     BETWEEN_STEPS: ClassVar[dict[str, Any]] = {"micro_steps": 0, "lacks_step": False}
 
     scaler: LossScaler
-    accumulation: int
+    batching: Batching
     global_steps: int = 0
+    global_samples: int = 0
     skipped_steps: int = 0
     micro_steps: int = 0
-    extra_samples: int = 0
-    """Beyond what the steps so far would have had at today's batch size."""
     grad_norm: float | None = None
     loss: float | None = None
     loaders: LoaderPositions = field(default_factory=LoaderPositions)
@@ -33,6 +34,20 @@ class Progress:
     """Whether the script ever runs more than one between two such calls."""
     finish_loaded_step: Callable[[], None] | None = None
     """Only just after loading a checkpoint that was saved between a backward pass and its call of `step`."""
+
+    @property
+    def accumulation(self) -> int:
+        return self.batching.sizes.accumulation
+
+    def resize_batch(self, micro: int, accumulation: int) -> None:
+        if self.micro_steps:
+            raise ZerofitError("The batch size can change only between two optimizer steps. Finish this one first.")
+        self.batching.resize(micro, accumulation)
+
+    def count_step(self, *, skipped: bool) -> None:
+        self.global_steps += 1
+        self.global_samples += self.batching.sizes.total or 0
+        self.skipped_steps += skipped
 
     def before_step_call(self) -> None:
         if self.finish_loaded_step:
@@ -61,14 +76,14 @@ class Progress:
         return not is_stale
 
     def state_dict(self) -> dict[str, Any]:
-        counters = ("global_steps", "skipped_steps", "micro_steps", "accumulation", "grad_norm", "extra_samples")
+        counters = ("global_steps", "global_samples", "skipped_steps", "micro_steps", "accumulation", "grad_norm")
         parts = {"loss_scaler": self.scaler.state_dict(), "loaders": self.loaders.state_dict()}
         lacks_step = self.awaits_step and not self._has_several_backwards
         return {name: getattr(self, name) for name in counters} | parts | {"lacks_step": lacks_step}
 
     def load_state_dict(self, saved: dict[str, Any], *, with_gradients: bool) -> None:
         self.global_steps, self.skipped_steps = saved["global_steps"], saved["skipped_steps"]
-        self.extra_samples = saved.get("extra_samples", 0)
+        self.global_samples = saved.get("global_samples") or self.global_steps * (self.batching.sizes.total or 0)
         self.grad_norm, self.micro_steps = saved["grad_norm"], 0
         self.loaders.load_state_dict(saved["loaders"])
         if not with_gradients:

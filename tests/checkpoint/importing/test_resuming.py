@@ -64,6 +64,19 @@ def test_a_config_resumes_from_it_with_no_code(one, imported):
     assert_same_weights(one.run(resume)[0], uninterrupted("stage-2"))
 
 
+def test_the_count_of_samples_goes_on_from_deepspeeds_at_another_batch_size(one, imported):
+    folder, run = imported("stage-2"), RUNS["stage-2"].but(config={"train_batch_size": 5 * runs.BATCH})
+
+    def resume(_rank):
+        (engine := runs.start_zerofit(run, 3)).load_checkpoint(folder)
+        runs.train(engine, run, [SAVED_AT])
+        engine.save_checkpoint(folder)
+        (engine := runs.start_zerofit(RUNS["stage-2"], 3)).load_checkpoint(folder)
+        return engine.global_samples
+
+    assert one.run(resume)[0] == (SAVED_AT + 5) * runs.BATCH
+
+
 def test_fp16_gets_the_fp32_state_and_the_loss_scale_and_its_count(one, imported):
     folder, run = imported("stage-2-fp16"), RUNS["stage-2-fp16"]
 

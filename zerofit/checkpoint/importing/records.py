@@ -31,6 +31,7 @@ def _progress(source: Source) -> dict[str, Any]:
     """DeepSpeed saves neither the gradients of an unfinished step nor a loader's place."""
     return {
         "global_steps": source.model["global_steps"],
+        "global_samples": source.model.get("global_samples"),
         "skipped_steps": source.model["skipped_steps"],
         "micro_steps": 0,
         "accumulation": 1,

@@ -22,7 +22,7 @@ def points_of(
         batch = engine.train_batch_size()
     except ConfigError:  # unlike DeepSpeed's, a config need not give one
         return []
-    samples, after = engine.global_steps * batch, {"lr": record["lr"]}
+    samples, after = engine.global_samples, {"lr": record["lr"]}
     if engine.config.fp16.enabled:
         after["loss_scale"] = record["loss_scale"]
     if engine.config.wall_clock_breakdown and phase_seconds:
