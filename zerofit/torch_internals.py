@@ -5,8 +5,8 @@ docs/architecture.md lists the undocumented behaviour that other files rely on.
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -189,6 +189,27 @@ def has_replaced_step(optimizer: torch.optim.Optimizer) -> bool:
     if not hasattr(step, "_wrapped_by_lr_sched") or hasattr(step.__wrapped__, "_wrapped_by_lr_sched"):
         return step is not None
     return inspect.unwrap(step) is not inspect.unwrap(type(optimizer).step)
+
+
+@contextmanager
+def wrapping_step(optimizer: torch.optim.Optimizer, wrapper: Callable[..., Any]) -> Iterator[None]:
+    """`wrapper(step, ...)` runs for `optimizer.step(...)`. It passes for a scheduler's, so none is put around it."""
+    attributes, inner = vars(optimizer), optimizer.step
+    before = attributes.get("step")
+
+    @functools.wraps(type(optimizer).step)
+    def step(*args: Any, **kwargs: Any) -> Any:
+        attributes["_opt_called"] = True
+        return wrapper(inner, *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    attributes["step"] = step
+    try:
+        yield
+    finally:
+        if attributes.get("step") is step:
+            del attributes["step"]
+            attributes.update({"step": before} if before else {})
 
 
 def norms(tensors: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -5,7 +5,16 @@ import torch
 
 from tests.compat.test_classic import initialize
 from tests.integrations.test_transformers import llama
-from tests.support.parity import Case, Turn, assert_same_weights, start_case, train_engine, train_plain
+from tests.support.parity import (
+    Case,
+    Turn,
+    assert_same_weights,
+    squares,
+    start_case,
+    train_engine,
+    train_plain,
+    weights_of,
+)
 from tests.support.ranks import DEVICE
 from tests.tools.jobs import TOOLS
 
@@ -61,6 +70,39 @@ def test_galore_saves_and_resumes(two, stage, tmp_path):
         return train_engine(second, case, range(2, 4))
 
     assert_same_weights(two.run(run)[0], train_plain(case, 2))
+
+
+@pytest.mark.parametrize("stage", [2, 3])
+def test_fabric_trains_saves_and_resumes(in_new_ranks, stage, tmp_path):
+    case = Case(steps=4)
+
+    def run(rank):
+        from lightning import fabric as lightning
+
+        options = {}
+        if DEVICE == "cpu":  # the strategy refuses any accelerator but a GPU, and a device without an index
+            lightning.strategies.deepspeed.CUDAAccelerator = lightning.accelerators.CPUAccelerator
+            options["parallel_devices"] = [torch.device("cpu", index) for index in range(2)]
+        strategy = lightning.strategies.DeepSpeedStrategy(stage=stage, **options)
+        strategy.config["gradient_clipping"] = 0
+        strategy.config["zero_optimization"]["stage3_param_persistence_threshold"] = 0
+        fabric = lightning.Fabric(accelerator=DEVICE, devices=2, strategy=strategy)
+        fabric.launch()
+        for seed, steps in enumerate((range(2), range(2, 4))):
+            with fabric.init_module():
+                module = case.build(seed)
+            model, optimizer = fabric.setup(module, case.optimizer(module.parameters()))
+            state = {"model": model, "optimizer": optimizer, "step": 0}
+            if seed:
+                fabric.load(tmp_path, state)
+            for step in range(state["step"], steps.stop):
+                fabric.backward(squares(model, Turn(step, 0, rank)), model=model)
+                optimizer.step()
+                optimizer.zero_grad()
+            fabric.save(tmp_path, state | {"step": steps.stop})
+        return weights_of(module, strategy.model.full_state_dict())
+
+    assert_same_weights(in_new_ranks(run)[0], train_plain(case, 2))
 
 
 def test_lightnings_converter_gives_the_checkpoint_that_ddp_writes(in_new_ranks, material, tmp_path):

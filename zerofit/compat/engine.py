@@ -18,6 +18,7 @@ from zerofit.compat import zero_to_fp32
 from zerofit.compat.client_state import packed, unpacked
 from zerofit.compat.comm import get_local_rank
 from zerofit.compat.data import loader_for
+from zerofit.compat.direct_step import allowing_direct_steps
 from zerofit.compat.getters import Getters
 from zerofit.compat.offloading import OffloadDeviceEnum, kinds_of
 from zerofit.compat.optimizer_attributes import OptimizerAttributes
@@ -54,6 +55,8 @@ class DeepSpeedEngine(nn.Module, Getters):
         self._trainer = CallingTrainer()
         self.tput_timer = ThroughputTimer(engine.train_batch_size)
         self._on_optimizer = OptimizerAttributes(engine) if engine.optimizer else None
+        self._direct_steps = contextlib.ExitStack()
+        self._direct_steps.enter_context(allowing_direct_steps(engine, self.step))
         # Lightning asks for it with each checkpoint, and then leaves it out.
         insides_of(engine).model.optimizer_dicts.are_lazy = lightning.is_run_by_trainer(engine.module)
         if triggers := insides_of(engine).model.triggers:
@@ -260,6 +263,7 @@ class DeepSpeedEngine(nn.Module, Getters):
             return
         self._is_destroyed, model = True, insides_of(self._engine).model
         self._trainer.let_go_of(self)
+        self._direct_steps.close()
         if self._on_optimizer:
             self._on_optimizer.remove()
         with contextlib.ExitStack() as exits:

@@ -71,6 +71,7 @@ _LEAVES = {
     "ops.lamb": _from("optimizers", "FusedLamb"),
     "ops.lion": _from("optimizers", "DeepSpeedCPULion FusedLion"),
     "runtime.activation_checkpointing.checkpointing": _CHECKPOINTING,
+    "runtime.base_optimizer": _from("torch.optim", "DeepSpeedOptimizer=Optimizer"),
     "runtime.config": _CONFIG_ERROR,
     "runtime.dataloader": _from("data", "RepeatingLoader"),
     "runtime.engine": _ENGINE,
