@@ -270,3 +270,20 @@ def test_weights_that_were_swapped_with_another_models_come_back_after_a_save(tw
         return weights
 
     assert_same_weights(two.run(run)[1], train_plain(Case(), 2))
+
+
+@pytest.mark.parametrize("kept", ["one at a time", "all from the start", "after others were dropped"])
+def test_old_data_keeps_its_values_through_one_assignment_after_another(two, kept):
+    def run(rank):
+        engine = start_case(Case(), 1, rank, "late")
+        parameters = [*engine.module.first.parameters()] * (1 if kept == "all from the start" else 2)
+        early = [] if kept == "one at a time" else [parameter.data for parameter in parameters]
+        for index, parameter in enumerate(parameters):
+            old = early[index] if kept == "all from the start" else parameter.data
+            expected, parameter.data = old.clone(), torch.full_like(old, index)
+            train_engine(engine, Case(), [index])
+            assert_same_bits(old, expected)
+            if kept == "after others were dropped":
+                early.clear()
+
+    two.run(run)

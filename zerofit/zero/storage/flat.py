@@ -16,7 +16,7 @@ from zerofit.zero.plan.policy import Policy
 from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.parts import join_parts, scatter_parts
 from zerofit.zero.storage.stores import MemoryStore, Store, Tiers
-from zerofit.zero.storage.views import Views
+from zerofit.zero.storage.views import KnownViews, Views, give_own_memory
 
 Selection = dict["Flat", list[int]]
 """Some parameters, by their flats and their positions there."""
@@ -62,7 +62,7 @@ class Flat:
         self.full: Tensor | None = None
         self._offsets: list[int] = []
         """Of the parameters' memory in `full`, in bytes."""
-        self._storage_users = self._users_at_last_search = 0
+        self._storage_users, self._known_views = 0, KnownViews(0)
 
         exact = self._receive(values, policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype)
         weights = self._place(exact, policy)
@@ -117,7 +117,8 @@ class Flat:
             for position, parameter in self.viewers.items():
                 parameter.data = self.view(full, position)
         self._offsets = self._current_offsets(full)
-        self._storage_users = self._users_at_last_search = torch_internals.storage_users(full)
+        self._storage_users = torch_internals.storage_users(full)
+        self._known_views = KnownViews(self._storage_users)
 
     def _current_offsets(self, full: Tensor) -> list[int]:
         start = full.data_ptr()
@@ -152,11 +153,12 @@ class Flat:
         if (full := self.full) is None or (offsets := self._current_offsets(full)) == self._offsets:
             return
         assigned = [at for at, now, before in zip(self.viewers, offsets, self._offsets, strict=True) if now != before]
-        if torch_internals.storage_users(full) + len(assigned) > self._users_at_last_search:
-            views.give_own_memory([self.view(full, position) for position in assigned])
+        found = self._known_views.current(full, views, len(assigned))
+        give_own_memory(found, [self.view(full, position) for position in assigned])
         for position in assigned:
             self.rebind(position, self.view(full, position))
-        self._offsets, self._users_at_last_search = self._current_offsets(full), torch_internals.storage_users(full)
+        self._offsets = self._current_offsets(full)
+        self._known_views.remember(full, found, set(self.parameters))
 
     def rebind(self, position: int, view: Tensor) -> None:
         """The view takes the parameter's values, and the parameter the view."""

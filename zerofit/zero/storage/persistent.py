@@ -11,7 +11,7 @@ from zerofit import torch_internals
 from zerofit.device import allocate
 from zerofit.zero.plan.layout import ALIGNMENT, Fragment, round_up
 from zerofit.zero.storage.flat import Flat
-from zerofit.zero.storage.views import Views
+from zerofit.zero.storage.views import Views, give_own_memory
 
 
 class _Member(NamedTuple):
@@ -48,7 +48,8 @@ class _Replica:
 
     def keep_writes(self) -> None:
         assigned = [each for parameter, each in self.members.items() if parameter.data_ptr() != each.view.data_ptr()]
-        Views().give_own_memory([member.view for member in assigned])
+        if assigned:
+            give_own_memory(Views().in_storage_of(self.values), [member.view for member in assigned])
         for flat, position, view, _ in assigned:
             flat.rebind(position, view)
         for flat, _, view, fragment in self.members.values():

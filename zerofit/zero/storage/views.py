@@ -1,7 +1,9 @@
 """Finds the user's tensors that view a weight's memory. torch counts those, but keeps no list of them."""
 
 import gc
+import weakref
 from collections import defaultdict
+from collections.abc import Container
 from functools import cached_property
 
 from torch import Tensor, nn
@@ -25,18 +27,49 @@ class Views:
                 found[torch_internals.storage_id(value)].append(value)
         return found
 
-    def give_own_memory(self, weights: list[Tensor]) -> None:
-        """After `old = p.data; p.data = new`, `old` must keep its values, and these are about to be overwritten."""
-        for weight in weights:
-            for view in self.of(weight):
-                if torch_internals.base_of(view) is not torch_internals.base_of(weight):  # those are the engine's
-                    view.data = view.detach().clone()
+    def in_storage_of(self, tensor: Tensor) -> list[Tensor]:
+        return self._by_storage.get(torch_internals.storage_id(tensor), [])
 
     def of(self, tensor: Tensor) -> list[Tensor]:
         """The plain tensors and parameters whose memory overlaps this one's."""
-        start, stop = byte_span(tensor)
-        spans = ((view, byte_span(view)) for view in self._by_storage.get(torch_internals.storage_id(tensor), ()))
-        return [view for view, span in spans if view is not tensor and span[0] < stop and start < span[1]]
+        return _overlapping(self.in_storage_of(tensor), tensor)
+
+
+class KnownViews:
+    """What the last search found in a flat's storage. Another search is needed only when the count shows more."""
+
+    def __init__(self, users: int) -> None:
+        self._unexplained = users
+        self._found: list[weakref.ref[Tensor]] = []
+
+    def _alive(self, full: Tensor) -> list[Tensor]:
+        storage, views = torch_internals.storage_id(full), (ref() for ref in self._found)
+        return [view for view in views if view is not None and torch_internals.storage_id(view) == storage]
+
+    def current(self, full: Tensor, views: Views, assigned: int) -> list[Tensor]:
+        """`assigned` parameters have left the storage since `remember`."""
+        alive = self._alive(full)
+        has_new = torch_internals.storage_users(full) + assigned - len(alive) > self._unexplained
+        return views.in_storage_of(full) if has_new else alive
+
+    def remember(self, full: Tensor, found: list[Tensor], parameters: Container[Tensor]) -> None:
+        """When all parameters view the storage again."""
+        self._found = [weakref.ref(view) for view in found if view not in parameters]
+        self._unexplained = torch_internals.storage_users(full) - len(self._alive(full))
+
+
+def give_own_memory(candidates: list[Tensor], weights: list[Tensor]) -> None:
+    """After `old = p.data; p.data = new`, `old` must keep its values, and these weights are about to be overwritten."""
+    pairs = [(view, weight) for weight in weights for view in _overlapping(candidates, weight)]
+    for view, weight in pairs:
+        if torch_internals.base_of(view) is not torch_internals.base_of(weight):  # those are the engine's
+            view.data = view.detach().clone()
+
+
+def _overlapping(candidates: list[Tensor], tensor: Tensor) -> list[Tensor]:
+    start, stop = byte_span(tensor)
+    spans = ((view, byte_span(view)) for view in candidates)
+    return [view for view, span in spans if view is not tensor and span[0] < stop and start < span[1]]
 
 
 def byte_span(tensor: Tensor) -> tuple[int, int]:
