@@ -43,8 +43,9 @@ def test_a_command_that_cannot_run_is_named(zerofit_command, command, words):
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_reaches_the_command_which_may_take_its_time(number):
-    script = "trap 'echo saved; exit 3' TERM INT; echo ready; while :; do sleep 0.05; done"
-    command = [sys.executable, "-m", "zerofit", "as-deepspeed", "sh", "-c", script]
+    script = "trap 'echo saved; exit 3' TERM INT; echo ready; for _ in $(seq 1200); do sleep 0.05; done"
+    # A test run in the background inherits SIGINT as ignored, and a shell cannot trap such a signal.
+    command = ["env", "--default-signal=INT", sys.executable, "-m", "zerofit", "as-deepspeed", "sh", "-c", script]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True, start_new_session=True
     ) as process:
