@@ -35,11 +35,23 @@ def run(material, in_new_ranks, tmp_path_factory):
         if tool.is_script:
             module = f"tests.tools.scripts.{tool.program.removesuffix('.py')}"
             in_new_ranks(lambda _: importlib.import_module(module).main(*flags))
+        elif stage:
+            tool.run(flags, as_deepspeed=True)
         else:
-            tool.run(flags, as_deepspeed=bool(stage))
+            run_under_ddp(tool, flags)
         return output
 
     return run
+
+
+def run_under_ddp(tool, flags):
+    """On gloo, a rank now and then aborts as it exits. A run in which zerofit takes part gets no second try."""
+    try:
+        tool.run(flags, as_deepspeed=False)
+    except RuntimeError as error:
+        if "terminate called without an active exception" not in str(error):
+            raise
+        tool.run(flags, as_deepspeed=False)
 
 
 def weights_in(output):
