@@ -81,6 +81,17 @@ def _new_gloo_group(timeout, ranks=None):
     return dist.new_group(ranks, timeout=timeout, backend="gloo")
 
 
+def _answer(task, rank):
+    """Bytes in and out, so that a task's tensors are gone before the next task counts those in the process."""
+    function = cloudpickle.loads(task)
+    try:
+        with _cleanups:
+            result = function(rank)
+    except BaseException as error:
+        result = Raised(type(error).__name__, str(error), traceback.format_exc())
+    return cloudpickle.dumps(result)
+
+
 def _serve(rank, size, backend, folder, pipe):
     os.environ.update(LOCAL_RANK=str(rank), GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo")
     torch.set_num_threads(1)
@@ -92,13 +103,7 @@ def _serve(rank, size, backend, folder, pipe):
     gc.freeze()  # tests that look for leaks then scan only what they made
     with contextlib.suppress(EOFError):
         while True:
-            function = cloudpickle.loads(pipe.recv_bytes())
-            try:
-                with _cleanups:
-                    result = function(rank)
-            except BaseException as error:
-                result = Raised(type(error).__name__, str(error), traceback.format_exc())
-            pipe.send_bytes(cloudpickle.dumps(result))
+            pipe.send_bytes(_answer(pipe.recv_bytes(), rank))
 
 
 class Ranks:

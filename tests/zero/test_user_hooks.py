@@ -140,14 +140,17 @@ def test_global_hook_runs_once_in_a_step_and_one_rank_alone_may_read(two, transp
 
 
 def test_hook_that_goes_through_the_parameters_holds_one_at_a_time(two):
+    def whole_weights():
+        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.is_contiguous()]
+        return {each for each in tensors if each.shape == (19, 7)}
+
     def run(rank):
         def count(parameters):
             for each in parameters:
                 each.grad.norm()
-            sizes = [each.shape for each in gc.get_objects() if type(each) is torch.Tensor and each.is_contiguous()]
-            counts.append(sizes.count((19, 7)))
+            counts.append(len(whole_weights() - of_earlier_tests))
 
-        counts = []
+        counts, of_earlier_tests = [], whole_weights()
         train_engine(start_case(case := hooked(count, steps=1), 3, rank, TRANSPORTS[0]), case)
         return counts
 
