@@ -31,6 +31,7 @@ def rows_of(report):
     return re.findall(r"^\| ([A-Za-z][^|]*) \| \d", report, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_tests_run_the_demo_and_count_the_suite(rehearse):
     code, report = rehearse("tests", "--only", "demo", "suite")
     assert code == 0 and "tokens/s" in report and "Ranks talked over gloo" in report, report

@@ -14,12 +14,12 @@ def kept_of(rows):
     return [rows[index] for index in sample(rows)]
 
 
-def test_every_pair_of_options_meets_and_every_case_runs_in_the_hardest_setting():
+def test_every_value_of_an_option_runs_and_every_case_runs_in_the_hardest_setting():
     kept = [row for _, row in kept_of(matrix("a", case=range(20), **OPTIONS))]
-    assert len(kept) < 40
+    assert len(kept) < 25
     assert {row["case"] for row in kept if (row["stage"], row["transport"]) == (3, BOTH_KINDS[0])} == set(range(20))
-    for a, b in itertools.combinations(OPTIONS, 2):
-        assert {(row[a], row[b]) for row in kept} == set(itertools.product(OPTIONS[a], OPTIONS[b]))
+    for name, values in OPTIONS.items():
+        assert {row[name] for row in kept} == set(values)
 
 
 def test_the_tests_of_a_file_share_the_stages_and_each_runs_at_the_hardest():

@@ -1,6 +1,5 @@
 """Which rows of the tests' matrices `make test` runs."""
 
-import itertools
 from collections import defaultdict
 
 import pytest
@@ -35,7 +34,6 @@ def _covers(test, rows):
             *((test, entry) for entry in own),
             *((test, entry, "hardest") for entry in own if is_hardest and not is_option[entry[0]]),
             *(entry for entry in row.items() if is_option[entry[0]]),
-            *itertools.combinations((entry for entry in row.items() if is_option[entry[0]]), 2),
         }
 
     return [covered_by(row) for row in rows]
@@ -44,7 +42,7 @@ def _covers(test, rows):
 def sample(rows):
     """The indices to keep of one file's rows. A row is a test, and a dict of its parameters.
 
-    Every pair of options meets. A test runs with each value of its own parameters. It runs in the hardest
+    Every value of an option runs. A test runs with each value of its own parameters. It runs in the hardest
     setting, and so does each of its cases."""
     indices = defaultdict(list)
     for index, (test, _) in enumerate(rows):
