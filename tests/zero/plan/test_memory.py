@@ -8,6 +8,7 @@ import psutil
 import pytest
 import torch
 from torch import nn
+from torch._subclasses import FakeTensor
 
 import zerofit
 from tests.support.parity import Case, Turn, adamw, every_stage, start_case, train_engine
@@ -47,6 +48,7 @@ def live_tensor_bytes(collect=True):
         gc.collect()
     with torch._C.DisableTorchFunctionSubclass():
         tensors = [t for t in gc.get_objects() if issubclass(type(t), torch.Tensor) and not t.is_meta]
+        tensors = [t for t in tensors if not isinstance(t, FakeTensor)]  # torch.compile keeps some
         storages = [
             t.untyped_storage() for t in tensors if type(t).__name__ != "GradientPlaceholder" and not t.is_sparse
         ]
@@ -152,6 +154,7 @@ def test_ten_engines_leave_nothing_behind(two, stage):
         models = [cycle() for _ in range(10)]
         return before, usage(), [model() is None for model in models]
 
+    two.close()  # what earlier tests left could be freed between the two counts
     for before, after, freed in two.run(run):
         assert after == before and all(freed)
 

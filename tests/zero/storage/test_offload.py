@@ -290,6 +290,7 @@ def test_disk_error_in_mid_run_is_named_on_every_rank(two, tmp_path, ops, fault,
             resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
         train_engine(engine, WIDE)
 
+    two.close()  # the limit also holds for the pool's store, a file that grows with each test
     for raised in two.attempt(run):
         assert isinstance(raised, Raised) and f"The swap file in {tmp_path} could not be {message}" in raised.message
 
