@@ -101,6 +101,7 @@ def _serve(rank, size, backend, folder, pipe):
         _take_a_gpu(rank, size)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=60))
     gc.freeze()  # tests that look for leaks then scan only what they made
+    gc.unfreeze = lambda: None  # or each search for views would scan all of torch
     with contextlib.suppress(EOFError):
         while True:
             pipe.send_bytes(_answer(pipe.recv_bytes(), rank))

@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+import subprocess
+import sys
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -287,3 +289,29 @@ def test_old_data_keeps_its_values_through_one_assignment_after_another(two, kep
                 early.clear()
 
     two.run(run)
+
+
+AFTER_GC_FREEZE = """
+import gc, torch, zerofit
+
+model = torch.nn.Linear(4, 4)
+view, first = model.weight.detach().t(), model.weight.detach().clone()
+gc.freeze()
+engine = zerofit.initialize(model, {"optimizer": {"type": "SGD", "params": {"lr": 0.5}}, "gradient_clipping": 0})
+engine.backward(engine(torch.ones(1, 4)).sum())
+engine.step()
+assert torch.equal(view.t(), first - 0.5), "the view stayed behind"
+
+old = model.weight.data
+gc.freeze()
+model.weight.data = first.clone()
+engine.backward(engine(torch.ones(1, 4)).sum() * 2)
+engine.step()
+assert torch.equal(old, first - 0.5), "the old data was overwritten"
+"""
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="the model stays on the host")
+def test_views_are_found_in_a_script_that_froze_the_garbage_collector():
+    ran = subprocess.run([sys.executable, "-c", AFTER_GC_FREEZE], capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr

@@ -17,6 +17,7 @@ class Views:
     @cached_property
     def _by_storage(self) -> dict[int | None, list[Tensor]]:
         found = defaultdict(list)
+        gc.unfreeze()  # frozen objects are not listed. To freeze all again would keep the run's garbage for good.
         for value in gc.get_objects():
             if (
                 type(value) in (Tensor, nn.Parameter)
