@@ -106,6 +106,13 @@ def ranks(request, ranks_of):
     return ranks_of(request.param)
 
 
+@pytest.fixture
+def new_ranks(request):
+    """For tests that count what a process holds. What earlier tests left in it could be freed between two counts."""
+    for value in map(request.getfixturevalue, {"one", "two", "three", "several", "ranks"} & {*request.fixturenames}):
+        value.close()
+
+
 @pytest.fixture(params=BOTH_KINDS)
 def transport(request):
     return request.param

@@ -143,6 +143,7 @@ def test_ranks_may_all_stop_early_and_must_agree_on_the_type(two):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="counts host tensors")
+@pytest.mark.usefixtures("new_ranks")
 def test_one_block_is_in_memory_at_a_time(two):
     def run(rank):
         model = trained_model(MIXTRAL)

@@ -183,6 +183,7 @@ def test_an_adapter_that_starts_from_the_bases_values_is_refused(one, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.skipif(DEVICE != "cpu", reason="counts host tensors")
+@pytest.mark.usefixtures("new_ranks")
 def test_experts_are_fused_one_block_at_a_time(two, tmp_path):
     kind, depth = model_class(MIXTRAL), 12
     config = kind.config_class(

@@ -43,6 +43,7 @@ def test_gives_the_same_bits_as_gloo(three, stage, half):
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.usefixtures("new_ranks")
 def test_weights_exist_once_and_a_write_on_every_rank_counts_once(three, stage):
     def run(rank):
         config = {"zero_optimization": {"stage": stage}, "communication": {"shared_memory": True}}
@@ -58,6 +59,7 @@ def test_weights_exist_once_and_a_write_on_every_rank_counts_once(three, stage):
 
 
 @pytest.mark.parametrize("obstacle", ["_host_identity", "_kernel_behaves", "Mapping"])
+@pytest.mark.usefixtures("new_ranks")
 def test_all_ranks_use_gloo_if_one_cannot_share(three, obstacle):
     def run(rank):
         if rank == 1:
@@ -65,7 +67,6 @@ def test_all_ranks_use_gloo_if_one_cannot_share(three, obstacle):
             outcomes = {"_host_identity": [["another host"]], "_kernel_behaves": [False]}
             refuse = lambda descriptor, size: real(descriptor, size) if size == shared_memory.PAGE else os.close(-1)  # noqa: E731
             after_task(mock.patch.object(shared_memory, obstacle, side_effect=outcomes.get(obstacle, refuse)))
-        gc.collect()
         engine = start_case(Case(), 3, rank, "shared")
         assert mapped_kib("Size") == 0
         return train_engine(engine, Case())
@@ -74,6 +75,7 @@ def test_all_ranks_use_gloo_if_one_cannot_share(three, obstacle):
         assert_same_weights(weights, train_plain(Case(), 3))
 
 
+@pytest.mark.usefixtures("new_ranks")
 def test_model_keeps_its_weights_after_destroy_and_takes_the_mapping_with_it(two):
     def run(rank):
         engine = zerofit.initialize(Case().build(), {"zero_optimization": {"stage": 3}, "optimizer": {"type": "SGD"}})

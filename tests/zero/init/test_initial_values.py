@@ -204,6 +204,7 @@ def test_tensor_that_nothing_initialises_is_named_on_every_rank(two, what):
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="counts host tensors")
+@pytest.mark.usefixtures("new_ranks")
 def test_no_rank_ever_holds_the_whole_model(three):
     depth, block_bytes = 24, 4 * 2 * 64 * 256
 

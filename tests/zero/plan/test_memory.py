@@ -8,7 +8,6 @@ import psutil
 import pytest
 import torch
 from torch import nn
-from torch._subclasses import FakeTensor
 
 import zerofit
 from tests.support.parity import Case, Turn, adamw, every_stage, start_case, train_engine
@@ -48,7 +47,6 @@ def live_tensor_bytes(collect=True):
         gc.collect()
     with torch._C.DisableTorchFunctionSubclass():
         tensors = [t for t in gc.get_objects() if issubclass(type(t), torch.Tensor) and not t.is_meta]
-        tensors = [t for t in tensors if not isinstance(t, FakeTensor)]  # torch.compile keeps some
         storages = [
             t.untyped_storage() for t in tensors if type(t).__name__ != "GradientPlaceholder" and not t.is_sparse
         ]
@@ -76,6 +74,7 @@ def stated_pool(stage, size, half):
 @on_cpu
 @every_stage
 @pytest.mark.parametrize("half", [False, True], ids=["fp32", "bf16"])
+@pytest.mark.usefixtures("new_ranks")
 def test_live_bytes_are_the_zero_formula_plus_the_pool(ranks, stage, half):
     case = EVEN.but(config={"bf16": {"enabled": half}})
 
@@ -118,6 +117,7 @@ def test_steady_steps_allocate_no_buffer(three, transport, stage, prefetch):
 
 
 @pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.usefixtures("new_ranks")
 def test_stage_3_keeps_no_weights_in_the_graph(two, autocast):
     case = EVEN.but(config={"torch_autocast": {"enabled": autocast}})
 
@@ -132,6 +132,7 @@ def test_stage_3_keeps_no_weights_in_the_graph(two, autocast):
 
 
 @every_stage
+@pytest.mark.usefixtures("new_ranks")
 def test_ten_engines_leave_nothing_behind(two, stage):
     config = {"zero_optimization": {"stage": stage}, "optimizer": {"type": "AdamW"}}
 
@@ -154,12 +155,12 @@ def test_ten_engines_leave_nothing_behind(two, stage):
         models = [cycle() for _ in range(10)]
         return before, usage(), [model() is None for model in models]
 
-    two.close()  # what earlier tests left could be freed between the two counts
     for before, after, freed in two.run(run):
         assert after == before and all(freed)
 
 
 @every_stage
+@pytest.mark.usefixtures("new_ranks")
 def test_destroy_frees_the_buffers_while_the_model_and_engine_are_still_referenced(two, stage):
     def left(rank):
         before = live_tensor_bytes()
