@@ -109,8 +109,8 @@ def ranks(request, ranks_of):
 @pytest.fixture
 def new_ranks(request):
     """For tests that count what a process holds. What earlier tests left in it could be freed between two counts."""
-    for value in map(request.getfixturevalue, {"one", "two", "three", "several", "ranks"} & {*request.fixturenames}):
-        value.close()
+    for name in {"one", "two", "three", "four", "several", "ranks"} & {*request.fixturenames}:
+        request.getfixturevalue(name).close()
 
 
 @pytest.fixture(params=BOTH_KINDS)

@@ -139,18 +139,16 @@ def test_global_hook_runs_once_in_a_step_and_one_rank_alone_may_read(two, transp
     assert two.run(run) == [[], pytest.approx(expected)]
 
 
+@pytest.mark.usefixtures("new_ranks")
 def test_hook_that_goes_through_the_parameters_holds_one_at_a_time(two):
-    def whole_weights():
-        tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.is_contiguous()]
-        return {each for each in tensors if each.shape == (19, 7)}
-
     def run(rank):
         def count(parameters):
             for each in parameters:
                 each.grad.norm()
-            counts.append(len(whole_weights() - of_earlier_tests))
+            sizes = [each.shape for each in gc.get_objects() if type(each) is torch.Tensor and each.is_contiguous()]
+            counts.append(sizes.count((19, 7)))
 
-        counts, of_earlier_tests = [], whole_weights()
+        counts = []
         train_engine(start_case(case := hooked(count, steps=1), 3, rank, TRANSPORTS[0]), case)
         return counts
 

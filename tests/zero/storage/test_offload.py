@@ -280,6 +280,7 @@ def test_bad_swap_folder_on_one_rank_is_named_on_all_before_the_model_is_touched
 @pytest.mark.parametrize(
     ("fault", "message"), [("short read", "read (the file ended early)"), ("failed write", "written (File too large)")]
 )
+@pytest.mark.usefixtures("new_ranks")  # the size limit also holds for the pool's store, which grows with each test
 def test_disk_error_in_mid_run_is_named_on_every_rank(two, tmp_path, ops, fault, message):
     def run(rank):
         after_task(mock.patch.dict(os.environ, ZEROFIT_OPS=ops))
@@ -290,7 +291,6 @@ def test_disk_error_in_mid_run_is_named_on_every_rank(two, tmp_path, ops, fault,
             resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 16, 1 << 16))
         train_engine(engine, WIDE)
 
-    two.close()  # the limit also holds for the pool's store, a file that grows with each test
     for raised in two.attempt(run):
         assert isinstance(raised, Raised) and f"The swap file in {tmp_path} could not be {message}" in raised.message
 
