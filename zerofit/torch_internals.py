@@ -74,6 +74,15 @@ def holders_of(tensor: torch.Tensor) -> int:
     return int(tensor._use_count())  # type: ignore[attr-defined]
 
 
+def is_held_inside_torch(parameter: torch.Tensor) -> bool:
+    """Whether anything but its Python object and its gradient's accumulator refers to it, as a traced module does."""
+    if holders_of(parameter) == 1:
+        return False
+    # The accumulator lives only as long as some graph, so make sure that it is among the holders.
+    edge = torch.autograd.graph.get_gradient_edge(parameter) if parameter.requires_grad else None
+    return holders_of(parameter) > (2 if edge else 1)
+
+
 def storage_users(tensor: torch.Tensor) -> int:
     """A count that goes up by one for each further tensor that shares this one's storage."""
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
@@ -135,6 +144,14 @@ def innermost_saved_tensor_hooks() -> SavedTensorHooks | None:
 
 def saved_tensor_hooks_allowed() -> bool:
     return torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
+
+
+def before_compiling(callback: Callable[[Any], None]) -> None:
+    """It runs before torch.compile looks at any tensor, until torch.compiler.reset()."""
+    from torch._dynamo.callback import callback_handler
+
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
 
 
 def inside_autograd() -> bool:

@@ -66,7 +66,8 @@ def test_groups_meet_once_in_a_step_and_a_gradient_can_be_read_on_the_way(four, 
         engine = start(
             Weights(w=70), config | {"gradient_clipping": 0, "optimizer": {"type": "SGD", "params": {"lr": 1}}}
         )
-        reduce = after_task(mock.patch.object(Transport, "all_reduce", autospec=True, side_effect=Transport.all_reduce))
+        real = Transport.start_all_reduce
+        reduce = after_task(mock.patch.object(Transport, "start_all_reduce", autospec=True, side_effect=real))
         for micro in range(6):
             engine.backward(engine(w=3.0 * rank))
             if micro == 3:

@@ -48,6 +48,17 @@ class LateTransport(Transport):
         poisoned = full.clone()
         return wait
 
+    def start_all_reduce(self, tensor, activity):
+        wait = super().start_all_reduce(total := tensor.clone(), activity)
+        poisoned = tensor.fill_(torch.nan).clone()
+
+        def finish():
+            wait()
+            assert _same_bits(tensor, poisoned), f"written while {activity}"
+            tensor.copy_(total)
+
+        return finish
+
     def swap_parts(self, received, sent, activity):
         arriving, before = torch.empty_like(received), sent.clone()
         wait = super().swap_parts(arriving, before, activity)
@@ -70,6 +81,10 @@ class ImmediateTransport(Transport):
 
     def reduce_scatter(self, *arguments):
         super().reduce_scatter(*arguments)()
+        return lambda: None
+
+    def start_all_reduce(self, *arguments):
+        super().start_all_reduce(*arguments)()
         return lambda: None
 
 

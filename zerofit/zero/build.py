@@ -24,6 +24,7 @@ from zerofit.zero.init.initial_values import InitialValues
 from zerofit.zero.init.replicated import replicate
 from zerofit.zero.model import ShardedModel
 from zerofit.zero.params.early_views import EarlyViews
+from zerofit.zero.params.new_weights import NewWeights
 from zerofit.zero.params.sync import WeightSync
 from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.params.unsharder import Unsharder
@@ -33,7 +34,13 @@ from zerofit.zero.registry import Registry
 from zerofit.zero.state.sharded_state import ShardedState
 from zerofit.zero.step.optimizer_state import OptimizerState
 from zerofit.zero.step.updater import Updater
-from zerofit.zero.storage.accumulator import Accumulator, FullAccumulator, Reductions, ShardedAccumulator
+from zerofit.zero.storage.accumulator import (
+    Accumulator,
+    AllReducingAccumulator,
+    FullAccumulator,
+    Reductions,
+    ShardedAccumulator,
+)
 from zerofit.zero.storage.flat import Flat, MappedFlat
 from zerofit.zero.storage.pool import Pools
 from zerofit.zero.storage.quantised import Int8Gathers, open_reductions
@@ -99,12 +106,12 @@ class ModelBuilder:
             parts.callback(pools.close)
             for unit in table.units:
                 parts.callback(unit.close)
-            reducer = Reducer(table, mesh, sequencer, control, loss_scale, shards_gradients=policy.shard_gradients)
+            reducer = Reducer(table, mesh, sequencer, control, loss_scale, policy)
             parts.callback(reducer.close)
             if policy.reshards_weights:
                 triggers = self._triggers(table, reducer)
                 parts.callback(triggers.close)
-            weight_sync = WeightSync(table, triggers, control, mesh, self._transport)
+            weight_sync = WeightSync(table, triggers, control, mesh, self._transport, NewWeights(self._world.link))
             parts.callback(weight_sync.close)
             if optimization:
                 updater = self._updater(table, reducer, optimization)
@@ -161,6 +168,8 @@ class ModelBuilder:
         reductions: Reductions = flat.transport
         if self._int8_reductions and self._plan.quantises(flat.plan, "gradients"):
             reductions = self._int8_reductions
+        if self._plan.all_reduces(flat.plan):
+            return AllReducingAccumulator(flat, self._policy, pools, self._tiers, reductions)
         kind = ShardedAccumulator if self._policy.shard_gradients else FullAccumulator
         return kind(flat, self._policy, pools, self._tiers, reductions)
 

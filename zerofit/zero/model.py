@@ -15,7 +15,6 @@ from zerofit.comm.mesh import Mesh
 from zerofit.comm.ordering import signals
 from zerofit.comm.ordering.control import Control
 from zerofit.comm.ordering.sequencer import CallKey
-from zerofit.comm.transports.base import Wait
 from zerofit.comm.world import World
 from zerofit.errors import ZerofitError
 from zerofit.optim.kinds import Reach
@@ -111,13 +110,15 @@ class ShardedModel:
                 self._parts.callback(methods.close)
         for unit in self.table.units:
             if self.world.size > 1 and takes_hooks(unit.module):
-                hook = ModuleHook(functools.partial(self._note_path, unit), boundary=False)
+                hook = ModuleHook(functools.partial(self._before_forward, unit), boundary=False)
                 self._parts.enter_context(unit.module.register_forward_pre_hook(hook))
 
-    def _note_path(self, unit: Unit, module: nn.Module, _args: Any) -> None:
-        """Which blocks ran, and in which order, tells the sequencer which schedule the backward pass will follow."""
+    def _before_forward(self, unit: Unit, module: nn.Module, _args: Any) -> None:
+        self.weight_sync.new_weights.before_forward(unit)
         if module.training or torch.is_grad_enabled():
+            # Which blocks ran, and in which order, foretells the order of the backward pass.
             self.world.sequencer.note_path(f"{self.number} {unit.index}")
+            self.reducer.averager.note_forward(unit)
 
     @contextmanager
     def alone(self, call: str) -> Iterator[None]:
@@ -153,6 +154,10 @@ class ShardedModel:
         with ExitStack() as exits:
             exits.enter_context(self.running())
             exits.callback(sequencer.forget_path)
+            exits.callback(self.reducer.averager.forget_forwards)
+            # Not for a plain loss.backward(): after an error, its ranks would not leave the pass together.
+            if reduces and self.reducer.averager.overlaps and not torch_internals.inside_autograd():
+                exits.enter_context(self.reducer.averaging())
             if reduces or any(model.plan.policy.shard_gradients for model in models):
                 # The key has all that decides the order of this pass's collectives, so equal keys share a schedule.
                 unsharded = [model.triggers.unsharder.unsharded() for model in models if model.triggers]
@@ -220,7 +225,7 @@ class ShardedModel:
         except ZerofitError:
             self.reducer.show_placeholders()  # so that the model's zero_grad() is noticed
             raise
-        self.reducer.average_replicas(_STEP)
+        self.reducer.averager.average_the_rest(_STEP)
         return OnAnyRank.of(reports.values(), self.reducer.accumulators)
 
     def _select(self, parameters: set[Tensor]) -> Selection:
@@ -246,9 +251,11 @@ class ShardedModel:
         updated = [flat.parameters[position] for flat, positions in selection.items() for position in positions]
         past_part_guards = torch_internals.unguarded() if self.mesh.shape.tensor > 1 else nullcontext()
         with self.weight_sync.writing(updated), self.weight_sync.guards_off(), past_part_guards:
-            _wait_for([wait for unit in units for wait in unit.prepare_update(selection)])
+            for wait in [wait for unit in units for wait in unit.prepare_update(selection)]:
+                wait()
             updater.update(selection, scale)
-            _wait_for([wait for unit in units for wait in unit.finish_update(selection)])
+        if self.plan.policy.gathers_new_weights:
+            self.weight_sync.new_weights.gather(units, selection)
         self.weight_sync.refresh_retained()
         for error in [error for stepper in updater.steppers if (error := stepper.take_error())]:
             raise error
@@ -275,8 +282,3 @@ class ShardedModel:
         """Each part takes its hooks off and drops its buffers, which must not wait for the garbage collector."""
         self.tiers.close()  # first, since the disk may still be using a buffer
         self._parts.close()
-
-
-def _wait_for(waits: list[Wait]) -> None:
-    for wait in waits:
-        wait()

@@ -276,25 +276,21 @@ class Unit:
             wait()
         self._log.write(self.name, "reduced")
 
-    # 5. Update. Between `prepare_update` and `finish_update`, step/updater.py runs the optimizer over all units.
+    # 5. Update. Between `prepare_update` and `share_weights`, step/updater.py runs the optimizer over all units.
 
     def prepare_update(self, updated: Container[Flat]) -> list[Wait]:
-        """At stage 0 every rank updates everything, so it needs the other shards of the gradient too."""
+        """At stage 0 every rank updates everything, so it needs the other shards of the gradient too. Usually an
+        all-reduce has brought them."""
+        accumulators = [each for flat, each in self.accumulators.items() if flat in updated]
+        if accumulators:
+            self._log.write(self.name, "updated")
         if self._policy.shard_optimizer:
             return []
-        flats = [flat for flat in self.flats if flat in updated]
-        return [_share(flat, self.accumulators[flat].for_update.load(), "gradients") for flat in flats]
-
-    def finish_update(self, updated: Container[Flat]) -> list[Wait]:
-        """At stages 1 and 2 each rank has updated its shard, and needs the others'. At stage 3 the next `unshard`
-        brings them."""
-        flats = [flat for flat in self.flats if flat in updated]
-        if flats:
-            self._log.write(self.name, "updated")
-        return self.share_weights(flats) if self._policy.shard_optimizer else []
+        return [_share(each.flat, each.for_update.load(), "gradients") for each in accumulators if not each.is_complete]
 
     def share_weights(self, flats: list[Flat]) -> list[Wait]:
-        """Where every rank keeps a copy of the full weights, start to gather all shards into it."""
+        """Where every rank keeps a copy of the full weights, start to gather all shards into it. At stage 3 the next
+        `unshard` brings them."""
         if self._policy.shard_weights or self._policy.maps_weights or not flats:
             return []
         self._log.write(self.name, "gather of the new weights started")

@@ -54,5 +54,5 @@ class UserHooks:
         with_gradient.update(refs[number].parameter for number in edits.gradients)
         with_gradient.difference_update(refs[number].parameter for number in edits.dropped)
         if edits.gradients:  # a hook that draws noise has made the replicas differ
-            self._reducer.average_replicas(name)
+            self._reducer.averager.average_the_rest(name)
         return edits

@@ -12,7 +12,6 @@ from tests.support.parity import (
     Case,
     assert_same_bits,
     assert_same_weights,
-    every_stage,
     start_case,
     train_engine,
     train_plain,
@@ -35,7 +34,7 @@ def mapped_kib(field):
     return total
 
 
-@every_stage
+@pytest.mark.parametrize("stage", [1, 2, 3])  # at stage 0, gloo's own all-reduce adds in another order
 @pytest.mark.parametrize("half", [False, True])
 def test_gives_the_same_bits_as_gloo(three, stage, half):
     case = Case(accumulation=2, clip=0.25, config={"bf16": {"enabled": half, "auto_cast": True}})

@@ -37,7 +37,7 @@ def test_latest_possible_collectives_give_the_same_bits_as_no_overlap(three, sta
 @simulated
 @pytest.mark.parametrize(
     ("stage", "operation"),
-    [(0, "all_gather"), (1, "reduce_scatter"), (2, "all_gather"), (3, "all_gather"), (3, "reduce_scatter")],
+    [(0, "start_all_reduce"), (1, "reduce_scatter"), (2, "all_gather"), (3, "all_gather"), (3, "reduce_scatter")],
 )
 def test_double_notices_a_wait_that_is_taken_out(two, stage, operation):
     expected = train_sharded(two, CASE, stage, "immediate")

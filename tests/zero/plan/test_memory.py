@@ -67,7 +67,7 @@ def stated_pool(stage, size, half):
     """As docs/architecture.md states it."""
     gather = ROOT + 2 * BLOCK if stage == 3 else 0
     staging = max(ROOT, BLOCK) * (stage >= 2 or (half and size > 1))
-    inbox = max(ROOT, BLOCK) * (size - 1) // size
+    inbox = max(ROOT, BLOCK) * (size - 1) // size * (stage > 0)
     return (gather + staging + inbox) * (2 if half else 4)
 
 
@@ -93,8 +93,8 @@ def test_live_bytes_are_the_zero_formula_plus_the_pool(ranks, stage, half):
         assert report.planned == report.measured == expected
         assert report.unsharded == formula(0, 1, half)
         assert len(samples) == 3
-        # In the middle of backward, the root's and one block's gradients wait to be sent.
-        waiting = (ROOT + BLOCK) * (2 if half else 4) * (stage >= 2)
+        # In the middle of backward, the root's gradients wait to be sent. A block's go as soon as they are there.
+        waiting = ROOT * (2 if half else 4) * (stage >= 2)
         for live, extra in zip(samples, (0, waiting, 0), strict=True):
             assert (
                 0 <= live - expected - extra < BLOCK

@@ -131,6 +131,11 @@ class Sequencer:
         """Whether a rank may still be in a pass, or have failed, when the others come to a collective."""
         return any(needs.group for needs in self._needs.values()) and not self._link.failure
 
+    @property
+    def has_failed(self) -> bool:
+        """Whether the other ranks can no longer be reached."""
+        return self._link.failure is not None
+
     def register(self, operation: Operation) -> int:
         """All ranks must register the same operations in the same order. The caller keeps them alive."""
         number = next(self._numbers)
@@ -262,6 +267,17 @@ class Sequencer:
                 vars(error)[_INTERRUPTED] = any(exchange.all_gather(self._link, signals.are_pending(), name).values())
                 raise error
         return intents
+
+    def all_propose(self, proposal: Any, activity: str) -> bool:
+        """Between calls: whether every rank of the world proposes the same just now. All that do get one answer.
+
+        Unlike a rendezvous it is a single round, so the others may be anywhere else.
+        """
+        if self.in_call or not self._exchanges_intents:
+            return False
+        with self.threads.lock, self._ending_unless_in_call():
+            intents = self._round(Intent("done", payload=proposal), activity).values()
+        return all(intent.state == "done" and intent.payload == proposal for intent in intents)
 
     def report_failure(self, error: BaseException) -> None:
         """Make every other rank raise in its next round. They stay in step, so all can catch the error and go on."""

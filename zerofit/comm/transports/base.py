@@ -82,6 +82,11 @@ class Transport:
             work = dist.all_to_all_single(received, sent, group=self._reductions or self.link.group, async_op=True)
         return lambda: self._wait(work, activity)
 
+    def start_all_reduce(self, tensor: Tensor, activity: str) -> Wait:
+        with self.link.blaming(None, activity):
+            work = dist.all_reduce(_as_real(tensor), group=self._reductions or self.link.group, async_op=True)
+        return lambda: self._wait(work, activity)
+
     def all_reduce(self, tensor: Tensor, activity: str) -> None:
         if self.link.size == 1:
             return

@@ -1,7 +1,7 @@
 """The one gradient path: from autograd into the accumulators, and from there to the rank with each shard."""
 
 import functools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 
@@ -13,9 +13,11 @@ from zerofit.comm.mesh import Mesh
 from zerofit.comm.ordering.control import Control
 from zerofit.comm.ordering.sequencer import Sequencer
 from zerofit.zero.grads.accumulate_hooks import AccumulateHooks
+from zerofit.zero.grads.averager import Averager
 from zerofit.zero.grads.history import History
 from zerofit.zero.grads.placeholder import Placeholders
 from zerofit.zero.hooks import do_nothing
+from zerofit.zero.plan.policy import Policy
 from zerofit.zero.plan.units import ROOT
 from zerofit.zero.storage.flat import Selection
 from zerofit.zero.table import ParameterTable, ParamRef
@@ -26,9 +28,10 @@ class Reducer:
     """Takes each gradient from autograd as it is made, and decides when a unit's are reduced. It owns the hooks on
     the parameters, and their `.grad`.
 
-    A block is reduced when backward moves on to another block. The model's first block and the root unit are
-    reduced when backward ends. Where gradients are sharded that is so in every backward pass, and elsewhere only in
-    the last before a step. A gradient that arrives after its unit's turn only costs another reduction.
+    A block is reduced as soon as all its parameters have a gradient, or else when backward moves on to another block.
+    The root unit is reduced when backward ends. Where gradients are sharded that is so in every backward pass, and
+    elsewhere only in the last before a step. A gradient that arrives after its unit's turn only costs another
+    reduction.
 
     What always holds:
     - At most one unit's reduction is under way, while backward computes the next.
@@ -42,18 +45,17 @@ class Reducer:
         sequencer: Sequencer,
         control: Control,
         loss_scale: Callable[[], float],
-        *,
-        shards_gradients: bool,
+        policy: Policy,
     ) -> None:
-        self._units, self._mesh, self._sequencer, self._control = table.units, mesh, sequencer, control
-        self.loss_scale, self._shards_gradients = loss_scale, shards_gradients
+        self._units, self._mesh, self._sequencer = table.units, mesh, sequencer
+        self.loss_scale, self._shards_gradients = loss_scale, policy.shard_gradients
         self.accumulators = {flat: each for unit in table.units for flat, each in unit.accumulators.items()}
         self._operations = [_ReduceOperation(self, unit) for unit in table.units]
         self._numbers = [sequencer.register(operation) for operation in self._operations]
         self._in_flight: Unit | None = None
         self._current: Unit | None = None
         """The block that backward is in."""
-        self._reduces_now = shards_gradients
+        self._reduces_now = policy.shard_gradients
         self._rescale: float | None = None
         """None outside `receiving`."""
         self.on_plain_backward: Callable[[], None] = do_nothing
@@ -61,6 +63,9 @@ class Reducer:
         self._received: list[ParamRef] = []
         """In the running backward pass."""
         self.history = History(mesh, control)
+        self.averager = Averager(table.units, mesh, sequencer, control, overlaps=policy.averages_in_backward)
+        self._late: list[tuple[ParamRef, Tensor, float]] = []
+        """Gradients that wait for their unit's average to finish."""
 
         with torch_internals.unguarded():
             self._refs = [ref for parameter, ref in table.refs.items() if parameter.requires_grad]
@@ -71,6 +76,9 @@ class Reducer:
                 for ref in self._refs
             }
             self._early_handles = [ref.parameter.register_hook(self._before_gradient) for ref in self._refs]
+        self._gradients_in = Counter(ref.unit for ref in self._refs if ref.unit.index != ROOT)
+        self._to_come: Counter[Unit] = Counter()
+        """Of each block's gradients, in the running backward pass."""
         self.accumulate_hooks = AccumulateHooks(self._handles)
         self.placeholders = Placeholders(self._refs)
 
@@ -96,6 +104,7 @@ class Reducer:
         self._reduces_now = before_step or self._shards_gradients
         try:
             self._follow_edits()
+            self._to_come = self._gradients_in.copy()
             self._rescale = self.loss_scale() / loss_scale
             with self.accumulate_hooks.held_back():
                 yield
@@ -110,6 +119,17 @@ class Reducer:
             self._rescale = self._current = None
             self._reduces_now = self._shards_gradients
             self.show_placeholders()
+
+    @contextmanager
+    def averaging(self) -> Iterator[None]:
+        """Around the whole of a step's last backward pass, under hybrid sharding."""
+        try:
+            with self.averager.beside_backward(self.wait):
+                yield
+        finally:
+            late, self._late = self._late, []
+            for ref, gradient, factor in late:  # the step reduces and averages their units again
+                self.accumulators[ref.flat].add(ref.position, gradient * factor)
 
     @unserializable_hook
     def _before_gradient(self, _gradient: Tensor) -> None:
@@ -127,6 +147,9 @@ class Reducer:
         assert self._rescale is not None
         self._received.append(ref)
         self._add(ref, gradient, self._rescale)
+        self._to_come[ref.unit] -= 1
+        if not self._to_come[ref.unit] and self._reduces_now:
+            self._request(ref.unit)
 
     def _add(self, ref: ParamRef, gradient: Tensor, factor: float) -> None:
         unit, flat, position = ref
@@ -138,7 +161,10 @@ class Reducer:
         # A unit whose group is not the usual one adds up more or fewer ranks. This gives all totals one scale.
         factor *= self._mesh.shape.shard / flat.layout.ranks
         gradient = gradient.detach()
-        self.accumulators[flat].add(position, gradient if factor == 1 else gradient * factor)
+        if unit in self.averager.closed:
+            self._late.append((ref, gradient, factor))
+        else:
+            self.accumulators[flat].add(position, gradient if factor == 1 else gradient * factor)
 
     def backward_reached(self, unit: Unit) -> None:
         """So it is most likely done with the block before. The root's gradients come at any time, and say nothing."""
@@ -155,11 +181,17 @@ class Reducer:
         self._current = None
 
     def _request(self, unit: Unit) -> None:
-        if unit.has_unsent_gradients:
+        if self.is_due(unit):
             self._sequencer.request(self._numbers[unit.index])  # this comes back to `start`, on all ranks
 
+    def is_due(self, unit: Unit) -> bool:
+        return unit.has_unsent_gradients and unit not in self.averager.closed
+
     def start(self, unit: Unit, wanted: bool) -> None:
+        if unit in self.averager.closed:  # on all ranks of its group
+            return
         self.wait()  # the two would need the same buffers
+        self.averager.between_reductions(unit)
         unit.reduce(wanted)
         self.history.note_reduction(unit)
         self._in_flight = unit
@@ -170,32 +202,17 @@ class Reducer:
         if unit:
             unit.wait_for_reduction()
 
-    # Before the gradient is read: `send_remaining`, a rendezvous, and `average_replicas`
+    # Before the gradient is read: `send_remaining`, a rendezvous, and the averager's `average_the_rest`
 
     def send_remaining(self) -> None:
         """Send what is still unsent. A rendezvous must follow, in which the other ranks serve these reductions."""
         self._follow_edits()
         self.reduce_the_rest()
 
-    def average_replicas(self, name: str) -> None:
-        """Under hybrid sharding, the one time that gradients cross between the groups."""
-        replicated = [
-            (accumulator, replicas)
-            for flat, accumulator in self.accumulators.items()
-            if (replicas := self._mesh.replicas(flat.plan.shard_axes)).link.size > 1
-        ]
-        if not replicated:
-            return
-        # One group may have used a unit that another has not, and an all-reduce needs both.
-        mine = [at for at, (each, _) in enumerate(replicated) if each.has_total and not each.is_averaged]
-        for at in sorted({at for theirs in self._control.all_gather(name, mine).values() for at in theirs}):
-            accumulator, replicas = replicated[at]
-            accumulator.average(replicas)
-
     def rescale(self, factor: float) -> None:
         for accumulator in self.accumulators.values():
             if accumulator.has_total and factor != 1:
-                with accumulator.total.editing() as total:
+                with accumulator.summed.editing() as total:
                     total.mul_(factor)
                 accumulator.known_squares = None
 
@@ -260,4 +277,4 @@ class _ReduceOperation:
         self._reducer.start(self._unit, wanted)
 
     def is_due(self) -> bool:
-        return self._unit.has_unsent_gradients
+        return self._reducer.is_due(self._unit)

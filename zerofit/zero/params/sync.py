@@ -12,6 +12,7 @@ from zerofit.comm.mesh import Mesh
 from zerofit.comm.ordering.control import Control, Message, received_like
 from zerofit.comm.transports.base import Transport
 from zerofit.errors import ZerofitError
+from zerofit.zero.params.new_weights import NewWeights
 from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.params.writes import Writes
 from zerofit.zero.storage.persistent import PersistentWeights
@@ -37,11 +38,18 @@ class WeightSync:
     """
 
     def __init__(
-        self, table: ParameterTable, triggers: Triggers | None, control: Control, mesh: Mesh, transport: Transport
+        self,
+        table: ParameterTable,
+        triggers: Triggers | None,
+        control: Control,
+        mesh: Mesh,
+        transport: Transport,
+        new_weights: NewWeights,
     ) -> None:
         """There are no `triggers` where weights are never resharded."""
         self._table, self._triggers, self._control, self._transport = table, triggers, control, transport
         self._unsharder = triggers.unsharder if triggers else None
+        self.new_weights = new_weights
         self._writes = Writes(table, mesh)
         self.persistent = PersistentWeights(table.flats)
         self._is_lent = False
@@ -57,6 +65,7 @@ class WeightSync:
 
     def reshard_all(self) -> list[int]:
         """On this rank alone. Gives the indices of the units that are retained."""
+        self.new_weights.wait()
         retained = self._unsharder.reshard_all() if self._unsharder else []
         self.persistent.keep_writes()
         return retained
@@ -75,6 +84,7 @@ class WeightSync:
                 "For anything else, use engine.add_step_observer()."
             )
         self.refuse_if_offloaded(name)
+        self.new_weights.wait()
         if self._triggers:
             self._triggers.copies.clear()  # every change of the shards begins here
         retained = self._unsharder.reshard_all() if self._unsharder else []
@@ -97,6 +107,7 @@ class WeightSync:
     @contextmanager
     def writing(self, parameters: Iterable[Tensor]) -> Iterator[None]:
         """Around code in which each rank writes its shards of these parameters."""
+        self.new_weights.wait()
         with self._transport.writing_weights():
             yield
         for flat in self._table.flats:
@@ -157,5 +168,6 @@ class WeightSync:
             self.flush("the end of engine.gathered()", None, suspects=parameters, writer=writer)
 
     def close(self) -> None:
+        self.new_weights.close()
         self._writes.close()
         self.persistent.close()

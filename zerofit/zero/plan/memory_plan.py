@@ -86,6 +86,11 @@ class Plan:
         asked = self.policy.quantises_weights if what == "weights" else self.policy.quantises_gradients
         return asked and flat.layout.ranks > 1 and flat.dtype in quantising.DTYPES
 
+    def all_reduces(self, flat: FlatPlan) -> bool:
+        """Whether its gradient takes one all-reduce, and not a reduce-scatter with an all-gather in the step."""
+        needs_shards = self.policy.shard_optimizer or self.policy.shared_memory or self.quantises(flat, "gradients")
+        return not needs_shards and flat.layout.ranks > 1 and self.replicas_of(flat) == 1
+
     @property
     def adding_up_first(self) -> int:
         """The ranks of a host that add up their gradients, so that only one quantised copy leaves it."""
@@ -112,7 +117,8 @@ class Plan:
             yield "staging", PoolPlan(1, layout.size, wire)
         if policy.gradient_tier != "device":  # one is added up while the other is on its way out
             yield "sum", PoolPlan(2, layout.shard_size, master)
-        if has_peers and self.needs_inbox and not (policy.shared_memory or self.quantises(flat, "gradients")):
+        receives_shards = not (policy.shared_memory or self.quantises(flat, "gradients") or self.all_reduces(flat))
+        if has_peers and self.needs_inbox and receives_shards:
             yield "inbox", PoolPlan(1, layout.size - layout.shard_size, wire)
 
     def shared_bytes(self) -> tuple[list[int], list[int]]:

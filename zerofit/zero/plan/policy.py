@@ -59,6 +59,17 @@ class Policy:
         """Whether a unit has its full weights only while it is in use."""
         return self.shard_weights and not self.maps_weights
 
+    @property
+    def gathers_new_weights(self) -> bool:
+        """Whether each rank updates a shard of the full weights that it keeps."""
+        return self.shard_optimizer and not (self.shard_weights or self.maps_weights)
+
+    @property
+    def averages_in_backward(self) -> bool:
+        """Whether gradients can cross between groups beside backward. That takes the totals on the device, and for
+        a moment memory that no pool has reserved."""
+        return self.gradient_tier == "device" and not self.reserves_pool
+
     def master_dtype(self, compute: torch.dtype) -> torch.dtype:
         """Gradients accumulate in this type too."""
         return torch.promote_types(compute, torch.float32)

@@ -76,6 +76,8 @@ def _gradients(plan: Plan, flat: FlatPlan, traffic: Traffic, has_host_tier: bool
         moves["collectives"] += 2
         moves["reduce"] += (layout.size - layout.size // near) * wire
         moves["between"] += int((layout.size // near - layout.shard_size) * _PACKED)
+    elif plan.all_reduces(flat):
+        _collective(moves, "reduce", flat, 2 * wire)
     else:
         _collective(moves, "reduce", flat, _PACKED if plan.quantises(flat, "gradients") else wire)
     if (replicas := plan.replicas_of(flat)) > 1:  # an all-reduce
@@ -104,9 +106,9 @@ def _update(plan: Plan, flat: FlatPlan, moves: Counter[Move], state: int) -> Non
             moves["disk"] += local * width
         elif tier == "device" and policy.update_tier == "host":
             moves["host"] += local * width
-    if not policy.shard_optimizer:
+    if not (policy.shard_optimizer or plan.all_reduces(flat)):
         _collective(moves, "gather", flat, wide)
-    elif not (policy.shard_weights or policy.maps_weights):
+    elif policy.gathers_new_weights:
         _collective(moves, "gather", flat, flat.dtype.itemsize)
 
 

@@ -111,7 +111,7 @@ class GradAttribute:
         # The ranks at the step have dropped what was zeroed or set, and the others have not yet.
         if None in everyones.values() and not self._state.control.all_true(_NAME, not (mine and self._is_edited())):
             raise ZerofitError("Some ranks alone read a .grad, after one was zeroed or set. Read it on every rank.")
-        self._reducer.average_replicas(_NAME)
+        self._reducer.averager.average_the_rest(_NAME)
         answers = [(request, self._answer(request)) for request in requests]
         return next((answer for request, answer in answers if request == mine), [])
 
@@ -148,10 +148,13 @@ class GradAttribute:
 
     def _scale(self, ref: ParamRef, factor: float) -> None:
         state, (_, flat, position) = self._state, ref
-        if factor != 1 and state.has_gradient(flat) and (fragment := flat.layout.fragment(position, flat.shard)):
-            with state.array(flat, "gradient").store.editing_span(fragment.in_span) as values:
+        if factor == 1 or not state.has_gradient(flat):
+            return
+        accumulator = self._reducer.accumulators[flat]
+        if fragment := flat.layout.fragment(position, accumulator.summed.local):
+            with accumulator.summed.store.editing_span(fragment.in_span) as values:
                 values.mul_(factor)
-            self._reducer.accumulators[flat].known_squares = None
+            accumulator.known_squares = None
 
 
 def _is_placeholder(value: Any) -> bool:

@@ -89,7 +89,7 @@ class ShardedState:
         mine, history = describe(), self._reducer.history
         reports = self._weight_sync.flush(name, (mine, history.digest()))
         history.check(name, {rank: digest for rank, (_, digest) in reports.items()})
-        self._reducer.average_replicas(name)
+        self._reducer.averager.average_the_rest(name)
         return {rank: received_like(mine, message) for rank, (message, _) in reports.items()}
 
     def array(self, flat: Flat, kind: str) -> ShardedArray:

@@ -42,6 +42,8 @@ class Accumulator(ABC):
         self.has_total = False
         self.is_averaged = False
         """Whether `total` is the same in all groups that replicate this shard."""
+        self.is_complete = False
+        """Whether `for_update` has the sum beyond this rank's shard too, as after an all-reduce."""
         self.known_squares: Tensor | None = None
         """The sum of the squares of `total`, if it was taken while that was at hand."""
         self._total: ShardedArray | None = self._allocate()
@@ -71,6 +73,11 @@ class Accumulator(ABC):
     def for_update(self) -> ShardedArray:
         """The total over the span that this rank updates."""
         return self.total
+
+    @property
+    def summed(self) -> ShardedArray:
+        """All that this rank has of the sum. An edit that every rank makes alike goes here."""
+        return self.for_update if self.is_complete else self.total
 
     @property
     def has_unsent(self) -> bool:
@@ -104,21 +111,33 @@ class Accumulator(ABC):
         for span in (*missing, *self._padding):
             full[span].zero_()
 
-    # Between groups, once nothing is unsent
+    # Between groups
 
-    def average(self, replicas: Transport) -> None:
+    def average(self, replicas: Transport) -> Wait:
         """The gradient is the mean of the groups' totals, so this changes nothing but where it can be read."""
-        with self.total.editing() as total:
-            if not self.has_total:
-                total.zero_()
-            sent = total.to(self._policy.wire_dtype_for(self.flat.plan.dtype))
-            replicas.all_reduce(sent, f"averaging the gradients of {self.flat.names[0]} between groups")
-            total.copy_(sent).div_(replicas.link.size)
-        self.has_total, self.is_averaged, self.known_squares = True, True, None
+        self._make_total_valid()
+        store, wire = self.total.store, self._policy.wire_dtype_for(self.flat.plan.dtype)
+        sent = total = store.load()
+        if wire != total.dtype:  # in the total's own memory, since all of a model's may be under way at once
+            sent = total.view(wire)[: len(total)].copy_(total.to(wire))
+        wait = replicas.start_all_reduce(sent, f"averaging the gradients of {self.flat.names[0]} between groups")
+
+        def finish() -> None:
+            wait()
+            if sent is not total:
+                total.copy_(sent.clone())
+            store.write(0, total.div_(replicas.link.size)).wait()
+            self.is_averaged, self.known_squares = True, None
+
+        return finish
+
+    def _make_total_valid(self) -> None:
+        if not self.has_total:
+            self.open_for_edit()
 
     def agree(self, group: Transport) -> None:
         """Its ranks computed the same, but a GPU's atomics round differently on each, and the weights would drift."""
-        with self.total.editing() as total:
+        with self.summed.editing() as total:
             group.broadcast(total, 0, f"sharing the gradients of {self.flat.names[0]} in its tensor-parallel group")
         self.known_squares = None
 
@@ -129,7 +148,7 @@ class Accumulator(ABC):
         if not self.has_total:
             with self.total.editing() as total:
                 total.zero_()
-        self.has_total, self.is_averaged, self.known_squares = True, False, None
+        self.has_total, self.is_averaged, self.is_complete, self.known_squares = True, False, False, None
         self.used.update(positions)
         return self.total
 
@@ -150,7 +169,7 @@ class Accumulator(ABC):
     def clear(self) -> None:
         self.used.clear()
         self._unsent.clear()
-        self.has_total, self.known_squares = False, None
+        self.has_total, self.is_complete, self.known_squares = False, False, None
 
     def free(self) -> None:
         """Give up the memory, until a gradient comes again."""
@@ -229,9 +248,17 @@ class FullAccumulator(Accumulator):
         self._zero_all_but(self._unsent, self._full)
         self._unsent.clear()
         staging = self._pools.find(self.flat.plan, "staging")  # only where gradients travel in another type
-        outgoing = staging.take(self.flat.layout.size).copy_(self._full) if staging else self._full
-        deliver = functools.partial(_add_up, self.total.load(), overwrite=True)
-        return self._reduce_scatter(outgoing, deliver, activity)
+        return self._reduce(staging.take(self.flat.layout.size).copy_(self._full) if staging else self._full, activity)
+
+    def _reduce(self, outgoing: Tensor, activity: str) -> Wait:
+        return self._reduce_scatter(outgoing, functools.partial(_add_up, self.total.load(), overwrite=True), activity)
+
+    def _make_total_valid(self) -> None:
+        if self._unsent:  # after an error. This rank's shard of them can be averaged like a total, and stays unsent.
+            self._zero_all_but(self._unsent, self._full)
+            self._unsent = dict(enumerate(self._views))
+        else:
+            super()._make_total_valid()
 
     def _reopen(self) -> None:
         """After a reduction, the other ranks' shards are in their totals and must not be sent again. This rank's
@@ -240,11 +267,27 @@ class FullAccumulator(Accumulator):
         if self.has_total:
             self._full[: self.flat.shard.start].zero_()
             self._full[self.flat.shard.stop :].zero_()
-            self._unsent, self.has_total = dict(enumerate(self._views)), False
+            self._unsent, self.has_total, self.is_complete = dict(enumerate(self._views)), False, False
 
     def free(self) -> None:
         super().free()
         self._full, self._views = torch.empty(0), []
+
+
+class AllReducingAccumulator(FullAccumulator):
+    """For stage 0, where every rank updates everything. After an edit of `total` alone, the step gathers it again."""
+
+    def _reduce(self, outgoing: Tensor, activity: str) -> Wait:
+        wait = self.flat.transport.start_all_reduce(outgoing, activity)
+        self.has_total = self.is_complete = True
+
+        def finish() -> None:
+            wait()
+            if outgoing is not self._full:
+                self._full.copy_(outgoing)
+                self._pools.of(self.flat.plan, "staging").give(outgoing)
+
+        return finish
 
 
 def _add_up(total: Tensor, addends: Sequence[Tensor], *, overwrite: bool) -> None:

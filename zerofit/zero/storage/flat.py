@@ -117,8 +117,8 @@ class Flat:
             for position, parameter in self.viewers.items():
                 parameter.data = self.view(full, position)
         self._offsets = self._current_offsets(full)
-        self._storage_users = torch_internals.storage_users(full)
-        self._known_views = KnownViews(self._storage_users)
+        self._storage_users = _users_but_slices(full)
+        self._known_views = KnownViews(torch_internals.storage_users(full))
 
     def _current_offsets(self, full: Tensor) -> list[int]:
         start = full.data_ptr()
@@ -131,8 +131,8 @@ class Flat:
             parameter.data = nan
 
     def has_outside_views(self) -> bool:
-        """Whether any tensor but the parameters still looks into `full`."""
-        return self.full is not None and torch_internals.storage_users(self.full) > self._storage_users
+        """Whether any tensor but the parameters and the engine's own slices still looks into `full`."""
+        return self.full is not None and _users_but_slices(self.full) > self._storage_users
 
     def keep_writes(self, clean: Tensor | None = None) -> None:
         """Take into `weights` what was written to `full`.
@@ -206,6 +206,11 @@ class Flat:
         self.master.assign(position, values)
         if self.full is not None:
             self.view(self.full, position).copy_(values)
+
+
+def _users_but_slices(full: Tensor) -> int:
+    """Each slice of it holds its base. A view that was made from a parameter holds that instead."""
+    return torch_internals.storage_users(full) - torch_internals.holders_of(torch_internals.base_of(full))
 
 
 class MappedFlat(Flat):
