@@ -72,6 +72,10 @@ class Transfer:
     def __init__(self, finish: Callable[[], object] | None = None) -> None:
         self._finish = finish
 
+    @property
+    def is_over(self) -> bool:
+        return self._finish is None
+
     def wait(self) -> None:
         finish, self._finish = self._finish, None
         if finish:

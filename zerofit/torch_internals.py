@@ -5,6 +5,7 @@ docs/architecture.md lists the undocumented behaviour that other files rely on.
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
@@ -27,9 +28,18 @@ all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_in
 reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def unguarded() -> AbstractContextManager[None]:
-    """Inside, tensor subclasses do not see what is done to them."""
-    return torch._C.DisableTorchFunctionSubclass()
+unguarded: Callable[[], AbstractContextManager[None]] = torch._C.DisableTorchFunctionSubclass
+"""Inside, tensor subclasses do not see what is done to them."""
+
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+"""How often the tensor was changed in place, as far as autograd knows."""
+
+CAN_SWAP_MEMORY = hasattr(torch.UntypedStorage, "_swap_data_ptr_")  # torch 2.11 cannot
+
+
+def swap_memory(one: Any, other: torch.UntypedStorage) -> None:
+    """Of two storages, one of which is empty. Their tensors stay with them."""
+    one._swap_data_ptr_(other)
 
 
 def unseen_by_modes() -> AbstractContextManager[None]:
@@ -66,7 +76,10 @@ def dtensors() -> Any:
 
 
 def storage_id(tensor: torch.Tensor) -> int | None:
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else None  # type: ignore[attr-defined]
+    try:
+        return torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+    except NotImplementedError:  # it has none, as a sparse tensor
+        return None
 
 
 def holders_of(tensor: torch.Tensor) -> int:
@@ -93,11 +106,6 @@ def shares_storage(tensor: torch.Tensor) -> bool:
 
 
 _ALONE = storage_users(torch.empty(1, device="cpu"))
-
-
-def version_of(tensor: torch.Tensor) -> int:
-    """How often the tensor was changed in place, as far as autograd knows."""
-    return tensor._version
 
 
 def keeping_versions(tensors: list[torch.Tensor]) -> AbstractContextManager[None]:
@@ -140,6 +148,11 @@ no_torch_function = torch._C._disabled_torch_function_impl
 
 def innermost_saved_tensor_hooks() -> SavedTensorHooks | None:
     return torch._C._autograd._top_saved_tensors_default_hooks(False)
+
+
+def is_autocast_on() -> bool:
+    """For any kind of device."""
+    return torch._C._is_any_autocast_enabled()
 
 
 def saved_tensor_hooks_allowed() -> bool:
@@ -237,21 +250,25 @@ def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
 def observe_collectives(observers: Mapping[str, Callable[[Any], None]]) -> Callable[[], None]:
     """Before each c10d operator, its observer gets the process group. Gives the function that ends this."""
     # Every call passes this dispatch key, whatever its device and its mode, and these operators have no use for it.
     later_keys = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.BackendSelect)
 
-    def kernel(operator: Any, at: int, observer: Callable[[Any], None], keys: Any, *args: Any, **kwargs: Any) -> Any:
+    def kernel(function: Any, at: int, observer: Callable[[Any], None], keys: Any, *args: Any, **kwargs: Any) -> Any:
         observer(dist.ProcessGroup.unbox(args[at]))
-        return operator.redispatch(keys & later_keys, *args, **kwargs)
+        return function.redispatch(keys & later_keys, *args, **kwargs)
 
     library = torch.library.Library("c10d", "IMPL")
     for name, observer in observers.items():
-        operator = getattr(torch.ops.c10d, name).default
-        at = [argument.name for argument in operator._schema.arguments].index("process_group")
+        function = getattr(torch.ops.c10d, name).default
+        at = [argument.name for argument in function._schema.arguments].index("process_group")
         uncompiled = torch.compiler.disable(kernel)
-        library.impl(name, functools.partial(uncompiled, operator, at, observer), "BackendSelect", with_keyset=True)
+        library.impl(name, functools.partial(uncompiled, function, at, observer), "BackendSelect", with_keyset=True)
     return library._destroy
 
 

@@ -145,7 +145,8 @@ def test_hook_that_goes_through_the_parameters_holds_one_at_a_time(two):
         def count(parameters):
             for each in parameters:
                 each.grad.norm()
-            sizes = [each.shape for each in gc.get_objects() if type(each) is torch.Tensor and each.is_contiguous()]
+            tensors = [each for each in gc.get_objects() if type(each) is torch.Tensor and each.is_contiguous()]
+            sizes = [each.shape for each in tensors if each.untyped_storage().nbytes()]  # a closed window has none
             counts.append(sizes.count((19, 7)))
 
         counts = []

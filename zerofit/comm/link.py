@@ -61,6 +61,7 @@ class Link:
 
     def __init__(self, timeout: timedelta) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.peers = _following(self.rank, self.size)
         self.timeout = timeout
         self.groups: list[Any] = []
         if self.size > 1 and (world := dist.group.WORLD):
@@ -93,25 +94,22 @@ class Link:
         finally:
             self.timeout = usual
 
-    def peers(self) -> list[int]:
-        return _following(self.rank, self.size)
-
     def post(self, sends: Transfers, receives: Transfers, tag: int, activity: str) -> Pending:
         """Start the transfers. Between two ranks, those with one tag arrive in the order of posting."""
         pending: Pending = []
-        for peer, tensor in receives:
-            with self.blaming(peer, activity):
-                pending.append((peer, self.group.recv([tensor], peer, tag)))
-        for peer, tensor in sends:
-            with self.blaming(peer, activity):
-                pending.append((peer, self.group.send([tensor], peer, tag)))
+        with self.blaming(None, activity) as blame:
+            for blame.peer, tensor in receives:
+                pending.append((blame.peer, self.group.recv([tensor], blame.peer, tag)))
+            for blame.peer, tensor in sends:
+                pending.append((blame.peer, self.group.send([tensor], blame.peer, tag)))
         return pending
 
     def wait(self, pending: Pending, activity: str) -> None:
-        while pending:
-            peer, work = pending.pop(0)
-            with self.blaming(peer, activity):
-                work.wait(self.timeout)
+        if pending:
+            with self.blaming(None, activity) as blame:
+                while pending:
+                    blame.peer, work = pending.pop(0)
+                    work.wait(self.timeout)
 
     def wait_for_device(self, is_done: Callable[[], bool], activity: str) -> None:
         """NCCL's kernels wait for a dead rank without a word, so this watches the connection to the next rank. If
@@ -123,27 +121,20 @@ class Link:
             if time.monotonic() < next_probe:
                 continue
             if broken:  # only now, since the neighbour may have finished a moment before this rank, and left
-                self._fail(neighbour, activity, broken)
+                self.fail(neighbour, activity, broken)
             if time.monotonic() > deadline:  # a frozen rank keeps its connections
-                self._fail(None, activity, RuntimeError("The wait for the device timed out."))
+                self.fail(None, activity, RuntimeError("The wait for the device timed out."))
             next_probe = time.monotonic() + _PROBE_SECONDS
             try:
                 self.group.recv([torch.empty(1, device="cpu")], neighbour, _NEVER_SENT)
             except RuntimeError as error:
                 broken = error
 
-    @contextlib.contextmanager
-    def blaming(self, peer: int | None, activity: str) -> Iterator[None]:
+    def blaming(self, peer: int | None, activity: str) -> "_Blame":
         """Turn the backend's error, which names a socket at best, into one that names a rank and a cause."""
         if self.failure:
             raise self.failure
-        try:
-            with self.phases.during("communication"):
-                yield
-        except torch.OutOfMemoryError:
-            raise
-        except RuntimeError as error:
-            self._fail(peer, activity, error)
+        return _Blame(self, peer, activity)
 
     def record_error(self, error: BaseException) -> None:
         """Note this rank's error where the others will look if they lose touch with it."""
@@ -174,7 +165,7 @@ class Link:
             destroy_group(self.groups.pop())
         self.group = None
 
-    def _fail(self, peer: int | None, activity: str, error: RuntimeError) -> NoReturn:
+    def fail(self, peer: int | None, activity: str, error: RuntimeError) -> NoReturn:
         timed_out = "timed out" in str(error).lower()
         self._roll_call.report_in(None if timed_out else peer, timed_out=timed_out)
         self.abort()  # each rank that waits for this one now joins the roll call
@@ -183,16 +174,33 @@ class Link:
         raise self.failure from error
 
 
+class _Blame:
+    """A class and not a generator, since a step enters hundreds."""
+
+    def __init__(self, link: Link, peer: int | None, activity: str) -> None:
+        self._link, self.peer, self._activity = link, peer, activity
+        self._phase = link.phases.during("communication") if link.phases.is_watched("communication") else None
+
+    def __enter__(self) -> "_Blame":
+        if self._phase:
+            self._phase.__enter__()
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self._phase:
+            self._phase.__exit__(kind, error, traceback)
+        if isinstance(error, RuntimeError) and not isinstance(error, torch.OutOfMemoryError):
+            self._link.fail(self.peer, self._activity, error)
+
+
 class GroupLink:
     """A link among some of another's ranks, which are numbered from 0."""
 
     def __init__(self, link: Link, members: Sequence[int], group: Any = None) -> None:
         self._link, self._members, self.group = link, members, group
         self.rank, self.size = members.index(link.rank), len(members)
+        self.peers = _following(self.rank, self.size)
         self.wait, self.blaming = link.wait, link.blaming
-
-    def peers(self) -> list[int]:
-        return _following(self.rank, self.size)
 
     def post(self, sends: Transfers, receives: Transfers, tag: int, activity: str) -> Pending:
         sends = [(self._members[peer], tensor) for peer, tensor in sends]

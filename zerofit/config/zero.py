@@ -12,7 +12,7 @@ _BY_UNIT = "Weights and gradients travel one block at a time."
 _HYBRID = 'Write "shard_size" in its place: that also keeps gathers inside a group, and shards all state there.'
 _BY_OFFLOAD = "offload_optimizer says where state lies, and whether it is pinned."
 _ANY_LAYOUT = "Every checkpoint loads on any number of ranks, a window at a time."
-_BY_PREFETCH = "prefetch_units bounds how many weights are unsharded at once."
+_BY_PREFETCH = "prefetch_units and unsharded_units say how many blocks are unsharded at once."
 
 
 def _number_or_node(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
@@ -49,6 +49,11 @@ class ZeroConfig(Section):
     zero_quantized_weights: bool = Field(False, description="At stage 3, gather weights as int8. It is lossy.")
     zero_quantized_gradients: bool = Field(False, description="Reduce gradients as int8 in a group. It is lossy.")
     prefetch_units: Whole = Field(1, le=16, description="At stage 3, blocks gathered ahead of the running one.")
+    unsharded_units: Whole = Field(
+        0,
+        description="At stage 3, this many of the last blocks are gathered once in a step, and stay for backward and "
+        "for all micro-batches. Each takes the memory of its full weights.",
+    )
     param_persistence_threshold: Whole = Field(
         0,
         description="At stage 3, every rank keeps the parameters of up to this many values in full, so one alone can "

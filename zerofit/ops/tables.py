@@ -33,7 +33,7 @@ class Rule(IntEnum):
     ADAGRAD = 3
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Segment:
     """Equally long fp32 tensors to update together, and the 16-bit copy of `master` if there is one."""
 
@@ -61,7 +61,7 @@ class SegmentTable(NamedTuple):
 
 def _address(tensor: Tensor, size: int, device: torch.device, dtype: torch.dtype = torch.float32) -> int:
     # The kernels trust these pointers, so a mismatch must stop here and not corrupt memory.
-    if (tensor.dtype, tensor.numel(), tensor.device) != (dtype, size, device) or not tensor.is_contiguous():
+    if tensor.dtype is not dtype or tensor.numel() != size or tensor.device != device or not tensor.is_contiguous():
         raise ValueError(
             f"The kernel needs {size} contiguous {dtype} values on {device}, "
             f"but got {tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}."

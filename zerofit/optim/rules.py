@@ -24,10 +24,14 @@ tensors and the rule's coefficients."""
 
 
 def _advance(state: dict[str, Any]) -> float:
-    if "step" not in state:
-        state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
-    state["step"] = state["step"].cpu()  # torch's fused optimizers keep it on the device, where reading it waits
-    return float(state["step"].add_(1))
+    step = state.get("step")
+    if step is None:
+        step = state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
+    elif not step.is_cpu:  # torch's fused optimizers keep it on the device, where reading it waits
+        step = state["step"] = step.cpu()
+    count = float(step.item()) + 1
+    step.fill_(count)  # a third of the time of `add_`
+    return count
 
 
 def _buffer(state: dict[str, Any], key: str, like: Tensor, fill: float = 0.0) -> Tensor:

@@ -175,7 +175,8 @@ class ModelBuilder:
 
     def _triggers(self, table: ParameterTable, reducer: Reducer) -> Triggers:
         sequencer = self._world.sequencer
-        unsharder = Unsharder(table.units, sequencer, self._policy.prefetch)
+        staying = {unit for unit in table.units if self._plan.stays_unsharded(unit.index)}
+        unsharder = Unsharder(table.units, sequencer, self._policy.prefetch, staying)
         return Triggers(f"engine {self._number}", table, unsharder, self._guard, sequencer, reducer.backward_reached)
 
     def _updater(self, table: ParameterTable, reducer: Reducer, optimization: Optimization) -> Updater:

@@ -100,7 +100,8 @@ class Guard:
 
     def take_off(self, parameters: Iterable[Tensor]) -> None:
         for parameter in parameters:
-            parameter.__class__ = self._plain.get(type(parameter), type(parameter))
+            if plain := self._plain.get(type(parameter)):
+                parameter.__class__ = plain
 
     def take_over(self, parameter: Tensor) -> None:
         """Put it on in place of an engine's."""

@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from zerofit import torch_internals
 
@@ -35,6 +36,34 @@ class ModuleHook:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (do_nothing,)
+
+
+class Suspendable:
+    """Forward pre-hooks that can be taken off for a while. Each is put back as its module's first."""
+
+    def __init__(self) -> None:
+        self._entries: list[tuple[Any, int, Any]] = []
+        self._suspensions = 0
+
+    def add(self, handle: RemovableHandle) -> None:
+        table: Any = handle.hooks_dict_ref()
+        self._entries.append((table, handle.id, table[handle.id]))
+
+    def suspend(self) -> None:
+        self._suspensions += 1
+        if self._suspensions == 1:
+            for table, key, _ in self._entries:
+                table.pop(key, None)
+
+    def resume(self) -> None:
+        self._suspensions -= 1
+        if not self._suspensions:
+            for table, key, hook in self._entries:
+                table[key] = hook
+                table.move_to_end(key, last=False)
+
+    def forget(self) -> None:
+        self._entries.clear()
 
 
 class WrappedMethod:

@@ -10,7 +10,6 @@ from collections.abc import Container
 from enum import Enum, auto
 from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor
 
 from zerofit import torch_internals
@@ -97,7 +96,9 @@ class Unit:
         self.flats, self.accumulators, self._gather_hooks = flats, accumulators, gather_hooks
         self.gathered_flats = [flat for flat in flats if flat.viewers]
         """Those that have more than persistent parameters."""
-        self._policy, self._pools, self._guard, self._log = policy, pools, guard, log
+        self._policy, self._guard, self._log = policy, guard, log
+        self._pools = {flat: pools.of(flat.plan) for flat in flats}
+        self._viewers = [parameter for flat in flats for parameter in flat.viewers]
         self.gather_activity = f"gathering the weights of {self.name}"
         self.reduce_activity = f"reducing the gradients of {self.name}"
 
@@ -134,7 +135,7 @@ class Unit:
         """Finish the oldest gather, which turned out to be only for other ranks, or a wrong prefetch."""
         for gather in self._gathers.popleft():
             gather.wait()  # until then the collective owns the buffer
-            self._pools.of(gather.flat.plan, "gather").give(gather.buffer)
+            self._pools[gather.flat]["gather"].give(gather.buffer)
         self._log.write(self.name, "gather discarded")
 
     def unshard_now(self) -> None:
@@ -151,14 +152,17 @@ class Unit:
             )
 
     def _borrow(self, flat: Flat, *, briefly: bool = True) -> Tensor:
-        return self._pools.of(flat.plan, "gather").take(flat.layout.size, briefly=briefly)
+        return self._pools[flat]["gather"].take(flat.layout.size, briefly=briefly)
 
     def _all_gather(self, flat: Flat, buffer: Tensor, hook: GatherHook | None) -> _Gather:
-        store, own_part = flat.weights.store, buffer[flat.shard]
+        store = flat.weights.store
         on_device = store.memory_in("device")
+        if on_device is not None and not hook:
+            return _Gather(flat, buffer, None, [flat.transport.all_gather(buffer, on_device, self.gather_activity)])
         # An offloaded shard is first copied to its place in the buffer, on a stream of its own.
+        own_part = buffer[flat.shard]
         shard, copying = (own_part, store.read(0, own_part)) if on_device is None else (on_device, Transfer())
-        if on_device is None and flat.layout.ranks == 1 and not hook:
+        if flat.layout.ranks == 1 and not hook:
             return _Gather(flat, buffer, None, [copying.wait])
 
         def start() -> _Gather:
@@ -178,7 +182,7 @@ class Unit:
             gather.wait()  # on a GPU this only makes the compute stream wait
         with torch_internals.unguarded():
             for flat, buffer, rows, _ in gathers:
-                flat.bind(_with_own_storage(buffer))  # each parameter's `.data` becomes a view of it
+                flat.bind_borrowed(buffer)  # each parameter's `.data` becomes a view of it
                 if rows is not None:
                     self._fill_in(flat, buffer, rows)
         self._buffers = [gather.buffer for gather in gathers]
@@ -204,10 +208,15 @@ class Unit:
             self.take_guard_off()
         if not self._may_be_written:
             self._may_be_written = True
-            for flat in self.flats:
-                # Writing offloaded weights back after every forward pass would cost as much as reading them.
-                if (pool := self._pools.find(flat.plan, "clean")) and flat.full is not None:
-                    self._clean_shards[flat] = pool.take(flat.layout.shard_size).copy_(flat.full[flat.shard])
+            if self._policy.weights_tier != "device":
+                self._copy_clean_shards()
+
+    def _copy_clean_shards(self) -> None:
+        """Writing offloaded weights back after every pass would cost as much as reading them."""
+        for flat in self.gathered_flats:
+            if flat.full is not None:
+                clean = self._pools[flat]["clean"].take(flat.layout.shard_size)
+                self._clean_shards[flat] = clean.copy_(flat.full[flat.shard])
 
     def let_go(self) -> None:
         """It stays unsharded until the unsharder reshards it."""
@@ -216,48 +225,46 @@ class Unit:
             self.put_guard_on()
 
     def put_guard_on(self) -> None:
-        for flat in self.flats:
-            self._guard.put_on(flat.viewers.values())
+        self._guard.put_on(self._viewers)
 
     def take_guard_off(self) -> None:
-        for flat in self.flats:
-            self._guard.take_off(flat.viewers.values())
+        self._guard.take_off(self._viewers)
 
     # 3. Reshard
 
     @property
     def is_retained(self) -> bool:
         """Whether it must stay unsharded: something holds it, or has a view of its weights."""
-        return self.is_held or any(flat.has_outside_views() for flat in self.flats)
+        return self._holds > 0 or any(map(Flat.has_outside_views, self.gathered_flats))
 
     def prepare_to_reshard(self) -> bool:
         """Keeps what was written. False if it is retained."""
         if self.is_retained:
             return False
-        if self._may_be_written:
-            self.keep_writes()
-        return not self.is_retained  # until now, a parameter whose `.data` was assigned hid a view from the count
+        was_assigned = self._may_be_written and self.keep_writes()
+        return not (was_assigned and self.is_retained)  # a parameter whose `.data` was assigned hid a view until now
 
     def reshard(self) -> None:
         """Release the full weights. Nothing is sent: each rank still has its shard."""
         with torch_internals.unguarded():
             for flat, buffer in zip(self.gathered_flats, self._buffers, strict=True):
                 flat.unbind()
-                self._pools.of(flat.plan, "gather").give(buffer)
+                self._pools[flat]["gather"].give(buffer)
         self._buffers = []
         self._log.write(self.name, "resharded")
 
-    def keep_writes(self) -> None:
+    def keep_writes(self) -> bool:
         """Copy this rank's part of the full weights back to its shard. A pass may have written to them, and through
-        `.data` that leaves no trace."""
-        self._may_be_written = self.is_held
+        `.data` that leaves no trace. Gives whether some parameter's `.data` had been assigned."""
+        self._may_be_written, was_assigned = self.is_held, False
         with torch_internals.unguarded():
-            for flat in self.flats:
+            for flat in self.gathered_flats:
                 clean = self._clean_shards.pop(flat, None)
-                flat.take_back_assigned(Views())
+                was_assigned |= flat.take_back_assigned(Views())
                 flat.keep_writes(clean)
                 if clean is not None:
-                    self._pools.of(flat.plan, "clean").give(clean)
+                    self._pools[flat]["clean"].give(clean)
+        return was_assigned
 
     # 4. Reduce what backward has added to the accumulators
 
@@ -301,23 +308,17 @@ class Unit:
         if self._policy.reshards_weights:
             with torch_internals.unguarded():
                 for flat in self.flats:
-                    flat.unbind()
+                    flat.unbind(is_retained=True)
             self.put_guard_on()
         self._gathers.clear()
+        self._pools.clear()
         self._clean_shards.clear()
         self._buffers, self._reductions = [], []
         for accumulator in self.accumulators.values():
-            accumulator.free()
+            accumulator.close()
         for flat in self.flats:
             flat.close()
 
 
 def _share(flat: Flat, full: Tensor, what: str) -> Wait:
     return flat.transport.all_gather(full, full[flat.shard], f"sharing the {what} of {flat.names[0]}")
-
-
-def _with_own_storage(buffer: Tensor) -> Tensor:
-    """The same memory under a storage object that no pool or collective refers to, so its users can be counted."""
-    start = buffer.storage_offset() * buffer.element_size()
-    with torch.inference_mode(False):
-        return buffer.new_empty(0).set_(buffer.untyped_storage()[start : start + buffer.nbytes])

@@ -14,8 +14,8 @@ class PairwiseTransport(Transport):
 
     def all_gather(self, full: Tensor, shard: Tensor, activity: str) -> Wait:
         link, parts = self.link, full.chunk(self.link.size)
-        sends = [(peer, shard) for peer in link.peers()]
-        receives = [(peer, parts[peer]) for peer in link.peers()]
+        sends = [(peer, shard) for peer in link.peers]
+        receives = [(peer, parts[peer]) for peer in link.peers]
         pending = link.post(sends, receives, _TAG, activity)
         if parts[link.rank].data_ptr() != shard.data_ptr():
             parts[link.rank].copy_(shard)
@@ -23,7 +23,7 @@ class PairwiseTransport(Transport):
 
     def reduce_scatter(self, full: Tensor, inbox: Tensor | None, deliver: Deliver, activity: str) -> Wait:
         link, parts = self.link, full.chunk(self.link.size)
-        peers = link.peers()
+        peers = link.peers
         received = inbox.chunk(len(peers)) if peers and inbox is not None else ()
         sends = [(peer, parts[peer]) for peer in peers]
         pending = link.post(sends, list(zip(peers, received, strict=True)), _TAG, activity)
@@ -37,8 +37,8 @@ class PairwiseTransport(Transport):
     def swap_parts(self, received: Tensor, sent: Tensor, activity: str) -> Wait:
         link = self.link
         incoming, outgoing = received.chunk(link.size), sent.chunk(link.size)
-        sends = [(peer, outgoing[peer]) for peer in link.peers()]
-        receives = [(peer, incoming[peer]) for peer in link.peers()]
+        sends = [(peer, outgoing[peer]) for peer in link.peers]
+        receives = [(peer, incoming[peer]) for peer in link.peers]
         pending = link.post(sends, receives, _TAG, activity)
         incoming[link.rank].copy_(outgoing[link.rank])
         return lambda: link.wait(pending, activity)

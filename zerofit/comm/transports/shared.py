@@ -93,7 +93,7 @@ class SharedTransport(PairwiseTransport):
         link = self.link
         with self._reading(full, activity) as fulls:
             if fulls:
-                deliver([fulls[rank].chunk(link.size)[link.rank] for rank in (link.rank, *link.peers())])
+                deliver([fulls[rank].chunk(link.size)[link.rank] for rank in (link.rank, *link.peers)])
                 return _over
         inbox = full.new_empty(full.numel() // link.size * (link.size - 1))
         return super().reduce_scatter(full, inbox, deliver, activity)

@@ -71,6 +71,7 @@ class Sizing:
             quantises_weights=quantises_weights,
             quantises_gradients=zero.zero_quantized_gradients,
             prefetch=zero.prefetch_units,
+            unsharded_units=zero.unsharded_units,
             persistence_threshold=zero.param_persistence_threshold,
             persistence_limit=zero.model_persistence_threshold,
             reserves_pool=config.splits_batches,

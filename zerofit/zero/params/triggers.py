@@ -18,7 +18,7 @@ from zerofit.comm.ordering import signals
 from zerofit.comm.ordering.sequencer import CallKey, Sequencer
 from zerofit.errors import ZerofitError
 from zerofit.zero.guard import Guard, name_of
-from zerofit.zero.hooks import Handle, ModuleHook, WrappedMethod, takes_hooks, tensors_in
+from zerofit.zero.hooks import Handle, ModuleHook, Suspendable, WrappedMethod, takes_hooks, tensors_in
 from zerofit.zero.params.saved import SavedWeights
 from zerofit.zero.params.unsharder import Unsharder
 from zerofit.zero.plan.units import ROOT
@@ -29,13 +29,14 @@ from zerofit.zero.unit import Unit
 _RAW_ACCESS = {"data_ptr", "untyped_storage", "storage", "__cuda_array_interface__.__get__"}
 
 
-@dataclass
+@dataclass(slots=True)
 class _Frame:
     """A running call of a module through which its unit was entered."""
 
     module: nn.Module
     unit: Unit
-    exits: ExitStack
+    exits: ExitStack | None
+    """None if all that it has to do is to let go of the unit."""
     first_node: int
     """The number of the first autograd node that this call could make."""
     error_before: BaseException | None
@@ -82,6 +83,8 @@ class Triggers:
         self.copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         """By a parameter's id, up-to-date full values that the script holds. They take the place of stand-ins."""
         self._handles: list[Handle] = []
+        self._inner_hooks = {unit: Suspendable() for unit in table.units}
+        """They have nothing to do while their unit's own module runs, and any hook slows a module's call."""
         guard.set_reader(self._read)
         self._add_hooks()
 
@@ -97,9 +100,11 @@ class Triggers:
             # Inner modules get the first hook too, because a script may call one without its block.
             unit = unit_of[module]
             hook = ModuleHook(functools.partial(self._before_forward, name, unit), boundary=module is unit.module)
-            self._handles.append(module.register_forward_pre_hook(hook, prepend=True))
+            self._handles.append(handle := module.register_forward_pre_hook(hook, prepend=True))
             if module is unit.module:
                 self._handles.append(self._add_after_forward(module, boundary=True))
+            elif unit.index != ROOT:
+                self._inner_hooks[unit].add(handle)
             if callable(getattr(type(module), "generate", None)):
                 # Ranks stop after different numbers of tokens, and each must serve until the last has.
                 self._handles.append(WrappedMethod(module, "generate", self._as_one_call))
@@ -120,34 +125,48 @@ class Triggers:
     def _before_forward(self, name: str, unit: Unit, module: nn.Module, _args: Any) -> None:
         if self._is_paused:
             return
-        outer = self._frames[-1] if self._frames else None
+        frames = self._of_thread.frames
+        outer = frames[-1] if frames else None
         if outer and (unit is outer.unit or unit.index == ROOT):
             if module is outer.module:
                 outer.recursions += 1
             return
-        with self._lock, ExitStack() as exits:
+        with self._lock:
+            exits = None
+            if outer and module is unit.module and self.saved.are_watched() and not torch_internals.inside_autograd():
+                self.saved.note_autocast()  # the usual case: a block, inside the model's call
+                self.unsharder.hold(unit, prefetch=True)
+            else:
+                exits = self._enter(name, unit, module, is_outermost=not outer)
+            frames.append(_Frame(module, unit, exits, torch_internals.next_node_number(), sys.exc_info()[1]))
+            if module is unit.module:
+                self._inner_hooks[unit].suspend()
+
+    def _enter(self, name: str, unit: Unit, module: nn.Module, *, is_outermost: bool) -> ExitStack:
+        with ExitStack() as exits:
             if torch_internals.inside_autograd():  # a recomputation
                 self._ensure_backward_call()
-            elif not outer:
+            elif is_outermost:
                 exits.enter_context(signals.deferred())
                 exits.enter_context(self._call(f"{name} {module.training} {torch.is_grad_enabled()}"))
             # A checkpoint inside a block must see the same saved tensors when it runs a part of the block again.
             if module is unit.module or not self.saved.has_other_hooks():
-                exits.enter_context(self.unsharder.holding(unit, prefetch=True))
+                self.unsharder.hold(unit, prefetch=True)
+                exits.callback(unit.let_go)
                 exits.enter_context(self.saved.watching())
             if module is not unit.module:  # a lasting hook would make torch.compile tell equal blocks apart
                 exits.enter_context(self._add_after_forward(module, boundary=False))
-            first_node = torch_internals.next_node_number()
-            self._frames.append(_Frame(module, unit, exits.pop_all(), first_node, sys.exc_info()[1]))
+            return exits.pop_all()
 
     def _after_forward(self, module: nn.Module, _args: Any, output: Any) -> None:
-        if not self._frames or self._frames[-1].module is not module:
+        frames = self._of_thread.frames
+        if not frames or frames[-1].module is not module:
             return
-        frame = self._frames[-1]
+        frame = frames[-1]
         if frame.recursions:
             frame.recursions -= 1
             return
-        self._frames.pop()
+        frames.pop()
         # torch calls this hook from its `except` clause if the forward raised.
         error = sys.exc_info()[1]
         if error is not None and error is not frame.error_before:
@@ -156,7 +175,8 @@ class Triggers:
             return
         self.saved.drop_autocast_copies()
         if frame.unit.index != ROOT:
-            for node in {tensor.grad_fn for tensor in tensors_in(output)}:
+            nodes = [output.grad_fn] if type(output) is Tensor else {each.grad_fn for each in tensors_in(output)}
+            for node in nodes:
                 # An older node's tensor was only passed through, and its gradient comes long after this unit's turn.
                 if node is not None and torch_internals.node_number(node) >= frame.first_node:
                     node.register_prehook(functools.partial(self._before_backward, frame.unit))
@@ -165,7 +185,12 @@ class Triggers:
     def _close_frame(self, frame: _Frame, error: BaseException | None) -> None:
         """Lets go of the unit, which is resharded when the next is asked for."""
         with self._lock:
-            frame.exits.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
+            if frame.module is frame.unit.module:
+                self._inner_hooks[frame.unit].resume()
+            if frame.exits is None:
+                frame.unit.let_go()
+            else:
+                frame.exits.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
 
     @contextmanager
     def unwinding(self) -> Iterator[None]:
@@ -225,7 +250,8 @@ class Triggers:
         with self._lock, ExitStack() as exits:
             # An operation's other weights are held too, or unsharding one could reshard another.
             for unit in dict.fromkeys(self._table.refs[parameter].unit for parameter in parameters):
-                exits.enter_context(self.unsharder.holding(unit))
+                self.unsharder.hold(unit)
+                exits.callback(unit.let_go)
                 if name in _RAW_ACCESS:
                     unit.hold()
                     self._held_to_the_end.append(unit)
@@ -283,6 +309,8 @@ class Triggers:
 
     def close(self) -> None:
         self._is_closed = True
+        for hooks in self._inner_hooks.values():
+            hooks.forget()
         while self._handles:
             self._handles.pop().remove()
         self.unsharder.close()

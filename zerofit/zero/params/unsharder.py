@@ -3,11 +3,8 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from torch import Tensor
-
 from zerofit import torch_internals
 from zerofit.comm.ordering.sequencer import Sequencer
-from zerofit.zero.plan.units import ROOT
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.unit import State, Unit
 
@@ -15,22 +12,28 @@ from zerofit.zero.unit import State, Unit
 class Unsharder:
     """Unshards the unit that the triggers ask for, and reshards the others. It owns the order of the gathers under way.
 
-    Resharding is lazy: a unit stays unsharded after its use, until another is asked for. So the last block stays from
-    its forward to its backward. The root unit stays until the step, and so does a unit for as long as it is retained.
+    Resharding is lazy: a block stays unsharded after its use, until another needs its buffer. So the last block stays
+    from its forward to its backward. Some units have buffers of their own, and *stay* until the step: the root, and
+    the blocks that `unsharded_units` names. No unit is resharded while it is retained.
 
     What always holds: beside the gather that this rank is waiting for, at most `prefetch_depth` are under way, or one
     where that is 0. None is left at the end of a call.
     """
 
-    def __init__(self, units: list[Unit], sequencer: Sequencer, prefetch_depth: int) -> None:
+    def __init__(self, units: list[Unit], sequencer: Sequencer, prefetch_depth: int, staying: set[Unit]) -> None:
         self._units, self._sequencer, self._prefetch_depth = units, sequencer, prefetch_depth
+        self._staying = staying
         self._operations = [_GatherOperation(self, unit, prefetch_depth) for unit in units]
         self._numbers = [sequencer.register(operation) for operation in self._operations]
         self._gathering: list[Unit] = []
         """A unit for each gather under way, oldest first."""
         self._awaited: Unit | None = None
-        self._unsharded: list[Unit] = []
-        self._by_storage: dict[int | None, tuple[Unit, Flat]] = {}
+        self._unsharded: dict[Unit, list[int | None]] = {}
+        """Each with the storages of its flats."""
+        self._taking_turns: dict[Unit, None] = {}
+        """Those among them that do not stay."""
+        self.by_storage: dict[int | None, Flat] = {}
+        """The flats of the unsharded units."""
         for unit in units:
             unit.put_guard_on()
 
@@ -42,8 +45,8 @@ class Unsharder:
         needed = unit.state is not State.UNSHARDED
         if not unit.gathered_flats or not (needed or prefetch):
             return
-        # First, so that the gathers can borrow these buffers.
-        self._reshard([other for other in self._unsharded if other is not unit and other.index != ROOT])
+        if unit not in self._staying:  # first, so that the gathers can borrow these buffers
+            self._reshard([other for other in self._taking_turns if other is not unit])
         self._awaited = unit if needed else None
         try:
             # This comes back to `start_gather`, on all ranks: for this unit unless it was prefetched, and for the next.
@@ -55,14 +58,10 @@ class Unsharder:
             unit.wait_for_unshard()
             self._note_unsharded(unit)
 
-    @contextmanager
-    def holding(self, unit: Unit, *, prefetch: bool = False) -> Iterator[None]:
+    def hold(self, unit: Unit, *, prefetch: bool = False) -> None:
+        """Until the unit's `let_go`."""
         self.ensure_unsharded(unit, prefetch=prefetch and not unit.is_held)
         unit.hold()
-        try:
-            yield
-        finally:
-            unit.let_go()
 
     def unshard_now(self, units: Iterable[Unit]) -> None:
         """After a rendezvous, where all ranks name the same units. Those that are unsharded are refreshed."""
@@ -82,22 +81,21 @@ class Unsharder:
     def _reshard(self, units: list[Unit]) -> None:
         for unit in units:
             if unit.prepare_to_reshard():
-                storages = _storages_of(unit)
                 unit.reshard()
-                self._unsharded.remove(unit)
-                for storage in storages:
-                    del self._by_storage[storage]
+                self._taking_turns.pop(unit, None)
+                for storage in self._unsharded.pop(unit):
+                    del self.by_storage[storage]
 
     def _note_unsharded(self, unit: Unit) -> None:
-        self._unsharded.append(unit)
-        self._by_storage |= {storage: (unit, flat) for storage, flat in _storages_of(unit).items()}
+        flats = {torch_internals.storage_id(flat.full): flat for flat in unit.flats if flat.full is not None}
+        self._unsharded[unit] = list(flats)
+        self.by_storage.update(flats)
+        if unit not in self._staying:
+            self._taking_turns[unit] = None
 
     def unsharded(self) -> list[int]:
         """Their indices. They decide which gathers a call will need, so they are part of its key."""
         return sorted(unit.index for unit in self._unsharded)
-
-    def flat_viewed_by(self, tensor: Tensor) -> tuple[Unit, Flat] | None:
-        return self._by_storage.get(torch_internals.storage_id(tensor))
 
     @contextmanager
     def guards_off(self) -> Iterator[None]:
@@ -118,6 +116,12 @@ class Unsharder:
 
     def start_gather(self, unit: Unit) -> None:
         """Prefetches, and gathers for other ranks, must not pile up. So the oldest make room for this one."""
+        if self._gathering:
+            self._make_room_for(unit)
+        unit.unshard()
+        self._gathering.append(unit)
+
+    def _make_room_for(self, unit: Unit) -> None:
         optional = [*self._gathering, unit]
         if self._awaited in optional:
             optional.remove(self._awaited)
@@ -126,8 +130,6 @@ class Unsharder:
         older = optional[:-1] if is_optional else optional  # the new one starts in any case
         for other in older[: max(surplus, 0)]:
             self._discard(other)
-        unit.unshard()
-        self._gathering.append(unit)
 
     def is_gathering(self, unit: Unit) -> bool:
         return unit in self._gathering
@@ -155,7 +157,3 @@ class _GatherOperation:
 
     def is_due(self) -> bool:
         return not self._unsharder.is_gathering(self._unit)
-
-
-def _storages_of(unit: Unit) -> dict[int | None, Flat]:
-    return {torch_internals.storage_id(flat.full): flat for flat in unit.flats if flat.full is not None}

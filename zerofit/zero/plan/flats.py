@@ -15,7 +15,7 @@ from zerofit.errors import ConfigError, ZerofitError
 from zerofit.zero.plan.layout import ALIGNMENT, SECTOR, Layout, round_up
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.plan.split import Split
-from zerofit.zero.plan.units import ROOT, find_units
+from zerofit.zero.plan.units import find_units
 
 ON_DISK_MULTIPLE = SECTOR // 2
 """In elements, so that a shard or a chunk of any dtype is a whole number of sectors."""
@@ -35,7 +35,8 @@ class FlatPlan:
     layout: Layout
     dtype: torch.dtype
     trainable: bool
-    in_root: bool
+    unit: int
+    """Its index."""
     shard_axes: Axes
     """Its unit's. They name the group of ranks that share its shards."""
     splits: Mapping[Tensor, Split]
@@ -135,8 +136,6 @@ def plan_units(
             sizes = [(splits[p].own_shape if kind.is_split else p.shape).numel() for p in members.values()]
             layout = _pack(sizes, mesh.size(axes), policy)
             positions = frozenset(position for position, each in enumerate(members.values()) if each in small)
-            flats.append(
-                FlatPlan(members, layout, kind.dtype, kind.trainable, index == ROOT, axes, own_splits, positions)
-            )
+            flats.append(FlatPlan(members, layout, kind.dtype, kind.trainable, index, axes, own_splits, positions))
         plans.append(UnitPlan(unit.name, unit.module, tuple(flats)))
     return tuple(plans)

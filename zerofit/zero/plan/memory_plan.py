@@ -14,6 +14,7 @@ from zerofit.ops import quantising
 from zerofit.zero.plan.flats import ON_DISK_MULTIPLE, FlatPlan, UnitPlan
 from zerofit.zero.plan.layout import round_up
 from zerofit.zero.plan.policy import Policy
+from zerofit.zero.plan.units import ROOT
 
 Purpose = Literal["gather", "staging", "inbox", "sum", "clean"]
 """What a flat borrows a buffer for: its full weights; its full gradient, to be sent; the other ranks' parts of its
@@ -30,15 +31,10 @@ class PoolKey(NamedTuple):
     purpose: Purpose
     dtype: torch.dtype
     trainable: bool
-    in_root: bool
     is_split: bool
     shard_axes: Axes
-
-    @classmethod
-    def of(cls, flat: FlatPlan, purpose: Purpose) -> "PoolKey":
-        # The root stays unsharded from its first use until the step, so it has slots of its own for that.
-        in_root = flat.in_root and purpose in ("gather", "clean")
-        return cls(purpose, flat.dtype, flat.trainable, in_root, bool(flat.splits), flat.shard_axes)
+    owner: int | None
+    """The index of a unit that has the pool to itself."""
 
 
 class PoolPlan(NamedTuple):
@@ -97,17 +93,29 @@ class Plan:
         spans_hosts = self.per_host < self.ranks and not self.ranks % self.per_host
         return self.per_host if self.policy.quantises_gradients and spans_hosts else 1
 
+    def stays_unsharded(self, unit: int) -> bool:
+        """Whether a unit stays from its first use until the step: the root, and the last `unsharded_units` blocks."""
+        return unit == ROOT or unit >= len(self.units) - self.policy.unsharded_units
+
+    def pool_key(self, flat: FlatPlan, purpose: Purpose) -> PoolKey:
+        owner = flat.unit if purpose in ("gather", "clean") and self.stays_unsharded(flat.unit) else None
+        return PoolKey(purpose, flat.dtype, flat.trainable, bool(flat.splits), flat.shard_axes, owner)
+
+    def purposes_of(self, flat: FlatPlan) -> list[Purpose]:
+        return [purpose for purpose, _ in self._borrowings(flat)]
+
     def pools(self) -> dict[PoolKey, PoolPlan]:
         borrowers = defaultdict(list)
         for flat in self.flats():
             for purpose, need in self._borrowings(flat):
-                borrowers[PoolKey.of(flat, purpose)].append(need)
+                borrowers[self.pool_key(flat, purpose)].append(need)
         return {key: max(needs, key=lambda need: need.size) for key, needs in borrowers.items()}
 
     def _borrowings(self, flat: FlatPlan) -> Iterator[tuple[Purpose, PoolPlan]]:
         policy, layout = self.policy, flat.layout
         if policy.reshards_weights and not flat.is_all_small:
-            yield "gather", PoolPlan(1 if flat.in_root else 1 + policy.prefetch, layout.size, flat.dtype)
+            slots = 1 if self.stays_unsharded(flat.unit) else 1 + policy.prefetch
+            yield "gather", PoolPlan(slots, layout.size, flat.dtype)
         if policy.weights_tier != "device" and not flat.is_all_small:
             yield "clean", PoolPlan(1, layout.shard_size, flat.dtype)
         if not flat.trainable:

@@ -34,6 +34,8 @@ class Policy:
     quantises_weights: bool = False
     quantises_gradients: bool = False
     prefetch: int = 1
+    unsharded_units: int = 0
+    """How many of the last blocks stay unsharded until the step."""
     persistence_threshold: int = 0
     """Where weights are resharded, parameters of up to this many values are not,"""
     persistence_limit: int | None = None

@@ -109,7 +109,8 @@ class Updater:
             if accumulator.known_squares is not None and optimized.issuperset(flat.parameters):
                 sums.append(accumulator.known_squares)
             elif accumulator.total.store.tier == "device":
-                on_device += self._gradients(flat, positions).values()
+                is_all = len(positions) == len(flat.parameters)  # the padding between them is zero
+                on_device += [accumulator.total.load()] if is_all else self._gradients(flat, positions).values()
             else:  # at once, so that only one flat's copy is on the device
                 sums.append(fallback.sum_squares(list(self._gradients(flat, positions).values()), self._device))
         all_fp32 = all(gradient.dtype is torch.float32 for gradient in on_device)

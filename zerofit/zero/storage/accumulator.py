@@ -2,12 +2,13 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Container, Sequence
+from collections.abc import Collection, Sequence
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from zerofit import torch_internals
 from zerofit.comm.transports.base import Deliver, Transport, Wait
 from zerofit.device import Transfer
 from zerofit.ops import fallback
@@ -16,6 +17,7 @@ from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.storage.pool import Pools
 from zerofit.zero.storage.stores import Tiers
+from zerofit.zero.storage.window import Window
 
 
 class Reductions(Protocol):
@@ -34,9 +36,11 @@ class Accumulator(ABC):
     """
 
     def __init__(self, flat: Flat, policy: Policy, pools: Pools, tiers: Tiers, reductions: Reductions) -> None:
-        self.flat, self._policy, self._pools, self._tiers, self._reductions = flat, policy, pools, tiers, reductions
+        self.flat, self._policy, self._tiers, self._reductions = flat, policy, tiers, reductions
+        self._pools = pools.of(flat.plan)
         self._padding = list(flat.layout.padding())
         self._unsent: dict[int, Tensor] = {}
+        self._staging = Window()
         self.used: set[int] = set()
         """The positions of the parameters that had a gradient on this rank since the last step."""
         self.has_total = False
@@ -89,8 +93,7 @@ class Accumulator(ABC):
 
     def _reduce_scatter(self, outgoing: Tensor, deliver: Deliver, activity: str) -> Wait:
         """`outgoing` goes back to the staging pool at the end, if the flat has one."""
-        flat, pools = self.flat, self._pools
-        staging, inboxes = pools.find(flat.plan, "staging"), pools.find(flat.plan, "inbox")
+        flat, staging, inboxes = self.flat, self._pools.get("staging"), self._pools.get("inbox")
         inbox = inboxes.take(flat.layout.size - flat.layout.shard_size) if inboxes else None
         wait = self._reductions.reduce_scatter(outgoing, inbox, deliver, activity)
         self.has_total, self.is_averaged = True, False
@@ -105,10 +108,11 @@ class Accumulator(ABC):
 
         return finish
 
-    def _zero_all_but(self, positions: Container[int], full: Tensor) -> None:
-        layout = self.flat.layout
-        missing = (layout.span(position) for position in range(len(layout.sizes)) if position not in positions)
-        for span in (*missing, *self._padding):
+    def _zero_all_but(self, positions: Collection[int], full: Tensor) -> None:
+        layout, spans = self.flat.layout, self._padding
+        if len(positions) < len(layout.sizes):
+            spans = spans + [layout.span(at) for at in range(len(layout.sizes)) if at not in positions]
+        for span in spans:
             full[span].zero_()
 
     # Between groups
@@ -176,6 +180,10 @@ class Accumulator(ABC):
         self.clear()
         self._total = None
 
+    def close(self) -> None:
+        self.free()
+        self._pools.clear()
+
 
 class ShardedAccumulator(Accumulator):
     """For stages 2 and 3. It keeps only its shard; gradients wait as autograd made them until they are sent."""
@@ -190,17 +198,28 @@ class ShardedAccumulator(Accumulator):
         self.used.add(position)
 
     def send(self, wanted: bool, activity: str) -> Wait:
-        outgoing = self._pools.of(self.flat.plan, "staging").take(self.flat.layout.size)
+        outgoing = self._pools["staging"].take(self.flat.layout.size)
         # A rank that only serves sends zeros and keeps its own, so what is summed together never depends on timing.
         gradients = self._unsent if wanted else {}
         self._zero_all_but(gradients, outgoing)
-        while gradients:
-            position, gradient = gradients.popitem()  # the newest is the likeliest to be in the cache
-            _write(self.flat.view(outgoing, position), gradient)
+        if gradients:
+            self._stage(gradients, outgoing)
         return self._reduce_scatter(outgoing, self._deliverer(overwrite=not self.has_total), activity)
 
+    def _stage(self, gradients: dict[int, Tensor], outgoing: Tensor) -> None:
+        self._staging.open(outgoing, self.flat.views)
+        try:
+            views = self._staging.views
+            for position in [position for position, gradient in gradients.items() if gradient.is_sparse]:
+                _write(views[position], gradients.pop(position))
+            if gradients:
+                torch_internals.copy_all([views[position] for position in gradients], list(gradients.values()))
+        finally:
+            self._staging.close()
+        gradients.clear()
+
     def _deliverer(self, *, overwrite: bool) -> Deliver:
-        store, sums = self.total.store, self._pools.find(self.flat.plan, "sum")
+        store, sums = self.total.store, self._pools.get("sum")
         if not sums:
             return functools.partial(_add_up, store.load(), overwrite=overwrite)
         # An offloaded total is added up on the device, so the sum is the same in every tier. It is read from its tier
@@ -223,7 +242,7 @@ class FullAccumulator(Accumulator):
     def _allocate(self) -> ShardedArray:
         flat = self.flat
         self._full = flat.transport.allocate(flat.layout.size, flat.master.dtype, self._tiers.device.compute)
-        self._views = [flat.view(self._full, position) for position in range(len(flat.parameters))]
+        self._views = flat.views(self._full)
         return flat.array(self._tiers.on_device(self._full[flat.shard]))
 
     @property
@@ -247,7 +266,7 @@ class FullAccumulator(Accumulator):
         self._reopen()
         self._zero_all_but(self._unsent, self._full)
         self._unsent.clear()
-        staging = self._pools.find(self.flat.plan, "staging")  # only where gradients travel in another type
+        staging = self._pools.get("staging")  # only where gradients travel in another type
         return self._reduce(staging.take(self.flat.layout.size).copy_(self._full) if staging else self._full, activity)
 
     def _reduce(self, outgoing: Tensor, activity: str) -> Wait:
@@ -285,7 +304,7 @@ class AllReducingAccumulator(FullAccumulator):
             wait()
             if outgoing is not self._full:
                 self._full.copy_(outgoing)
-                self._pools.of(self.flat.plan, "staging").give(outgoing)
+                self._pools["staging"].give(outgoing)
 
         return finish
 

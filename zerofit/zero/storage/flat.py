@@ -17,6 +17,7 @@ from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.parts import join_parts, scatter_parts
 from zerofit.zero.storage.stores import MemoryStore, Store, Tiers
 from zerofit.zero.storage.views import KnownViews, Views, give_own_memory
+from zerofit.zero.storage.window import Window
 
 Selection = dict["Flat", list[int]]
 """Some parameters, by their flats and their positions there."""
@@ -47,8 +48,9 @@ class Flat:
         self.parameters: list[Tensor] = list(plan.parameters.values())
         self._is_resharded = policy.reshards_weights
         self.persistent = plan.small if policy.reshards_weights else frozenset()
-        self.viewers = {at: parameter for at, parameter in enumerate(self.parameters) if at not in self.persistent}
-        """By position, the parameters that view `full` while it is bound."""
+        self._viewed = [at for at in range(len(self.parameters)) if at not in self.persistent]
+        self.viewers = [self.parameters[position] for position in self._viewed]
+        """The parameters that view `full` while it is bound."""
         self.splits = [plan.splits.get(parameter) for parameter in self.parameters]
         self.shapes = [
             split.own_shape if split else parameter.shape
@@ -60,9 +62,10 @@ class Flat:
         self.shard = self.layout.shard(transport.link.rank)
         self.local = self.shard if policy.shard_optimizer else slice(0, self.layout.size)
         self.full: Tensor | None = None
-        self._offsets: list[int] = []
-        """Of the parameters' memory in `full`, in bytes."""
-        self._storage_users, self._known_views = 0, KnownViews(0)
+        self._views: list[Tensor] = []
+        """While it is bound: one for each viewer, and then the span `local`."""
+        self.window = Window()
+        self._own_users, self._known_views = 0, KnownViews(0)
 
         exact = self._receive(values, policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype)
         weights = self._place(exact, policy)
@@ -91,7 +94,7 @@ class Flat:
             self.bind(full)
             return self._tiers.on_device(full[self.local])
         nan = torch.full((), torch.nan, dtype=dtype, device=exact.device)
-        self._nans = [nan.expand(self.shapes[position]) for position in self.viewers]
+        self._nans = [nan.expand(self.shapes[position]) for position in self._viewed]
         self.unbind()
         return self._tiers.holding(exact[self.local], dtype, policy.weights_tier, is_weights=True)
 
@@ -101,7 +104,8 @@ class Flat:
 
     def close(self) -> None:
         """Parameters that are still bound keep their values."""
-        self.full = None
+        self.full, self._views = None, []
+        self.window.abandon()
         del self.weights, self.master
 
     # The parameters' view
@@ -110,29 +114,45 @@ class Flat:
         offset = int(full.storage_offset()) + self.layout.offsets[position]
         return full.as_strided(self.shapes[position], self.strides[position], offset)
 
+    def views(self, full: Tensor) -> list[Tensor]:
+        return [self.view(full, position) for position in range(len(self.parameters))]
+
+    def _cut(self, full: Tensor) -> list[Tensor]:
+        return [*(self.view(full, position) for position in self._viewed), full[self.local]]
+
     def bind(self, full: Tensor) -> None:
-        # Assigning `.data` keeps each parameter's identity and its own version counter.
+        """For good."""
         with torch.inference_mode(False):
-            self.full = full
-            for position, parameter in self.viewers.items():
-                parameter.data = self.view(full, position)
-        self._offsets = self._current_offsets(full)
-        self._storage_users = _users_but_slices(full)
-        self._known_views = KnownViews(torch_internals.storage_users(full))
+            self._point_at(full, self._cut(full))
 
-    def _current_offsets(self, full: Tensor) -> list[int]:
-        start = full.data_ptr()
-        return [parameter.data_ptr() - start for parameter in self.viewers.values()]
+    def bind_borrowed(self, buffer: Tensor) -> None:
+        is_as_before = self.window.open(buffer, self._cut) and not self._known_views.has_searched
+        self._point_at(self.window.full, self.window.views, is_counted=is_as_before)
 
-    def unbind(self) -> None:
+    def _point_at(self, full: Tensor, views: list[Tensor], *, is_counted: bool = False) -> None:
+        # Assigning `.data` keeps each parameter's identity and its own version counter.
+        for parameter, view in zip(self.viewers, views, strict=False):
+            parameter.data = view
+        self.full, self._views = full, views
+        if not is_counted:
+            self._own_users, self._known_views = self._users(full) - _slices(full), KnownViews(self._users(full))
+
+    def unbind(self, *, is_retained: bool = False) -> None:
         # Code that gets past the guard then reads NaN, and not a buffer that another unit has borrowed.
-        self.full = None
-        for parameter, nan in zip(self.viewers.values(), self._nans, strict=True):
+        for parameter, nan in zip(self.viewers, self._nans, strict=True):
             parameter.data = nan
+        if is_retained:
+            self.window.abandon()
+        elif self.full is not None:
+            self.window.close()
+        self.full, self._views = None, []
 
     def has_outside_views(self) -> bool:
-        """Whether any tensor but the parameters and the engine's own slices still looks into `full`."""
-        return self.full is not None and _users_but_slices(self.full) > self._storage_users
+        """Whether any tensor but the parameters and the engine's own still looks into `full`."""
+        return self.full is not None and self._users(self.full) - _slices(self.full) > self._own_users
+
+    def _users(self, full: Tensor) -> int:
+        return torch_internals.storage_users(full) - self.window.lasting_views
 
     def keep_writes(self, clean: Tensor | None = None) -> None:
         """Take into `weights` what was written to `full`.
@@ -142,23 +162,27 @@ class Flat:
         if self.full is None:
             return
         # Compared as integers, because a NaN differs from itself.
-        if clean is None or not torch.equal(clean.view(torch.int64), self.full[self.local].view(torch.int64)):
+        if clean is None or not torch.equal(clean.view(torch.int64), self._views[-1].view(torch.int64)):
             self._write_back(self.full)
 
     def _write_back(self, full: Tensor) -> None:
-        self.weights.store.write(0, full[self.local]).wait()
+        self.weights.store.write_all(self._views[-1])
 
-    def take_back_assigned(self, views: Views) -> None:
-        """A parameter whose `.data` was assigned becomes a view of `full` again, with its new values."""
-        if (full := self.full) is None or (offsets := self._current_offsets(full)) == self._offsets:
-            return
-        assigned = [at for at, now, before in zip(self.viewers, offsets, self._offsets, strict=True) if now != before]
-        found = self._known_views.current(full, views, len(assigned))
+    def take_back_assigned(self, views: Views) -> bool:
+        """A parameter whose `.data` was assigned becomes a view of `full` again, with its new values. Gives whether
+        there was one."""
+        if (full := self.full) is None:
+            return False
+        addresses, expected = list(map(Tensor.data_ptr, self.viewers)), list(map(Tensor.data_ptr, self._views[:-1]))
+        if addresses == expected:
+            return False
+        assigned = [at for at, now, before in zip(self._viewed, addresses, expected, strict=True) if now != before]
+        found = self._known_views.current(full, views, self._users(full) + len(assigned))
         give_own_memory(found, [self.view(full, position) for position in assigned])
         for position in assigned:
             self.rebind(position, self.view(full, position))
-        self._offsets = self._current_offsets(full)
-        self._known_views.remember(full, found, set(self.parameters))
+        self._known_views.remember(full, found, set(self.parameters), self._users(full))
+        return True
 
     def rebind(self, position: int, view: Tensor) -> None:
         """The view takes the parameter's values, and the parameter the view."""
@@ -208,9 +232,9 @@ class Flat:
             self.view(self.full, position).copy_(values)
 
 
-def _users_but_slices(full: Tensor) -> int:
-    """Each slice of it holds its base. A view that was made from a parameter holds that instead."""
-    return torch_internals.storage_users(full) - torch_internals.holders_of(torch_internals.base_of(full))
+def _slices(full: Tensor) -> int:
+    """Up to a constant, the engine's own. Each holds the base, where a view of a parameter holds that instead."""
+    return torch_internals.holders_of(torch_internals.base_of(full))
 
 
 class MappedFlat(Flat):

@@ -7,7 +7,7 @@ from zerofit import torch_internals
 from zerofit.comm.transports.base import Transport
 from zerofit.device import Transfer
 from zerofit.zero.plan.flats import FlatPlan
-from zerofit.zero.plan.memory_plan import Plan, PoolKey, PoolPlan, Purpose
+from zerofit.zero.plan.memory_plan import Plan, PoolPlan, Purpose
 
 
 class Pool:
@@ -43,6 +43,8 @@ class Pool:
         is_slot = briefly and bool(self._free)
         buffer = self._free.pop() if is_slot else self._allocate(size)
         self._lent[buffer.data_ptr()] = buffer, is_slot
+        if buffer.numel() == size:
+            return buffer
         with torch.inference_mode(False):
             return buffer[:size]
 
@@ -74,15 +76,13 @@ class Pools:
     """One engine's, as its plan lists them."""
 
     def __init__(self, plan: Plan, transport: Transport, device: torch.device) -> None:
-        reserved = plan.policy.reserves_pool
+        self._plan, reserved = plan, plan.policy.reserves_pool
         self._pools = {key: Pool(each, transport, device, reserved=reserved) for key, each in plan.pools().items()}
 
-    def find(self, flat: FlatPlan, purpose: Purpose) -> Pool | None:
-        """None if this flat needs no buffer for that purpose."""
-        return self._pools.get(PoolKey.of(flat, purpose))
-
-    def of(self, flat: FlatPlan, purpose: Purpose) -> Pool:
-        return self._pools[PoolKey.of(flat, purpose)]
+    def of(self, flat: FlatPlan) -> dict[Purpose, Pool]:
+        """Those from which it borrows."""
+        keys = {purpose: self._plan.pool_key(flat, purpose) for purpose in self._plan.purposes_of(flat)}
+        return {purpose: self._pools[key] for purpose, key in keys.items()}
 
     def buffers(self) -> list[Tensor]:
         return [buffer for pool in self._pools.values() for buffer in pool.buffers()]

@@ -98,6 +98,8 @@ class Store(ABC):
         return transfer
 
     def _wait_for_writes(self, start: int, stop: int) -> None:
+        if not self._writes:
+            return
         for write in [write for write in self._writes if write.start < stop and start < write.stop]:
             self._writes.remove(write)
             write.transfer.wait()
@@ -109,8 +111,16 @@ class Store(ABC):
     def write(self, start: int, values: Tensor) -> Transfer:
         self._wait_for_writes(start, start + values.numel())
         transfer = self._start_watched(start, values, writes=True)
-        self._writes.append(_Write(start, start + values.numel(), transfer))
+        if not transfer.is_over:
+            self._writes.append(_Write(start, start + values.numel(), transfer))
         return transfer
+
+    def write_all(self, values: Tensor) -> None:
+        """It returns when `values` is free again."""
+        if self.tier == "device" and self.memory is not None:
+            self.memory.copy_(values)  # which does nothing where the two are one
+        else:
+            self.write(0, values).wait()
 
     def memory_in(self, tier: Tier) -> Tensor | None:
         """The array itself, if it lies in that tier."""

@@ -9,6 +9,7 @@ from functools import cached_property
 from torch import Tensor, nn
 
 from zerofit import torch_internals
+from zerofit.zero.storage.window import LastingView
 
 
 class Views:
@@ -18,9 +19,12 @@ class Views:
     def _by_storage(self) -> dict[int | None, list[Tensor]]:
         found = defaultdict(list)
         gc.unfreeze()  # frozen objects are not listed. To freeze all again would keep the run's garbage for good.
-        for value in gc.get_objects():
+        objects = gc.get_objects()
+        engines = {id(value.tensor) for value in objects if issubclass(type(value), LastingView)}
+        for value in objects:
             if (
                 type(value) in (Tensor, nn.Parameter)
+                and id(value) not in engines
                 and torch_internals.is_plain(value)
                 and value.numel()
                 and not value.is_inference()
@@ -40,23 +44,24 @@ class KnownViews:
     """What the last search found in a flat's storage. Another search is needed only when the count shows more."""
 
     def __init__(self, users: int) -> None:
-        self._unexplained = users
+        self._unexplained, self.has_searched = users, False
         self._found: list[weakref.ref[Tensor]] = []
 
     def _alive(self, full: Tensor) -> list[Tensor]:
         storage, views = torch_internals.storage_id(full), (ref() for ref in self._found)
         return [view for view in views if view is not None and torch_internals.storage_id(view) == storage]
 
-    def current(self, full: Tensor, views: Views, assigned: int) -> list[Tensor]:
-        """`assigned` parameters have left the storage since `remember`."""
+    def current(self, full: Tensor, views: Views, users: int) -> list[Tensor]:
+        """`users` includes the parameters that have left the storage since `remember`."""
         alive = self._alive(full)
-        has_new = torch_internals.storage_users(full) + assigned - len(alive) > self._unexplained
+        has_new = users - len(alive) > self._unexplained
         return views.in_storage_of(full) if has_new else alive
 
-    def remember(self, full: Tensor, found: list[Tensor], parameters: Container[Tensor]) -> None:
+    def remember(self, full: Tensor, found: list[Tensor], parameters: Container[Tensor], users: int) -> None:
         """When all parameters view the storage again."""
+        self.has_searched = True
         self._found = [weakref.ref(view) for view in found if view not in parameters]
-        self._unexplained = torch_internals.storage_users(full) - len(self._alive(full))
+        self._unexplained = users - len(self._alive(full))
 
 
 def give_own_memory(candidates: list[Tensor], weights: list[Tensor]) -> None:
