@@ -254,6 +254,11 @@ def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 
 
+def keep_in_order(operator_definition: Any) -> None:
+    """A compiler neither reorders nor drops the calls of this custom operator."""
+    operator_definition.register_effect(torch._library.effects.EffectType.ORDERED)
+
+
 def observe_collectives(observers: Mapping[str, Callable[[Any], None]]) -> Callable[[], None]:
     """Before each c10d operator, its observer gets the process group. Gives the function that ends this."""
     # Every call passes this dispatch key, whatever its device and its mode, and these operators have no use for it.

@@ -1,5 +1,6 @@
 """The moves of activations inside a tensor-parallel group, each with the move of its gradient."""
 
+import itertools
 import weakref
 from collections.abc import Callable
 from enum import Enum
@@ -66,14 +67,37 @@ def outside_graphs(function: Callable[..., Any]) -> Any:
     return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
 
 
+_groups: "weakref.WeakValueDictionary[int, TensorGroup]" = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+
+
+@torch.library.custom_op("zerofit::redistribute", mutates_args=())
+def _redistribute(local: Tensor, group: int, source: str, target: str, dim: int, length: int, kept: int) -> Tensor:
+    """`TensorGroup.redistribute` as one node of a compiled graph, so a lost rank is still named. The result has
+    `kept` of the `length` values along `dim`."""
+    moved = _groups[group].redistribute(local, Placement[source], Placement[target], Axis(dim, length))
+    is_as_promised = moved.is_contiguous() and not moved.storage_offset() and source != "REPLICATED"
+    return moved if is_as_promised else moved.clone(memory_format=torch.contiguous_format)
+
+
+@_redistribute.register_fake
+def _(local: Tensor, group: int, source: str, target: str, dim: int, length: int, kept: int) -> Tensor:
+    return local.new_empty(Axis(dim, kept).shape_of(local))
+
+
+# Ranks with chunks of different lengths compile different graphs, and must still start these in one order.
+torch_internals.keep_in_order(_redistribute)
+
+
 class TensorGroup:
     _of_mesh: ClassVar["weakref.WeakValueDictionary[DeviceMesh, TensorGroup]"] = weakref.WeakValueDictionary()
 
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
-        self._link, self._device = mesh.tensor.link, device
+        self._link, self.device = mesh.tensor.link, device
         self.size, self.index = self._link.size, self._link.rank
         self._mesh = DeviceMesh.from_group(mesh.tensor.process_group, device.type, mesh_dim_names=("tensor",))
-        self._of_mesh[self._mesh] = self
+        self._number = next(_numbers)
+        self._of_mesh[self._mesh] = _groups[self._number] = self
 
     @classmethod
     def of(cls, tensor: Any) -> "TensorGroup | None":
@@ -85,7 +109,7 @@ class TensorGroup:
     ) -> Tensor:
         """`known` is the result, if another redistribution has brought it already."""
         in_a_list = None if known is None else [known]  # so that autograd does not take it for an input
-        moved: Tensor = outside_graphs(_Move.apply)(tensor, self, redistribution, axis, in_a_list)
+        moved: Tensor = _Move.apply(tensor, self, redistribution, axis, in_a_list)
         return moved
 
     def _as_dtensor(self, local: Tensor, placement: Placement, axis: Axis | None) -> Any:
@@ -104,12 +128,22 @@ class TensorGroup:
         return dtensors.Partial("sum" if placement is Placement.PARTIAL else "max")
 
     def redistribute(self, local: Tensor, source: Placement, target: Placement, axis: Axis | None = None) -> Tensor:
+        if torch.compiler.is_compiling():
+            dim, length = axis or (0, local.shape[0])
+            kept = self._chunk_length(length) if target is Placement.SHARDED else length
+            in_graph: Tensor = _redistribute(local, self._number, source.name, target.name, dim, length, kept)
+            return in_graph
         with self._link.blaming(None, "moving activations in its tensor-parallel group"), torch.no_grad():
             moved = self._as_dtensor(local, source, axis).redistribute(
                 placements=[self._placement(target, local, axis)]
             )
             result: Tensor = moved.to_local()
             return result
+
+    def _chunk_length(self, length: int) -> int:
+        """This rank's, as `torch.chunk` cuts."""
+        longest = (length + self.size - 1) // self.size
+        return max(0, min(longest, length - self.index * longest))
 
     def wrap(self, chunk: Tensor, axis: Axis) -> Tensor:
         """For a chunk that other code gets to see: a DTensor has the full shape, and cannot be mistaken for it."""
@@ -124,7 +158,7 @@ class TensorGroup:
         return tensor.redistribute(placements=[self._placement(Placement.SHARDED, tensor, axis)]).to_local(), axis
 
     def enter_own_randomness(self) -> None:
-        outside_graphs(randomness.enter_own)(self.index, self._device)
+        outside_graphs(randomness.enter_own)(self.index, self.device)
 
     def leave_own_randomness(self) -> None:
-        outside_graphs(randomness.leave_own)(self.index, self._device)
+        outside_graphs(randomness.leave_own)(self.index, self.device)

@@ -6,6 +6,7 @@ A recomputation may run any of these without those around it, so none relies on 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,13 +16,26 @@ from torch import Tensor, nn
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
 from zerofit.parallel import group as moves
+from zerofit.parallel.compiled_block import CompiledBlock, Place
 from zerofit.parallel.group import Axis, Placement, TensorGroup, outside_graphs
 from zerofit.parallel.part_guard import PartGuard
 from zerofit.parallel.plan import COLUMNS, LanguageModel, TensorPlan, is_inside
 from zerofit.zero.hooks import WrappedMethod
 
 Forward = Callable[..., Any]
+_Entered = list[tuple[Tensor, Tensor]]
 _SEQUENCE = 1
+_IN_GRAPHS = (*COLUMNS, "colwise_gather_output", "rowwise", "rowwise_split_input")
+
+
+@dataclass
+class _Running:
+    sequence: Tensor | None = None
+    """Empty, and as long as that of the running block."""
+
+
+# torch.compile takes a number for a constant, and also any shape that it reaches through a module.
+_running = _Running()
 
 
 def _with_hidden(args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable[[Tensor], Tensor]) -> Any:
@@ -32,21 +46,27 @@ def _with_hidden(args: tuple[Any, ...], kwargs: dict[str, Any], change: Callable
     return args, kwargs | {name: change(kwargs[name])}
 
 
+def _linear(place: Place, forward: Forward, input: Tensor) -> Any:
+    return F.linear(input, *place.views) if place.views else forward(input)
+
+
 class SplitLayers:
     def __init__(self, model: nn.Module, plan: TensorPlan, group: TensorGroup) -> None:
         self._plan, self._group, self._exits = plan, group, ExitStack()
         self._parts = PartGuard({p: name for name, p in model.named_parameters() if p in plan.splits})
-        self._sequence: Axis | None = None
-        """That of the block that is running."""
-        self._entered: dict[Tensor, Tensor] | None = None
+        self._entered: _Entered | None = None
         """Inputs that the running module's layers share, so that their gradients are added up once."""
         self._head_that_keeps: nn.Module | None = None
         modules, blocks = dict(model.named_modules()), plan.sequence_blocks
         sublayers = {name.rpartition(".")[0] for name, style in plan.styles.items() if style in COLUMNS} - set(blocks)
-        self._in_blocks = {module for name in blocks for module in modules[name].modules()}
-        self._get_chunks = {
-            module for name, module in modules.items() if module in self._in_blocks and not is_inside(name, sublayers)
+        in_blocks = {module for name in blocks for module in modules[name].modules()}
+        self._places = {
+            module: Place(module in in_blocks, gets_chunks=module in in_blocks and not is_inside(name, sublayers))
+            for name, module in modules.items()
         }
+        styled = (modules[name] for name, style in plan.styles.items() if style in _IN_GRAPHS)
+        self._linears = {module for module in styled if "forward" not in vars(module)}
+        """Those whose call a graph can replace with `F.linear`."""
         partial: list[nn.Parameter] = []
         for name, style in plan.styles.items():
             if style == "replicated_with_grad_allreduce":
@@ -56,11 +76,13 @@ class SplitLayers:
                 self._apply(modules[name], style)
         for name in sorted(sublayers):
             self._wrap(modules[name], self._sublayer)
+        self._inside_blocks = {modules[name]: modules[name].forward for name in blocks}
+        """Under sequence parallelism, what runs on the chunks."""
         for name in blocks:
             self._wrap(modules[name], self._block, modules[name] is [*modules[name.rpartition(".")[0]].children()][-1])
         for name, module in modules.items():  # norms, and biases after a sum, see this rank's part of the sequence
-            is_norm = module in self._get_chunks and name not in plan.styles and name not in sublayers
-            if is_norm or (module in self._in_blocks and plan.styles.get(name) == "rowwise"):
+            is_norm = self._places[module].gets_chunks and name not in plan.styles and name not in sublayers
+            if is_norm or (module in in_blocks and plan.styles.get(name) == "rowwise"):
                 partial += module.parameters(recurse=False)
         self._add_up_gradients([parameter for parameter in dict.fromkeys(partial) if parameter not in plan.splits])
         for language_model in plan.language_models:
@@ -70,8 +92,20 @@ class SplitLayers:
     def remove(self) -> None:
         self._exits.close()
 
+    def compile(self, block: nn.Module, compiler: Callable[[Forward], Forward]) -> None:
+        linears: list[Any] = [module for module in block.modules() if module in self._linears]
+
+        def compiled(forward: Forward) -> Forward:
+            return CompiledBlock(block, compiler(forward), self._places, linears, self._group.device)
+
+        if block in self._inside_blocks:  # the first cuts the sequence and the last joins it, but all share a graph
+            self._inside_blocks[block] = compiled(self._inside_blocks[block])
+        else:
+            self._exits.callback(WrappedMethod(block, "forward", compiled).remove)
+
     def _wrap(self, module: nn.Module, wrapper: Forward, *more: Any) -> None:
-        wrapped = WrappedMethod(module, "forward", lambda forward: functools.partial(wrapper, module, forward, *more))
+        bound = functools.partial(wrapper, module, self._places[module])
+        wrapped = WrappedMethod(module, "forward", lambda forward: functools.partial(bound, forward, *more))
         self._exits.callback(wrapped.remove)
 
     def _replace(self, module: nn.Module, name: str, value: Any) -> None:
@@ -95,7 +129,9 @@ class SplitLayers:
             self._wrap(module, self._joined_columns, axis, style == "vocabulary" and not self._plan.language_models)
         self._wrap(module, self._with_own_parts)
 
-    def _with_own_parts(self, _module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+    def _with_own_parts(self, _module: nn.Module, place: Place, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if place.views:
+            return forward(*args, **kwargs)
         return outside_graphs(self._parts.in_own_layer)(forward, *args, **kwargs)
 
     def _add_up_gradients(self, parameters: list[nn.Parameter]) -> None:
@@ -107,72 +143,81 @@ class SplitLayers:
                 self._exits.enter_context(parameter.register_hook(add_up))
 
     @contextmanager
-    def _calling(self, sequence: Axis | None, entered: dict[Tensor, Tensor]) -> Iterator[None]:
-        outer, self._sequence, self._entered = (self._sequence, self._entered), sequence, entered
+    def _calling(self, sequence: Tensor | None, entered: _Entered) -> Iterator[None]:
+        outer, _running.sequence, self._entered = (_running.sequence, self._entered), sequence, entered
         try:
             yield
         finally:
-            self._sequence, self._entered = outer
+            _running.sequence, self._entered = outer
 
     def _axis_of(self, chunk: Tensor) -> Axis:
-        if self._sequence:
-            return self._sequence
+        if _running.sequence is not None:
+            return Axis(_SEQUENCE, _running.sequence.shape[_SEQUENCE])
         length = torch.full((1,), chunk.shape[_SEQUENCE], device=chunk.device)
         return Axis(_SEQUENCE, int(self._group.redistribute(length, Placement.PARTIAL, Placement.REPLICATED)))
 
-    def _columns(self, module: nn.Module, forward: Forward, input: Tensor) -> Any:
+    def _columns(self, module: nn.Module, place: Place, forward: Forward, input: Tensor) -> Any:
         # What enters without a graph, as in a reentrant checkpoint, must not be shared with the next layer.
-        known = self._entered if self._entered is not None and torch.is_grad_enabled() else {}
-        if input not in known:
-            axis = self._axis_of(input) if module in self._get_chunks else None
-            known[input] = self._group.move(input, moves.JOIN_AND_ENTER if axis else moves.ENTER, axis)
-        if module.training:
+        known = self._entered if self._entered is not None and torch.is_grad_enabled() else []
+        found = [entered for given, entered in known if given is input]
+        if not found:
+            axis = self._axis_of(input) if place.gets_chunks else None
+            found.append(self._group.move(input, moves.JOIN_AND_ENTER if axis else moves.ENTER, axis))
+            known.append((input, found[0]))
+        if module.training and place.reseeds:
             self._group.enter_own_randomness()
-        return forward(known[input])
+        return _linear(place, forward, found[0])
 
-    def _joined_columns(self, module: nn.Module, forward: Forward, axis: Axis, keeps: bool, input: Tensor) -> Tensor:
+    def _joined_columns(
+        self, module: nn.Module, place: Place, forward: Forward, axis: Axis, keeps: bool, input: Tensor
+    ) -> Tensor:
         group = self._group
-        output = forward(group.move(input, moves.ENTER))
+        output: Tensor = _linear(place, forward, group.move(input, moves.ENTER))
         return (
             group.wrap(output, axis)
             if keeps or module is self._head_that_keeps
             else group.move(output, moves.JOIN, axis)
         )
 
-    def _rows(self, module: nn.Linear, _forward: Forward, axis: Axis | None, input: Tensor) -> Tensor:
-        group = self._group
-        part = F.linear(group.move(input, moves.CUT, axis) if axis else input, module.weight)
-        if module in self._in_blocks:
+    def _rows(self, module: nn.Linear, place: Place, _forward: Forward, axis: Axis | None, input: Tensor) -> Tensor:
+        group, (weight, bias) = self._group, place.views or (module.weight, module.bias)
+        part = F.linear(group.move(input, moves.CUT, axis) if axis else input, weight)
+        if place.is_in_block:
             total = group.move(part, moves.ADD_UP_AND_CUT, Axis(_SEQUENCE, part.shape[_SEQUENCE]))
         else:
-            group.leave_own_randomness()
+            if place.reseeds:
+                group.leave_own_randomness()
             total = group.move(part, moves.ADD_UP)
-        return total if module.bias is None else total + module.bias.to(total.dtype)
+        return total if bias is None else total + bias.to(total.dtype)
 
-    def _embedding(self, _module: nn.Module, forward: Forward, span: range, rows: int, input: Tensor) -> Tensor:
+    def _embedding(
+        self, _module: nn.Module, _place: Place, forward: Forward, span: range, rows: int, input: Tensor
+    ) -> Tensor:
         # An id outside the full table goes to a rank at its end, and fails there as it would without the split.
         is_here = ((input >= span.start) | (not span.start)) & ((input < span.stop) | (span.stop == rows))
         found = forward(torch.where(is_here, input - span.start, 0))
         return self._group.move(torch.where(is_here.unsqueeze(-1), found, 0), moves.ADD_UP)
 
-    def _sublayer(self, module: nn.Module, forward: Forward, *args: Any, **kwargs: Any) -> Any:
+    def _sublayer(self, _module: nn.Module, place: Place, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Attention takes its shapes from its input, so the sequence is joined here and not in its layers."""
-        entered, group = {}, self._group
+        entered, group = [], self._group
 
         def join(chunk: Tensor) -> Tensor:
             full = group.move(chunk, moves.JOIN, axis := self._axis_of(chunk))
-            entered[full] = group.move(chunk, moves.JOIN_AND_ENTER, axis, known=full)
+            entered.append((full, group.move(chunk, moves.JOIN_AND_ENTER, axis, known=full)))
             return full
 
-        if module in self._get_chunks:
+        if place.gets_chunks:
             args, kwargs = _with_hidden(args, kwargs, join)
-        with self._calling(self._sequence, entered):
+        with self._calling(_running.sequence, entered):
             output = forward(*args, **kwargs)
-        if module not in self._in_blocks:
+        if place.reseeds and not place.is_in_block:
             group.leave_own_randomness()
         return output
 
-    def _block(self, module: nn.Module, forward: Forward, is_last: bool, *args: Any, **kwargs: Any) -> Any:
+    def _block(
+        self, module: nn.Module, _place: Place, _forward: Forward, is_last: bool, /, *args: Any, **kwargs: Any
+    ) -> Any:
         group, axes = self._group, []
 
         def cut(hidden: Tensor) -> Tensor:
@@ -188,15 +233,15 @@ class SplitLayers:
         args, kwargs = _with_hidden(args, kwargs, cut)
         if module.training:
             group.enter_own_randomness()
-        with self._calling(axes[0], {}):
-            output = forward(*args, **kwargs)
+        with self._calling(torch.empty(0, axes[0].length, device="cpu"), []):
+            output = self._inside_blocks[module](*args, **kwargs)
         group.leave_own_randomness()
         chunk = output if isinstance(output, Tensor) else output[0]
         hidden = group.move(chunk, moves.JOIN, axes[0]) if is_last else group.wrap(chunk, axes[0])
         return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
 
     def _language_model(
-        self, _module: Any, forward: Forward, model: LanguageModel, /, *args: Any, **kwargs: Any
+        self, _module: Any, _place: Place, forward: Forward, model: LanguageModel, /, *args: Any, **kwargs: Any
     ) -> Any:
         self._head_that_keeps = model.head_for_loss(kwargs)
         try:

@@ -16,6 +16,10 @@ def _seed(value: int, device: torch.device) -> None:
         torch.cuda.manual_seed(value)
 
 
+def state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state(device) if device.type == "cuda" else torch.get_rng_state()
+
+
 def enter_own(index: int, device: torch.device) -> None:
     if (seed := torch.initial_seed()) >> _BITS != _OWN:
         # The CPU's generator reads only 32 bits of a seed, so a chain of draws alone would soon repeat.

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -82,6 +83,16 @@ class WrappedMethod:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (getattr(type(self._module), self._name), self._module)
+
+    @contextmanager
+    def as_function(self) -> Iterator[None]:
+        """torch.compile tells apart modules whose `forward` are different objects, unless those are functions."""
+        attributes = vars(self._module)
+        before, attributes[self._name] = attributes[self._name], lambda *args, **kwargs: self(*args, **kwargs)
+        try:
+            yield
+        finally:
+            attributes[self._name] = before
 
     def remove(self) -> None:
         if self._own is None:

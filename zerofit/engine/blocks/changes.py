@@ -4,9 +4,10 @@ from torch import nn
 
 from zerofit.config.compiling import CompileConfig
 from zerofit.config.offload import count_recomputed
-from zerofit.engine.blocks.compiling import compile_block
+from zerofit.engine.blocks.compiling import compiler_for
 from zerofit.engine.blocks.recomputation import Recomputation
-from zerofit.zero.hooks import Handle
+from zerofit.parallel.layers import SplitLayers
+from zerofit.zero.hooks import Handle, WrappedMethod
 
 
 class ModuleChanges:
@@ -16,16 +17,30 @@ class ModuleChanges:
         self._root, self._blocks = root, blocks
         self._handles: list[Handle] = []
         self._recomputing: list[Handle] = []
+        self._fraction = 0.0
+        self._split_layers: SplitLayers | None = None
 
     def add(self, handle: Handle) -> None:
         self._handles.append(handle)
 
+    def add_split_layers(self, split_layers: SplitLayers) -> None:
+        self._split_layers = split_layers
+        self.add(split_layers)
+
     def compile(self, section: CompileConfig) -> None:
+        """Recomputation goes around the compiled code, also if it was there first."""
+        fraction = self._fraction
+        self.recompute(0)
         for block in self._blocks or [self._root]:
-            self.add(compile_block(block, section))
+            if self._split_layers:
+                self._split_layers.compile(block, compiler_for(section))
+            else:
+                self.add(WrappedMethod(block, "forward", compiler_for(section)))
+        self.recompute(fraction)
 
     def recompute(self, fraction: float) -> int:
         """The first blocks, whose activations would be held the longest, in place of any before. Gives how many."""
+        self._fraction = fraction
         for handle in reversed(self._recomputing):
             self._handles.remove(handle)
             handle.remove()
@@ -36,5 +51,6 @@ class ModuleChanges:
 
     def close(self) -> None:
         self._recomputing.clear()
+        self._split_layers = None
         while self._handles:
             self._handles.pop().remove()

@@ -1,14 +1,13 @@
 """torch.compile for each block. Only `forward` is compiled, so the hooks that gather weights stay outside the graph,
 and blocks of one class share one compilation."""
 
-import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
-from torch import nn
 
 from zerofit.config.compiling import CompileConfig
 from zerofit.errors import ConfigError
-from zerofit.zero.hooks import Handle, WrappedMethod
 
 
 def check_backend(section: CompileConfig, source: str) -> None:
@@ -16,6 +15,5 @@ def check_backend(section: CompileConfig, source: str) -> None:
         raise ConfigError(f'{source}: compile.backend is "{section.backend}". Use one of {", ".join(known)}.')
 
 
-def compile_block(block: nn.Module, section: CompileConfig) -> Handle:
-    compiler = functools.partial(torch.compile, backend=section.backend, mode=section.mode, dynamic=section.dynamic)
-    return WrappedMethod(block, "forward", compiler)
+def compiler_for(section: CompileConfig) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    return lambda forward: torch.compile(forward, backend=section.backend, mode=section.mode, dynamic=section.dynamic)

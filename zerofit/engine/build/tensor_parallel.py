@@ -26,7 +26,7 @@ def check_optimizers(plan: TensorPlan, reaches: Reaches, config: Config) -> None
 
 
 def split_layers(module: nn.Module, plan: TensorPlan, mesh: Mesh, device: torch.device, changes: ModuleChanges) -> None:
-    changes.add(SplitLayers(module, plan, TensorGroup(mesh, device)))
+    changes.add_split_layers(SplitLayers(module, plan, TensorGroup(mesh, device)))
     changes.add(module.register_forward_pre_hook(checks.SameInputs(mesh, device), with_kwargs=True))
     for name in plan.styles:  # for good: the parameters stay parts when the engine is gone
         if any(parameter in plan.splits for parameter in module.get_submodule(name).parameters()):
