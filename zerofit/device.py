@@ -72,6 +72,14 @@ class Transfer:
     def __init__(self, finish: Callable[[], object] | None = None) -> None:
         self._finish = finish
 
+    @staticmethod
+    def of_all(transfers: "list[Transfer]") -> "Transfer":
+        def finish() -> None:
+            for transfer in transfers:
+                transfer.wait()
+
+        return Transfer(finish)
+
     @property
     def is_over(self) -> bool:
         return self._finish is None

@@ -25,6 +25,7 @@ from zerofit.zero.init.replicated import replicate
 from zerofit.zero.model import ShardedModel
 from zerofit.zero.params.early_views import EarlyViews
 from zerofit.zero.params.new_weights import NewWeights
+from zerofit.zero.params.read_ahead import ReadAhead
 from zerofit.zero.params.sync import WeightSync
 from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.params.unsharder import Unsharder
@@ -176,7 +177,8 @@ class ModelBuilder:
     def _triggers(self, table: ParameterTable, reducer: Reducer) -> Triggers:
         sequencer = self._world.sequencer
         staying = {unit for unit in table.units if self._plan.stays_unsharded(unit.index)}
-        unsharder = Unsharder(table.units, sequencer, self._policy.prefetch, staying)
+        ring = self._tiers.rings.get("read ahead")
+        unsharder = Unsharder(table.units, sequencer, self._policy.prefetch, staying, ReadAhead(ring) if ring else None)
         return Triggers(f"engine {self._number}", table, unsharder, self._guard, sequencer, reducer.backward_reached)
 
     def _updater(self, table: ParameterTable, reducer: Reducer, optimization: Optimization) -> Updater:

@@ -80,6 +80,8 @@ def memory_report(model: ShardedModel) -> MemoryReport:
         for array in state.arrays.values():
             measured[kind, array.store.tier] += array.store.nbytes
     measured["pool", "device"] += sum(buffer.nbytes for buffer in model.pools.buffers())
+    for purpose in model.plan.rings():
+        measured["pool", policy.host_tier] += sum(buffer.nbytes for buffer in model.tiers.rings[purpose].buffers)
     if model.updater:
         _measure_optimizer(model, model.updater, measured)
     widths = state_bytes(model.updater.state.reaches if model.updater else {}, policy.bf16_moments)

@@ -96,7 +96,7 @@ class TimeModel:
                 name, rate = f"near {move}", rates.near_seconds[move]
             elif footprint.updates_on_host and move == "update":
                 name, rate = "host update", rates.host_update_seconds
-            overlaps = move == "reduce" or (move in ("gather", "host") and footprint.prefetches)
+            overlaps = move in ("reduce", "between") or (move in ("gather", "host", "disk") and footprint.prefetches)
             if overlaps and not name.startswith("shared"):
                 hideable += count * rate
             time.add(name, count * rate, _DEVIATIONS[move])

@@ -99,4 +99,7 @@ def open_tiers(plan: Plan, config: Config, reaches: Reaches, device: Device) -> 
         sizes[swaps[-1] if kind == "weights" else swaps[0]] += count if tier == "disk" else 0
     for swap, size in sizes.items():
         swap.reserve(size)
-    return Tiers(device, swaps[0], pinned=pinned, weights_swap=swaps[-1])
+    tiers = Tiers(device, swaps[0], pinned=pinned, weights_swap=swaps[-1])
+    for purpose, size in plan.rings().items():
+        tiers.open_ring(purpose, size)
+    return tiers

@@ -59,6 +59,7 @@ class Sizing:
             shard_gradients=zero.stage >= 2,
             shard_weights=zero.stage >= 3,
             shared_memory=config.communication.shared_memory and can_share,
+            has_host_tier=self.has_host_tier,
             state_tier=state_tier,
             weights_tier=weights_tier,
             update_tier="host" if state_tier != "device" and self.has_host_tier else "device",

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from zerofit import torch_internals
 from zerofit.comm.ordering.sequencer import Sequencer
+from zerofit.zero.params.read_ahead import ReadAhead
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.unit import State, Unit
 
@@ -20,9 +21,16 @@ class Unsharder:
     where that is 0. None is left at the end of a call.
     """
 
-    def __init__(self, units: list[Unit], sequencer: Sequencer, prefetch_depth: int, staying: set[Unit]) -> None:
+    def __init__(
+        self,
+        units: list[Unit],
+        sequencer: Sequencer,
+        prefetch_depth: int,
+        staying: set[Unit],
+        read_ahead: ReadAhead | None,
+    ) -> None:
         self._units, self._sequencer, self._prefetch_depth = units, sequencer, prefetch_depth
-        self._staying = staying
+        self._staying, self._read_ahead = staying, read_ahead
         self._operations = [_GatherOperation(self, unit, prefetch_depth) for unit in units]
         self._numbers = [sequencer.register(operation) for operation in self._operations]
         self._gathering: list[Unit] = []
@@ -73,6 +81,8 @@ class Unsharder:
 
     def reshard_all(self) -> list[int]:
         """Bring the shards up to date, and reshard what can be. Gives the indices of the retained units."""
+        if self._read_ahead:
+            self._read_ahead.stop()
         self._reshard(list(self._unsharded))
         for unit in self._unsharded:
             unit.keep_writes()  # a view can be written at any time
@@ -111,6 +121,7 @@ class Unsharder:
 
     def close(self) -> None:
         self._operations.clear()
+        self._read_ahead = None
 
     # What the sequencer calls
 
@@ -120,6 +131,8 @@ class Unsharder:
             self._make_room_for(unit)
         unit.unshard()
         self._gathering.append(unit)
+        if self._read_ahead:
+            self._read_ahead.after_gather_of(unit)
 
     def _make_room_for(self, unit: Unit) -> None:
         optional = [*self._gathering, unit]

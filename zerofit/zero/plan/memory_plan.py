@@ -19,10 +19,15 @@ from zerofit.zero.plan.units import ROOT
 Purpose = Literal["gather", "staging", "inbox", "sum", "clean"]
 """What a flat borrows a buffer for: its full weights; its full gradient, to be sent; the other ranks' parts of its
 gradient's shard; their sum, on its way to another tier; and a copy of its shard, to see whether that was written."""
+RingPurpose = Literal["bounce", "read ahead"]
+"""What host buffers beside the disk are for: any transfer to or from a GPU, and the weights of the next gather."""
 Bytes = Counter[tuple[str, Tier]]
 """By kind and tier."""
 
 CHUNKS_IN_FLIGHT = 3
+RING_BUFFERS = 2
+BOUNCE_BYTES = 1 << 23
+"""At least."""
 
 
 class PoolKey(NamedTuple):
@@ -129,6 +134,22 @@ class Plan:
         if has_peers and self.needs_inbox and receives_shards:
             yield "inbox", PoolPlan(1, layout.size - layout.shard_size, wire)
 
+    def rings(self) -> dict[RingPurpose, int]:
+        """The bytes of each of their buffers."""
+        policy, blocks = self.policy, self.units[ROOT + 1 :]
+        rings: dict[RingPurpose, int] = {}
+        if policy.has_host_tier and "disk" in (policy.state_tier, policy.weights_tier):
+            # With room for a block's gradient, its transfer can run beside the next block's backward.
+            flats = [
+                flat for unit in blocks for flat in unit.flats if flat.trainable and policy.gradient_tier == "disk"
+            ]
+            totals = [flat.layout.shard_size * policy.master_dtype(flat.dtype).itemsize for flat in flats]
+            rings["bounce"] = max([BOUNCE_BYTES, *totals])
+        # A CPU that has no gather to wait for reads straight into the unit's buffer.
+        if blocks and policy.weights_tier == "disk" and (policy.has_host_tier or self.ranks > 1):
+            rings["read ahead"] = max(map(_shard_bytes, blocks))
+        return {purpose: size for purpose, size in rings.items() if size}
+
     def shared_bytes(self) -> tuple[list[int], list[int]]:
         """For shared memory, the size of each flat of weights, and of each buffer that a rank sends from."""
         policy, weights, buffers = self.policy, [], []
@@ -166,6 +187,7 @@ class Plan:
             chunk_bytes = max(chunk_bytes, self._chunk_bytes(flat, max(widths)))
         total["pool", "device"] += sum(pool.slots * pool.size * pool.dtype.itemsize for pool in self.pools().values())
         total["pool", "device"] += max(map(self._packing_bytes, self.flats()), default=0)
+        total["pool", policy.host_tier] += RING_BUFFERS * sum(self.rings().values())
         total["pool", policy.update_tier] += chunk_bytes * self.chunk_size()
         return total
 
@@ -202,6 +224,10 @@ class Plan:
                 copies = 2 if self.needs_inbox else 1
                 total += copies * size * self.policy.wire_dtype_for(flat.dtype).itemsize + 4 * size // near
         return total
+
+
+def _shard_bytes(unit: UnitPlan) -> int:
+    return sum(flat.layout.shard_size * flat.dtype.itemsize for flat in unit.flats)
 
 
 def _kept(flat: FlatPlan, sharded: bool) -> int:

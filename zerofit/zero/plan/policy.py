@@ -16,6 +16,8 @@ class Policy:
     shard_weights: bool = False
     shared_memory: bool = False
     """The ranks are CPU processes on one host, and read each other's buffers in place."""
+    has_host_tier: bool = False
+    """False where the device is the CPU."""
     state_tier: Tier = "device"
     """Of master weights and optimizer state. In fp32 the compute weights are the master, wherever they live."""
     weights_tier: Tier = "device"
@@ -46,6 +48,10 @@ class Policy:
     @property
     def gradient_tier(self) -> Tier:
         return self.state_tier if self.shard_gradients else "device"
+
+    @property
+    def host_tier(self) -> Tier:
+        return "host" if self.has_host_tier else "device"
 
     @property
     def streams_update(self) -> bool:

@@ -10,7 +10,6 @@ from zerofit.device import Tier
 from zerofit.ops.quantising import BLOCK, BLOCK_BYTES
 from zerofit.zero.plan.flats import FlatPlan
 from zerofit.zero.plan.memory_plan import Plan
-from zerofit.zero.plan.units import ROOT
 
 _PACKED = BLOCK_BYTES / BLOCK
 
@@ -44,15 +43,14 @@ def _collective(moves: Counter[Move], kind: Move, flat: FlatPlan, width: float) 
 
 
 def _weights(plan: Plan, traffic: Traffic, has_host_tier: bool) -> None:
+    # Of the blocks that take turns, the last stays from its forward to its backward, and the first from its backward
+    # to the next forward.
+    taking_turns = [index for index in range(len(plan.units)) if not plan.stays_unsharded(index)]
     for index, unit in enumerate(plan.units):
-        if index == ROOT:  # it stays unsharded until the step
-            gathers = [traffic.once]
-        elif index == len(plan.units) - 1:  # it stays from its forward to its backward
-            gathers = [traffic.per_pass]
-        else:
-            gathers = [traffic.per_pass, traffic.per_pass]
+        first, last = index in taking_turns[:1], index in taking_turns[-1:]
+        per_pass, once = (0, 1) if plan.stays_unsharded(index) else (2 - first - last, int(first))
         for flat in (flat for flat in unit.flats if not flat.is_all_small):
-            for moves in gathers:
+            for moves in [traffic.per_pass] * per_pass + [traffic.once] * once:
                 shard = flat.layout.shard_size * flat.dtype.itemsize
                 _collective(moves, "gather", flat, _PACKED if plan.quantises(flat, "weights") else flat.dtype.itemsize)
                 _fetch(moves, plan.policy.weights_tier, shard, has_host_tier)
@@ -81,9 +79,10 @@ def _gradients(plan: Plan, flat: FlatPlan, traffic: Traffic, has_host_tier: bool
     else:
         _collective(moves, "reduce", flat, _PACKED if plan.quantises(flat, "gradients") else wire)
     if (replicas := plan.replicas_of(flat)) > 1:  # an all-reduce
-        traffic.update["collectives"] += 1
-        traffic.update["between"] += 2 * layout.shard_size * wire * (replicas - 1) // replicas
-        _fetch(traffic.update, policy.gradient_tier, 2 * layout.shard_size * wide, has_host_tier)
+        averaging = traffic.once if policy.averages_in_backward else traffic.update
+        averaging["collectives"] += 1
+        averaging["between"] += 2 * layout.shard_size * wire * (replicas - 1) // replicas
+        _fetch(averaging, policy.gradient_tier, 2 * layout.shard_size * wide, has_host_tier)
     moves["copy"] += layout.shard_size * (wire + 2 * wide)
     if plan.needs_inbox:
         moves["copy"] += layout.size * wire
@@ -94,8 +93,8 @@ def _gradients(plan: Plan, flat: FlatPlan, traffic: Traffic, has_host_tier: bool
     _fetch(traffic.once, policy.gradient_tier, -layout.shard_size * wide, has_host_tier)
 
 
-def _update(plan: Plan, flat: FlatPlan, moves: Counter[Move], state: int) -> None:
-    policy, layout = plan.policy, flat.layout
+def _update(plan: Plan, flat: FlatPlan, traffic: Traffic, state: int) -> None:
+    policy, layout, moves = plan.policy, flat.layout, traffic.update
     local = layout.shard_size if policy.shard_optimizer else layout.size
     wide = policy.master_dtype(flat.dtype).itemsize
     master = 0 if wide == flat.dtype.itemsize else wide
@@ -108,8 +107,8 @@ def _update(plan: Plan, flat: FlatPlan, moves: Counter[Move], state: int) -> Non
             moves["host"] += local * width
     if not (policy.shard_optimizer or plan.all_reduces(flat)):
         _collective(moves, "gather", flat, wide)
-    elif policy.gathers_new_weights:
-        _collective(moves, "gather", flat, flat.dtype.itemsize)
+    elif policy.gathers_new_weights:  # beside the next forward pass
+        _collective(traffic.once, "gather", flat, flat.dtype.itemsize)
 
 
 def traffic_of(plan: Plan, state_bytes: Mapping[Tensor, int], *, has_host_tier: bool) -> Traffic:
@@ -120,7 +119,7 @@ def traffic_of(plan: Plan, state_bytes: Mapping[Tensor, int], *, has_host_tier: 
     for flat in plan.flats():
         if flat.trainable:
             _gradients(plan, flat, traffic, has_host_tier)
-            _update(plan, flat, traffic.update, max(state_bytes.get(p, 0) for p in flat.parameters.values()))
+            _update(plan, flat, traffic, max(state_bytes.get(p, 0) for p in flat.parameters.values()))
     return traffic
 
 

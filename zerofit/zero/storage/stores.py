@@ -1,8 +1,10 @@
 """A store is a one-dimensional array in some tier: on the device, in host memory, or on disk."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -11,9 +13,9 @@ from torch import Tensor
 from zerofit.device import CPU, Device, Tier, Transfer, allocate
 from zerofit.phases import Phases
 from zerofit.zero.plan.layout import SECTOR, round_up
+from zerofit.zero.plan.memory_plan import BOUNCE_BYTES, RING_BUFFERS, RingPurpose
+from zerofit.zero.storage.ring import Ring
 from zerofit.zero.storage.swap import SwapFile, whole_sectors
-
-_BOUNCE_BYTES = 1 << 24
 
 
 class Tiers:
@@ -25,7 +27,7 @@ class Tiers:
         """`weights_swap` is for the compute weights, if they have a folder of their own."""
         self.device, self.swap, self._pinned = device, swap, pinned
         self.weights_swap = weights_swap or swap
-        self._bounce: Tensor | None = None
+        self.rings: dict[RingPurpose, Ring] = {}
         self.phases = Phases()
 
     def memory(self, size: int, dtype: torch.dtype, tier: Tier) -> Tensor:
@@ -51,14 +53,16 @@ class Tiers:
     def close(self) -> None:
         for swap in filter(None, {self.swap, self.weights_swap}):
             swap.close()
-        self._bounce = None
+        self.rings.clear()
 
-    def bounce(self) -> Tensor:
-        """Host memory that the disk can reach."""
-        if self._bounce is None:
-            with torch.inference_mode(False):  # it outlives an evaluation
-                self._bounce = self.memory(_BOUNCE_BYTES, torch.uint8, "host")
-        return self._bounce
+    def open_ring(self, purpose: RingPurpose, size: int) -> Ring:
+        with torch.inference_mode(False):  # it outlives an evaluation
+            self.rings[purpose] = Ring([self.memory(size, torch.uint8, "host") for _ in range(RING_BUFFERS)])
+        return self.rings[purpose]
+
+    def bounce(self) -> Ring:
+        """The plan has none for a CPU, where only an odd tensor that is not aligned needs it."""
+        return self.rings.get("bounce") or self.open_ring("bounce", BOUNCE_BYTES)
 
 
 class _Write(NamedTuple):
@@ -186,26 +190,56 @@ class MemoryStore(Store):
         return device.copy(part, tensor) if writes else device.copy(tensor, part)
 
 
+@dataclass
+class _Ahead:
+    values: Tensor
+    transfer: Transfer
+    """The last that uses them: the disk's, and then the copy to whoever reads them."""
+
+
 class DiskStore(Store):
     """Transfers begin at a sector. They end at one too, or at the end of the store."""
 
     def __init__(self, tiers: Tiers, swap: SwapFile, size: int, dtype: torch.dtype) -> None:
         super().__init__(tiers, size, dtype, "disk")
         self._swap, self._offset = swap, swap.claim(size * dtype.itemsize)
+        self._ahead: _Ahead | None = None
+
+    def read_ahead(self, buffer: Tensor) -> Transfer:
+        """If the next transfer is a read of everything, it comes from this host buffer. The wait takes that back."""
+        self._ahead = None
+        self._ahead = ahead = _Ahead(buffer, self.read(0, buffer))
+
+        def take_back() -> None:
+            if self._ahead is ahead:
+                self._ahead = None
+            ahead.transfer.wait()
+
+        return Transfer(take_back)
 
     def _start(self, start: int, tensor: Tensor, *, writes: bool) -> Transfer:
         offset, device = self._offset + start * self.dtype.itemsize, self._tiers.device
+        ahead, self._ahead = self._ahead, None
+        if ahead and not writes and tensor.numel() == self.size:
+            ahead.transfer.wait()
+            ahead.transfer = device.copy(tensor, ahead.values)
+            return ahead.transfer
         if device.is_host(tensor) and not (tensor.data_ptr() % SECTOR or tensor.nbytes % SECTOR):
             return self._swap.start(offset, tensor, writes=writes)
-        # The disk cannot reach this memory, so it goes through a buffer that the disk can.
-        bounce = self._tiers.bounce()
-        for index, part in enumerate(tensor.view(torch.uint8).split(len(bounce))):
-            if writes:
-                device.copy(bounce[: len(part)], part).wait()
-            self._swap.start(offset + index * len(bounce), bounce[: whole_sectors(len(part))], writes=writes).wait()
-            if not writes:
-                device.copy(part, bounce[: len(part)]).wait()
-        return Transfer()
+        # The disk cannot reach this memory, so it goes through buffers that the disk can.
+        bounce, move = self._tiers.bounce(), self._write_through if writes else self._read_through
+        parts = enumerate(tensor.view(torch.uint8).split(bounce.size))
+        return Transfer.of_all(
+            [bounce.lend(functools.partial(move, offset + at * bounce.size, part)) for at, part in parts]
+        )
+
+    def _write_through(self, offset: int, source: Tensor, buffer: Tensor) -> Transfer:
+        self._tiers.device.copy(buffer[: len(source)], source).wait()
+        return self._swap.start(offset, buffer[: whole_sectors(len(source))], writes=True)
+
+    def _read_through(self, offset: int, target: Tensor, buffer: Tensor) -> Transfer:
+        reading = self._swap.start(offset, buffer[: whole_sectors(len(target))], writes=False)
+        return Transfer(lambda: reading.then(lambda: self._tiers.device.copy(target, buffer[: len(target)])).wait())
 
 
 class Stored(NamedTuple):
