@@ -35,6 +35,8 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/disk_offload.py
 	$(BIN)/python benchmarks/disk_offload.py --tokens 128 --no-recompute
 	CUDA_VISIBLE_DEVICES= $(BIN)/zerofit launch --num-procs 2 benchmarks/scaling.py
+	$(BIN)/python benchmarks/host_time.py
+	$(BIN)/python benchmarks/overlap.py
 
 bench-autotune: .venv/dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/autotuning.py

@@ -35,13 +35,18 @@ def floor(model: nn.Module, _options: dict[str, Any], _device: torch.device) -> 
     return step
 
 
+def _trainable(model: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
 def _torch_step(model: nn.Module) -> Step:
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **ADAMW)  # type: ignore[arg-type]
+    parameters = _trainable(model)
+    optimizer = torch.optim.AdamW(parameters, fused=True, **ADAMW)  # type: ignore[arg-type]
 
     def step(tokens: Tensor, targets: Tensor) -> Tensor:
         loss: Tensor = model(tokens, targets)
         loss.backward()
-        nn.utils.clip_grad_norm_(model.parameters(), 1.0, foreach=True)
+        nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
         return loss
@@ -49,21 +54,21 @@ def _torch_step(model: nn.Module) -> Step:
     return step
 
 
-def ddp(model: nn.Module, _options: dict[str, Any], _device: torch.device) -> Step:
-    return _torch_step(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True))
+def ddp(model: nn.Module, options: dict[str, Any], _device: torch.device) -> Step:
+    return _torch_step(nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, **options))
 
 
-def shard_fully(model: Any, device: torch.device) -> nn.Module:
-    from torch.distributed.fsdp import fully_shard
+def shard_fully(model: Any, device: torch.device, *, bf16: bool = False, **options: Any) -> nn.Module:
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     mesh = dist.device_mesh.init_device_mesh(device.type, (dist.get_world_size(),))
     for module in (*model.blocks, model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16 if bf16 else None), **options)
     return model
 
 
-def fsdp2(model: nn.Module, _options: dict[str, Any], device: torch.device) -> Step:
-    return _torch_step(shard_fully(model, device))
+def fsdp2(model: nn.Module, options: dict[str, Any], device: torch.device) -> Step:
+    return _torch_step(shard_fully(model, device, **options))
 
 
 def _engine_step(engine: Any) -> Step:
@@ -92,10 +97,9 @@ def deepspeed(model: nn.Module, options: dict[str, Any], device: torch.device) -
     import deepspeed as library
 
     buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size", "stage3_prefetch_bucket_size"), 10**7)
-    config = engine_config(
-        stage=options["stage"], overlap_comm=device.type == "cuda", **buckets, **options.get("zero", {})
-    )
-    return _engine_step(library.initialize(model=model, model_parameters=model.parameters(), config=config)[0])
+    zero = {"overlap_comm": device.type == "cuda", **buckets, **options.get("zero", {})}
+    config = engine_config(stage=options["stage"], **zero) | options.get("config", {})
+    return _engine_step(library.initialize(model=model, model_parameters=_trainable(model), config=config)[0])
 
 
 def zerofit(model: nn.Module, options: dict[str, Any], _device: torch.device) -> Step:
@@ -104,14 +108,16 @@ def zerofit(model: nn.Module, options: dict[str, Any], _device: torch.device) ->
     config = engine_config(stage=options["stage"], **options.get("zero", {})) | {
         "communication": options.get("communication", {})
     }
-    return _engine_step(library.initialize(model, config))
+    return _engine_step(library.initialize(model, config | options.get("config", {})))
+
+
+LIBRARIES: dict[str, Callable[..., Step]] = {f.__name__: f for f in (floor, ddp, fsdp2, deepspeed, zerofit)}
 
 
 def main() -> None:
     job, device = join_job()
     model = reference_model(job, device)
-    libraries: dict[str, Callable[..., Step]] = {f.__name__: f for f in (floor, ddp, fsdp2, deepspeed, zerofit)}
-    step = libraries[job["library"]](model, job["options"], device)
+    step = LIBRARIES[job["library"]](model, job["options"], device)
     torch.manual_seed(dist.get_rank())
     text = torch.randint(8192, (job["tokens"] + 1,)).to(device)
     tokens, targets = (part.view(-1, min(job["tokens"], 512)) for part in (text[:-1], text[1:]))

@@ -18,7 +18,7 @@ import torch.distributed as dist
 MIB = 2**20
 
 
-def run_job(script: str, job: dict[str, Any], environment: dict[str, str]) -> dict[str, Any]:
+def run_job(script: str, job: dict[str, Any], environment: dict[str, str], under: Sequence[str] = ()) -> dict[str, Any]:
     """Starts the script's ranks, which call `join_job`, and gives what they pass to `finish_job`."""
     # DeepSpeed looks for ninja on the PATH.
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", **environment}
@@ -26,7 +26,7 @@ def run_job(script: str, job: dict[str, Any], environment: dict[str, str]) -> di
         environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         result = Path(folder, "result.json")
-        launch = [sys.executable, "-m", "zerofit", "launch", "-n", str(job["ranks"])]
+        launch = [*under, sys.executable, "-m", "zerofit", "launch", "-n", str(job["ranks"])]
         command = [*launch, str(Path(__file__).with_name(script)), json.dumps(job | {"result": str(result)})]
         ran = subprocess.run(command, env=environment, capture_output=True, text=True)
         if not result.exists():
