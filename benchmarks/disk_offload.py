@@ -3,6 +3,7 @@
 import argparse
 import functools
 import mmap
+import operator
 import os
 import resource
 import statistics
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import publish, table, with_spread
+from measuring import alternate, publish, table, with_spread
 from torch.utils.checkpoint import checkpoint
 
 import zerofit
@@ -61,11 +62,9 @@ def compute_seconds(options: argparse.Namespace, tokens: torch.Tensor) -> float:
     block: Any = model.blocks[0]
     if options.recompute:
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-    model(tokens, tokens).backward()  # to warm up
     model.blocks = torch.nn.ModuleList([block] * options.layers)
-    start = time.perf_counter()
-    model(tokens, tokens.roll(-1)).backward()
-    return time.perf_counter() - start
+    seconds = alternate({"pass": lambda: model(tokens, tokens.roll(-1)).backward()}, options.steps)
+    return statistics.median(seconds["pass"])
 
 
 def main() -> None:
@@ -85,17 +84,20 @@ def main() -> None:
     engine = zerofit.initialize(model, config | {"optimizer": {"type": "AdamW", "params": {"lr": 1e-4}}})
     disk, tokens = BareDisk(options.folder), torch.randint(8192, (1, options.tokens), device=engine.device)
 
-    steps, bare, losses = [], [], []
+    steps, updates, bare, bare_updates, losses = [], [], [], [], []
     for index in range(1 + options.steps):  # the first makes the optimizer's state
         before, start = bytes_moved(), time.perf_counter()
         engine.backward(loss := engine(tokens, tokens.roll(-1)))
+        before_update, middle = bytes_moved(), time.perf_counter()
         engine.step()
         losses.append(loss.item())
-        seconds = time.perf_counter() - start
-        read, written = (now - then for now, then in zip(bytes_moved(), before, strict=True))
+        after, end = bytes_moved(), time.perf_counter()
+        read, written = map(operator.sub, after, before)
         if index:
-            steps.append(seconds)
+            steps.append(end - start)
+            updates.append(end - middle)
             bare.append(disk.seconds(read, written))
+            bare_updates.append(disk.seconds(*map(operator.sub, after, before_update)))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
     state = sum(row.measured for row in engine.memory_report().rows if row.tier == "disk")
     engine.destroy()
@@ -109,6 +111,8 @@ def main() -> None:
         "read and written in a step": f"{read / GB:.1f} GB, {written / GB:.1f} GB",
         "step, s": with_spread(steps, 1),
         "the disk alone for those bytes, s": with_spread(bare, 1),
+        "the update, s": with_spread(updates, 1),
+        "the disk alone for the update's bytes, s": with_spread(bare_updates, 1),
         "compute alone, s": f"{compute:.1f}",
         "step against the longer of the two": f"{statistics.median(steps) / max(statistics.median(bare), compute):.2f}",
     }

@@ -1,7 +1,7 @@
 """The CPU time that the main thread needs to issue a step. Beside a GPU, no step can be shorter.
 
-The model is a Llama of 32 layers in bf16, so narrow that its arithmetic takes no time. In each job it takes turns with a
-copy in plain PyTorch, which runs forward and backward alone, since a machine's speed changes from job to job.
+The model is a Llama of 32 layers in bf16, so narrow that its arithmetic takes no time. In each job it takes turns with
+a copy in plain PyTorch, which runs forward and backward alone, since a machine's speed changes from job to job.
 """
 
 import argparse
