@@ -127,7 +127,7 @@ def _offload(data: Data) -> Iterator[IdleKey]:
         yield IdleKey("zero_optimization.cpu_offload", f"{why}, and it needs stage 1")
     if staged.stage < 3:
         persistence = [key for key in ZeroConfig.spellings() if key.endswith("persistence_threshold")]
-        for key in ("zero_quantized_weights", "zero_quantized_nontrainable_weights", *persistence):
+        for key in ("unsharded_units", "zero_quantized_weights", "zero_quantized_nontrainable_weights", *persistence):
             if zero.get(key):
                 yield from _unread(data, "zero_optimization", ZeroConfig, [key], f"{why}, and it needs stage 3")
 
