@@ -250,6 +250,27 @@ def scale_all(tensors: list[torch.Tensor], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 
+def slip_in_function_mode(mode: torch.overrides.TorchFunctionMode) -> None:
+    """Under those that `with` blocks will take off the top, and over `set_default_device`'s, which must be lowest."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    modes.insert(sum(hasattr(each, "old_device") for each in modes), mode)
+    _set_function_modes(modes)
+
+
+def take_out_function_mode(mode: torch.overrides.TorchFunctionMode) -> bool:
+    """Gives whether this thread had it."""
+    modes = torch.overrides._get_current_function_mode_stack()
+    _set_function_modes([each for each in modes if each is not mode])
+    return mode in modes
+
+
+def _set_function_modes(modes: list[torch.overrides.TorchFunctionMode]) -> None:
+    while torch._C._len_torch_function_stack():
+        torch.overrides._pop_mode()
+    for mode in modes:
+        torch.overrides._push_mode(mode)
+
+
 def copy_all(targets: list[torch.Tensor], sources: list[torch.Tensor]) -> None:
     torch._foreach_copy_(targets, sources)
 

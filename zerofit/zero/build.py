@@ -112,7 +112,8 @@ class ModelBuilder:
             if policy.reshards_weights:
                 triggers = self._triggers(table, reducer)
                 parts.callback(triggers.close)
-            weight_sync = WeightSync(table, triggers, control, mesh, self._transport, NewWeights(self._world.link))
+            new_weights = NewWeights(self._world.link, self._world.device)
+            weight_sync = WeightSync(table, triggers, control, mesh, self._transport, new_weights)
             parts.callback(weight_sync.close)
             if optimization:
                 updater = self._updater(table, reducer, optimization)

@@ -82,6 +82,11 @@ def saved_and_loaded(value):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def assigned_to_data(weight):
+    (other := torch.empty(0)).data = weight
+    return other
+
+
 def last(model):
     return model.blocks[-1].down.weight
 
@@ -90,6 +95,11 @@ READS = {
     "an operator": lambda model: last(model) * 1,
     "a list of tensors": lambda model: torch.nn.utils.parameters_to_vector(model.parameters()),
     ".data": lambda model: last(model).data,
+    "torch.tensor": lambda model: torch.tensor(last(model)),
+    "torch.as_tensor": lambda model: torch.as_tensor(data=last(model), dtype=torch.float64).float(),
+    "new_tensor": lambda model: inputs().new_tensor(last(model)),
+    "another tensor's .data": lambda model: assigned_to_data(last(model)),
+    "nn.Parameter": lambda model: torch.nn.Parameter(last(model)),
     "state_dict": lambda model: torch.cat([value.flatten() for value in model.state_dict().values()]),
     "torch.save": lambda model: saved_and_loaded(last(model)),
     "a deep copy": lambda model: copy.deepcopy(model)(inputs()),
@@ -140,6 +150,24 @@ def test_what_held_a_weight_before_the_step_sees_the_new_one(two, stage, name):
 def test_a_write_right_after_the_step_is_not_overwritten(two, stage):
     case = Case(before_step=lambda model, step: last(model).data.mul_(0.5))
     assert_same_weights(train_sharded(two, case, stage, LATE), train_plain(case, 2))
+
+
+def test_the_scripts_own_function_modes_are_left_as_they_were(two):
+    def run(rank):
+        engine, stack = start_case(CASE, 1, rank, LATE), torch.overrides._get_current_function_mode_stack
+        before = stack()
+        with torch.device(DEVICE), torch.overrides.BaseTorchFunctionMode():
+            train_steps(engine, rank)
+        assert len(stack()) == len(before) + 1
+        with torch.device(DEVICE), torch.overrides.BaseTorchFunctionMode():
+            engine(inputs())
+        assert stack() == before
+        train_steps(engine, rank)
+        last(engine.module).sum()
+        engine.destroy()
+        assert stack() == before
+
+    two.run(run)
 
 
 @gathering_stages

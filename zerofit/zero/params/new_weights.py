@@ -12,13 +12,14 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.comm.link import Link
 from zerofit.comm.transports.base import Wait
 from zerofit.errors import RankError
-from zerofit.zero.guard import Guard, PlainCopies
+from zerofit.zero.guard import Guard, PlainCopies, name_of
+from zerofit.zero.params.constructors import ConstructorWatch, is_making_a_parameter
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.unit import Unit
 
@@ -41,12 +42,15 @@ class NewWeights:
 
     What always holds: whoever uses a weight gets the new one. A unit is waited for
     - when its module is called;
-    - at any other use of its parameters, which wear a guard until then;
+    - at any other use of its parameters, which wear a guard until then (and constructors.py);
     - in the step itself, if a use could get past both, as one through an older view does.
     """
 
-    def __init__(self, link: Link) -> None:
-        self._link, self._lock = link, threading.RLock()
+    def __init__(self, link: Link, device: torch.device) -> None:
+        self._link, self._device, self._lock = link, device, threading.RLock()
+        self._stream: torch.cuda.Stream | None = None
+        """That of the last update."""
+        self._constructors = ConstructorWatch(_Arriving, self.wait)
         self._guard = Guard(_Arriving, has_true_strides=True)
         self._guard.set_reader(self._read)
         self._gathers: dict[int, _Gather] = {}
@@ -63,7 +67,7 @@ class NewWeights:
     def gather(self, units: list[Unit], updated: Container[Flat]) -> None:
         """Call it on every rank, when each has updated its shards."""
         called, self._called = self._called, set()
-        needed_now = []
+        self._stream, needed_now = self._current_stream(), []
         with self._lock, torch_internals.unguarded():
             for unit in units:
                 flats = [flat for flat in unit.flats if flat in updated]
@@ -78,13 +82,20 @@ class NewWeights:
         torch_internals.before_compiling(_before_compiling)
         for index in needed_now:
             self._wait(index)
+        if self._gathers:
+            self._constructors.start()
+
+    def _current_stream(self) -> torch.cuda.Stream | None:
+        return torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
 
     def before_forward(self, unit: Unit) -> None:
+        self._constructors.stop()  # it would slow every operation of the pass
         self._called.add(unit.index)
         if unit.index in self._gathers:
             self._wait(unit.index)
 
     def wait(self) -> None:
+        self._constructors.stop()
         for index in list(self._gathers):
             self._wait(index)
 
@@ -95,12 +106,15 @@ class NewWeights:
                 while gather.waits:
                     gather.waits[0]()
                     del gather.waits[0]
+                if (stream := self._current_stream()) and stream != self._stream:
+                    stream.synchronize()  # only this stream has waited, and the others will not be asked to
                 self._guard.take_off(gather.parameters)
                 del self._gathers[index]
 
     def _read(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.wait()  # whoever reads one weight from outside usually goes on to the others
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        return nn.Parameter(result, False) if name_of(function) == "detach" and is_making_a_parameter() else result
 
     def before_compiling(self) -> None:
         # Code that is compiled outside the units would be compiled again whenever it meets a guard.

@@ -90,8 +90,8 @@ class Flat:
         """Gives the store of the compute weights."""
         dtype = self.plan.dtype
         if not policy.reshards_weights:
-            full = exact if exact.dtype == dtype else allocate(len(exact), dtype, exact.device).copy_(exact)
-            self.bind(full)
+            # A copy even in the same type: the broadcast may still hold `exact`, and would be counted among its users.
+            self.bind(full := allocate(len(exact), dtype, exact.device).copy_(exact))
             return self._tiers.on_device(full[self.local])
         nan = torch.full((), torch.nan, dtype=dtype, device=exact.device)
         self._nans = [nan.expand(self.shapes[position]) for position in self._viewed]
