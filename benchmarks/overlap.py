@@ -88,7 +88,7 @@ def behind_a_link(gbit: int | None) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
     compute = LAYERS * (FORWARD_SECONDS + BACKWARD_SECONDS)

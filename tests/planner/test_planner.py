@@ -6,7 +6,7 @@ import torch
 from transformers import LlamaConfig
 
 from tests.support.models import Block, Stack
-from tests.support.ranks import start
+from tests.support.ranks import after_task, start
 from tests.support.tiers import LateDevice, offloading, play_a_gpu
 from tests.support.transports import LateTransport, use_transport
 from zerofit.cli.main import main
@@ -54,20 +54,17 @@ def test_bytes_and_traffic_are_those_of_a_real_step(two, plan, tmp_path, stage, 
         config = SETTINGS | offloading(state, weights, tmp_path, stage=stage) | {"communication": use_transport("late")}
         engine, moved = start(stack(), config), []
         swap = engine._model().tiers.swap or mock.Mock(bytes_read=0, bytes_written=0)
-        with (
-            mock.patch.object(
-                LateTransport, "all_gather", autospec=True, side_effect=LateTransport.all_gather
-            ) as gather,
-            mock.patch.object(
-                LateTransport, "reduce_scatter", autospec=True, side_effect=LateTransport.reduce_scatter
-            ) as reduce,
-        ):
+        gather, reduce, all_reduce = (
+            after_task(mock.patch.object(LateTransport, name, autospec=True, side_effect=getattr(LateTransport, name)))
+            for name in ("all_gather", "reduce_scatter", "start_all_reduce")
+        )
+        for _ in range(3):
             for _ in range(3):
-                for _ in range(3):
-                    engine.backward(engine(torch.ones(1, 7)).sum())
-                    engine.step()
-                sent = sum(call.args[1].nbytes for call in gather.mock_calls + reduce.mock_calls) // 2
-                moved.append(torch.tensor([sent, LateDevice.copied_bytes, swap.bytes_read + swap.bytes_written]))
+                engine.backward(engine(torch.ones(1, 7)).sum())
+                engine.step()
+            halves = gather.mock_calls + reduce.mock_calls + 2 * all_reduce.mock_calls
+            sent = sum(call.args[1].nbytes for call in halves) // 2
+            moved.append(torch.tensor([sent, LateDevice.copied_bytes, swap.bytes_read + swap.bytes_written]))
         return (moved[2] - moved[1]).tolist(), {(r.tier, r.kind): r.measured for r in engine.memory_report().rows}
 
     (traffic, held), _ = two.run(run)

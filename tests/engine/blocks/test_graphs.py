@@ -55,8 +55,9 @@ def test_with_offload_recomputation_and_a_block_that_stays(two, tmp_path):
 
 
 @every_stage
-def test_under_tensor_parallelism(four, stage):
-    assert_one_graph(four, Case(even_stack, config=split(plan=MLP), accumulation=2), stage)
+def test_under_tensor_parallelism(ranks_of, pytestconfig, stage):
+    ranks = ranks_of(4 if pytestconfig.getoption("--whole-matrix") else 2)  # each rank compiles
+    assert_one_graph(ranks, Case(even_stack, config=split(plan=MLP), accumulation=2), stage)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -68,6 +69,7 @@ def test_a_llama_under_tensor_parallelism(two, sequence_parallel, backend):
     assert_one_graph(two, case, 3, backend)
 
 
+@pytest.mark.slow
 def test_sequences_of_any_length_need_no_more_than_a_few_graphs(two):
     def loss(model, turn):
         return model(turn.floats(2, 5 + turn.step, 7)).square().mean()
