@@ -10,6 +10,7 @@ import statistics
 import time
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -109,11 +110,14 @@ def milliseconds(step: Step) -> float:
 def measure_on_a_rank() -> None:
     job, device = join_job()
     model, copy = NarrowLlama(lora=job["lora"]), NarrowLlama(lora=job["lora"]).bfloat16()
-    steps = (
-        (LIBRARIES | {"exchanges": exchanges})[job["library"]](model, job["options"], device),
-        floor(copy, {}, device),
-    )
-    turns = [[milliseconds(step) for step in steps] for _ in range(1 + TURNS)]
+    plain_step, linear = floor(copy, {}, device), nn.functional.linear
+    own_step = (LIBRARIES | {"exchanges": exchanges})[job["library"]](model, job["options"], device)
+    turns = []
+    for _ in range(1 + TURNS):
+        own = milliseconds(own_step)
+        # The copy would be slowed by DeepSpeed's own `linear`, and by the function mode that follows a step at stage 1.
+        with mock.patch.object(nn.functional, "linear", linear), torch._C.DisableTorchFunction():
+            turns.append([own, milliseconds(plain_step)])
     finish_job(job, {"turns": turns[1:]})
 
 
