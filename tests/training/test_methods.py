@@ -175,9 +175,10 @@ def test_frozen_layers_free_their_state_and_traffic_and_can_thaw(two, stage):
     dataset = data()
 
     def measure(engine, steps):
-        sent, real = [], Transport.reduce_scatter
+        name = "reduce_scatter" if stage else "start_all_reduce"
+        sent, real = [], getattr(Transport, name)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Transport, "reduce_scatter", lambda *arguments: sent.append(1) or real(*arguments))
+            patch.setattr(Transport, name, lambda *arguments: sent.append(1) or real(*arguments))
             fit(engine, dataset, steps=steps)
         return {row.kind: row.measured for row in engine.memory_report().rows} | {"reductions": len(sent)}
 
