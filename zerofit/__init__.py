@@ -57,7 +57,7 @@ _show_stack_on_request()  # here, because a script can stall long before `initia
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("compat", "parallel", "training"):
+    if name in ("compat", "parallel", "tiling", "training"):
         return import_module(f"zerofit.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'zerofit' has no attribute {name!r}")

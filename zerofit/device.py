@@ -8,7 +8,7 @@ import ctypes
 import functools
 import mmap
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Literal, TypeVar
 
 import numpy as np
@@ -117,6 +117,10 @@ class Device:
         target.copy_(source)
         return Transfer()
 
+    def from_now(self) -> contextlib.AbstractContextManager[object]:
+        """For another thread. Its copies inside wait for what this thread has given the device so far, and no more."""
+        return contextlib.nullcontext()
+
     def free_bytes(self) -> int | None:
         """None where the device's memory is the host's."""
         return None
@@ -140,6 +144,7 @@ class CudaDevice(Device):
     def __init__(self, compute: torch.device) -> None:
         super().__init__(compute)
         self._to_device, self._to_host = torch.cuda.Stream(compute), torch.cuda.Stream(compute)
+        self._waiting = torch.cuda.Stream(compute)
 
     def allocate_host(self, size: int, dtype: torch.dtype, *, pinned: bool) -> Tensor:
         tensor, owner = _mapped(size, dtype, forks=not pinned)
@@ -158,6 +163,15 @@ class CudaDevice(Device):
         with torch.cuda.stream(stream):
             target.copy_(source, non_blocking=True)
         return _StreamTransfer(stream, (target, source))
+
+    def from_now(self) -> contextlib.AbstractContextManager[object]:
+        return self._after(torch.cuda.current_stream(self.compute).record_event())
+
+    @contextlib.contextmanager
+    def _after(self, event: torch.cuda.Event) -> Iterator[None]:
+        self._waiting.wait_event(event)
+        with torch.cuda.device(self.compute), torch.cuda.stream(self._waiting):
+            yield
 
     def free_bytes(self) -> int:
         cached = torch.cuda.memory_reserved(self.compute) - torch.cuda.memory_allocated(self.compute)

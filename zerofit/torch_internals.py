@@ -6,7 +6,7 @@ docs/architecture.md lists the undocumented behaviour that other files rely on.
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
@@ -136,10 +136,13 @@ def tensor_without_memory(cls: type[Any], like: torch.Tensor, device: torch.devi
     return torch.Tensor._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=device)
 
 
+def arguments_by_name(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip((each.name for each in operation._schema.arguments), args, strict=False)) | kwargs
+
+
 def written_by(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors among an operator's arguments that it changes."""
-    parameters = operation._schema.arguments
-    given = dict(zip((parameter.name for parameter in parameters), args, strict=False)) | kwargs
+    parameters, given = operation._schema.arguments, arguments_by_name(operation, args, kwargs)
     return tree_leaves([given.get(each.name) for each in parameters if each.alias_info and each.alias_info.is_write])
 
 
@@ -183,6 +186,25 @@ def is_about_to_accumulate() -> bool:
 def is_whole_backward() -> bool:
     """Whether the running pass goes to every leaf, as one without `inputs` does."""
     return bool(torch.autograd._is_checkpoint_valid())
+
+
+def is_graph_retained() -> bool:
+    """By the running backward pass."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+@contextmanager
+def without_hooks(leaves: Iterable[torch.Tensor]) -> Iterator[None]:
+    """Those from `register_hook`, which torch.autograd.grad would run."""
+    with unguarded():
+        tables = [(table, dict(table)) for leaf in leaves if (table := leaf._backward_hooks)]
+    for table, _ in tables:
+        table.clear()
+    try:
+        yield
+    finally:
+        for table, hooks in tables:
+            table.update(hooks)
 
 
 def nodes_after_checkpoint() -> list[torch.autograd.graph.Node]:

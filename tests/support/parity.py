@@ -129,7 +129,8 @@ def assert_same_weights(actual, expected):
 
 
 def assert_matches(ranks, case, stage, transport):
-    expected = train_plain(case, ranks.size // case.config.get("tensor_parallel", {}).get("size", 1))
+    per_batch = case.config.get("tensor_parallel", {}).get("size", 1) * case.config.get("sequence_parallel_size", 1)
+    expected = train_plain(case, ranks.size // per_batch)
     untrained = case.build().state_dict()
     assert any(not torch.equal(value, untrained[name].cpu()) for name, value in expected.items()), "nothing trains"
     assert_same_weights(train_sharded(ranks, case, stage, transport), expected)

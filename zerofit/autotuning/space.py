@@ -8,8 +8,8 @@ from typing import Any
 from zerofit.autotuning.candidates import Candidate, Sharding
 from zerofit.autotuning.findings import Footprint, Survey
 from zerofit.config import Config
+from zerofit.config.activations import count_recomputed
 from zerofit.config.loading import validate
-from zerofit.config.offload import count_recomputed
 from zerofit.config.tuning import AutotuningConfig, CandidatesConfig
 from zerofit.errors import ConfigError
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -33,8 +34,9 @@ def _implied_ranks(config: "Config") -> int:
     total, micro, accumulation = (getattr(config, key) for key in BATCH_KEYS)
     shard_size = config.zero_optimization.shard_size
     fewest = shard_size if isinstance(shard_size, int) else 1
+    fewest //= math.gcd(fewest, config.sequence_parallel_size)
     data_parallel = max(1, total // (micro * accumulation)) if total and micro and accumulation else fewest
-    return int(data_parallel * config.tensor_parallel.size)
+    return int(data_parallel * config.ranks_per_batch)
 
 
 def _settings(config: "Config", ranks: int) -> Iterator[tuple[str, str]]:

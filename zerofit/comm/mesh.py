@@ -6,7 +6,7 @@ from torch import Tensor
 
 from zerofit.comm.transports.base import Transport
 from zerofit.comm.world import World
-from zerofit.config.mesh import TENSOR_AXES, Axes, MeshShape
+from zerofit.config.mesh import BATCH_AXES, SEQUENCE_AXES, TENSOR_AXES, Axes, MeshShape
 
 
 class Mesh:
@@ -23,6 +23,9 @@ class Mesh:
             if axes not in self._groups:
                 self._groups[axes] = world.group(shape.groups(axes), shards=axes in shard_groups)
         self.tensor = self._groups[TENSOR_AXES]
+        self.sequence = world.group(shape.by_batch.groups(SEQUENCE_AXES), apart=True)
+        world.connect_pairs(self.sequence)
+        self.batch_index = shape.by_batch.index(self.rank, BATCH_AXES)
 
         # Ranks that no unit's group connects never wait for each other inside a pass.
         connecting = TENSOR_AXES.union(*shard_groups)

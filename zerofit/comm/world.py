@@ -116,13 +116,13 @@ class World:
 
     # Groups
 
-    def group(self, partition: list[list[int]], *, shards: bool = False) -> Transport:
+    def group(self, partition: list[list[int]], *, shards: bool = False, apart: bool = False) -> Transport:
         """The transport of this rank's group, where `partition` divides the world into groups of one size.
 
-        A group that `shards` weights gathers and reduces at the same time.
+        A group that `shards` weights gathers and reduces at once. One that is `apart` never queues behind those.
         """
         members = next(ranks for ranks in partition if self.rank in ranks)
-        if len(members) == self.size:
+        if len(members) == self.size and not apart:
             return self.transport
         if len(members) == 1:
             return PairwiseTransport(GroupLink(self.link, members))

@@ -57,6 +57,10 @@ class Getters:
 
     get_model_parallel_rank = get_tensor_parallel_rank
 
+    @property
+    def sequence_parallel_size(self) -> int:
+        return self._engine.config.sequence_parallel_size
+
     # Precision
 
     def fp16_enabled(self) -> bool:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 import zerofit.api
 from zerofit.autotuning.findings import TrialSpec
 from zerofit.comm.bootstrap import select_device
-from zerofit.compat import activation, lifetime
+from zerofit.compat import activation, lifetime, sequence_groups, utils
 from zerofit.compat.comm import get_local_rank, held_world, init_distributed
 from zerofit.compat.engine import DeepSpeedEngine
 from zerofit.compat.parameters import mark_as_sharded
@@ -21,6 +21,7 @@ from zerofit.config.loading import settings_of, validate
 from zerofit.engine import OptimizerSource
 from zerofit.engine.engine import insides_of
 from zerofit.errors import ConfigError, ZerofitError
+from zerofit.integrations.hugging_face.sequence_plan import expect_chunks
 from zerofit.optim.factory import Groups
 
 _TRAINER_FLAGS = {
@@ -105,6 +106,22 @@ def _with_tensor_size(config: Config, model: nn.Module) -> Config:
     return validate(settings, config.source) if asked > 1 else config
 
 
+def _with_sequence_size(config: Config, mpu: Any) -> Config:
+    settings, size = dict(settings_of(config)), config.sequence_parallel_size
+    if mpu is sequence_groups:
+        asked = settings["sequence_parallel_size"] = mpu.get_sequence_parallel_world_size()
+        if size not in (1, asked) or config.tensor_parallel.size > 1:
+            raise ConfigError(
+                f"{config.source}: the `mpu` splits sequences over {asked} neighbouring ranks, which rules out another "
+                "sequence_parallel_size, and tensor_parallel. Remove those."
+            )
+    elif size == 1:
+        return config
+    if config.train_micro_batch_size_per_gpu and config.gradient_accumulation_steps:
+        settings.pop("train_batch_size", None)  # Accelerate counts only the data-parallel ranks that it was told of
+    return validate(settings, config.source)
+
+
 def _with_persistence(config: Config) -> Config:
     """Scripts count on DeepSpeed's default, by reading small weights on one rank."""
     zero, settings = config.zero_optimization, settings_of(config)
@@ -130,10 +147,10 @@ def _optimizer_source(optimizer: Any, model_parameters: Iterable[Any] | None) ->
 
 def _refuse_model_parallelism(mpu: Any, mesh_param: Any) -> None:
     sizes = (getattr(mpu, f"get_{kind}_parallel_world_size", lambda: 1)() for kind in ("model", "sequence"))
-    if mesh_param or any(size > 1 for size in sizes):
+    if mesh_param or (mpu is not sequence_groups and any(size > 1 for size in sizes)):
         raise ZerofitError(
             f"zerofit does not offer `{'mesh_param' if mesh_param else 'mpu'}`, for a model that splits itself over "
-            "ranks. Pass the whole model, and use stage 3 or tensor_parallel."
+            "ranks. Pass the whole model, and use stage 3, tensor_parallel or sequence_parallel_size."
         )
 
 
@@ -158,11 +175,15 @@ def initialize(
     _refuse_model_parallelism(mpu, mesh_param)
     source = _source_of(args, config, config_params)
     own = _with_tensor_size(load_config(_without_idle_scheduler(source, optimizer)), model)
+    own = _with_sequence_size(own, mpu)
     init_distributed(distributed_port=distributed_port)
     _align_arguments(args)
     held_world(own.communication.timeout_seconds)
     model = model.module if isinstance(model, DeepSpeedEngine) else model
     lifetime.end_engines_of(model)
+    expect_chunks(model, in_training=mpu is sequence_groups, in_eval=mpu is sequence_groups and mpu.splits_in_eval)
+    if own.sequence_parallel_size > 1:
+        sequence_groups.initialize_sequence_parallel(own.sequence_parallel_size, own.tensor_parallel.size)
     inner = zerofit.api.initialize(
         model,
         _adapted(_with_persistence(own), trains=optimizer is not None or own.optimizer is not None),
@@ -177,6 +198,7 @@ def initialize(
     gathers = asked.stage < 3 or asked.gather_16bit_weights_on_model_save
     engine = DeepSpeedEngine(inner, settings, collate_fn, gathers_on_save=gathers)
     lifetime.keep(engine)
+    utils.offload_with(insides_of(inner).changes.offload)
     activation.leave_mark()
     if stage == 3:
         _mark(model, insides_of(inner).model.table.persistent)

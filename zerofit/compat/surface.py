@@ -34,6 +34,8 @@ _FULL_TENSORS = _from(
     safe_get_local_fp32_param safe_get_local_grad safe_get_local_optimizer_state
     safe_set_local_fp32_param safe_set_local_grad safe_set_local_optimizer_state safe_update_full_grad_vectorized""",
 )
+_GROUPS = """get_sequence_parallel_group get_sequence_parallel_world_size get_sequence_parallel_rank
+    get_sequence_data_parallel_group get_sequence_data_parallel_world_size get_sequence_data_parallel_rank"""
 _CPU_ADAM, _FUSED_ADAM = _from("optimizers", "DeepSpeedCPUAdam"), _from("optimizers", "FusedAdam")
 
 _LEAVES = {
@@ -78,6 +80,9 @@ _LEAVES = {
     "runtime.lr_schedules": _from(
         "schedules", "VALID_LR_SCHEDULES LRRangeTest OneCycle WarmupCosineLR WarmupDecayLR WarmupLR"
     ),
+    "runtime.sequence_parallel.parallel_state_sp": _from("sequence_groups", f"initialize_sequence_parallel {_GROUPS}"),
+    "runtime.sequence_parallel.ulysses_sp": _from("ulysses", "UlyssesSPAttentionHF UlyssesSPDataLoaderAdapter")
+    | _from("tiles", "TiledMLP TiledFusedLogitsLoss"),
     "runtime.utils": _from("utils", "see_memory_usage set_random_seed empty_cache clip_grad_norm_"),
     "runtime.zero": _ZERO | _GENERATION,
     "runtime.zero.offload_config": _from("offloading", "OffloadDeviceEnum OffloadStateTypeEnum"),
@@ -88,6 +93,7 @@ _LEAVES = {
     "runtime.zero.stage3": _GENERATION,
     "runtime.zero.utils": _from("parameters", "is_zero_param"),
     "utils": _LOGGING | _FULL_TENSORS | _LEAF_MODULES | _ON_DEVICE | _from("data", "RepeatingLoader"),
+    "utils.groups": _from("sequence_groups", " ".join(f"_{name}={name}" for name in _GROUPS.split())),
     "utils.logging": _LOGGING,
     "utils.tensor_fragment": _FULL_TENSORS,
     "utils.zero_to_fp32": _from(
@@ -113,12 +119,12 @@ _INSTEAD = {
     "onebit zoadam": 'Use AdamW or Lamb, with "zero_quantized_gradients" for less traffic.',
     "pipe": "Use stage 3 for a model that does not fit one device.",
     "moe": "Write the experts as ordinary modules: ranks may route differently at every stage.",
-    "sequence ulysses": "Use tensor_parallel with its sequence_parallel.",
+    "sequence ulysses": "Use the config's sequence_parallel_size and `tiling`.",
     "transformer sparse_attention": "Use torch's scaled_dot_product_attention or flex_attention, and `compile`.",
     "estimate_zero stage3 stage_1_and_2": "`zerofit plan` estimates the memory of each stage.",
     "profil": "Use the config's flops_profiler section.",
     "op_builder": "Ops are built when they are first needed; `zerofit doctor` shows their state.",
-    "tiled tiling": "Use activation_checkpointing, or compute the loss in chunks.",
+    "tiled tiling": "Use the config's `tiling`, or the functions of zerofit.tiling.",
     "groups": "Use torch.distributed's default group.",
 }
 

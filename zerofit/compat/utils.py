@@ -4,6 +4,7 @@ import functools
 import logging
 import operator
 import random
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -15,12 +16,14 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 
 from zerofit.compat.accelerator import get_accelerator
+from zerofit.engine.blocks.input_offload import InputOffload
 from zerofit.errors import size_text
 
 # Not below "zerofit": Trainer sets this one's level, which must not hide the engine's warnings.
 logger = logging.getLogger("DeepSpeed")
 logger.addHandler(logging.StreamHandler())
 logger.propagate = False
+_offloads: weakref.WeakSet[InputOffload] = weakref.WeakSet()
 
 
 def _rank() -> int:
@@ -91,8 +94,16 @@ def OnDevice(dtype: torch.dtype, device: Any = "meta", enabled: bool = True) -> 
         yield
 
 
+def offload_with(offload: InputOffload | None) -> None:
+    """For `checkpoint`, which is not told of an engine."""
+    _offloads.update([offload] if offload else [])
+
+
 def checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return torch.utils.checkpoint.checkpoint(functools.partial(function, **kwargs), *args, use_reentrant=False)
+    bound = functools.partial(function, **kwargs)
+    call = functools.partial(torch.utils.checkpoint.checkpoint, bound, *args, use_reentrant=False)
+    offload = next((each for each in _offloads if each.pages.is_open), None)
+    return offload.around(args[0], call) if offload and args else call()
 
 
 def configure(mpu_: Any = None, deepspeed_config: Any = None, *_hints: Any, **_named_hints: Any) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
+from zerofit.config.activations import RecomputationConfig, TilingConfig
 from zerofit.config.compiling import CompileConfig
 from zerofit.config.monitors import FileSinkConfig, FlopsConfig, MonitorConfig, WandbConfig
 from zerofit.config.offload import AioConfig, OffloadConfig
@@ -39,7 +40,14 @@ class IdleKey(NamedTuple):
 
 def set_aside(data: Data) -> list[IdleKey]:
     """It changes `data` itself, and copies each inner section before it changes that."""
-    return [*_typeless(data), *_switched_off(data), *_loss_scale(data), *_offload(data), *_disks(data)]
+    return [
+        *_typeless(data),
+        *_switched_off(data),
+        *_loss_scale(data),
+        *_offload(data),
+        *_activations(data),
+        *_disks(data),
+    ]
 
 
 def _copied(parent: Data, name: str) -> Data:
@@ -132,13 +140,23 @@ def _offload(data: Data) -> Iterator[IdleKey]:
                 yield from _unread(data, "zero_optimization", ZeroConfig, [key], f"{why}, and it needs stage 3")
 
 
+def _activations(data: Data) -> Iterator[IdleKey]:
+    for name in ("loss", "mlp"):
+        switch = TilingConfig.peek(data.get("tiling"), name)
+        if switch and not getattr(switch, name):
+            yield from _unread(data, "tiling", TilingConfig, [f"{name}_tile_size"], f"tiling.{name} is not true")
+    section = RecomputationConfig.peek(data.get("activation_checkpointing"), "enabled", "keep")
+    if section and section.keep != "none" and not section.enabled:
+        yield IdleKey("activation_checkpointing.keep", "the section is not enabled")
+
+
 def _disks(data: Data) -> Iterator[IdleKey]:
-    zero, may_swap = _copied(data, "zero_optimization"), False
-    for name in _OFFLOADS:
-        section = _copied(zero, name)
+    may_swap = False
+    for outer, name in (*(("zero_optimization", name) for name in _OFFLOADS), ("activation_checkpointing", "offload")):
+        section = _copied(_copied(data, outer), name)
         if str(section.get("device")).strip().lower() in ("nvme", "auto"):
             may_swap = True
         elif section.get("nvme_path"):
-            yield IdleKey(f"zero_optimization.{name}.nvme_path", 'the device is not "nvme"')
+            yield IdleKey(f"{outer}.{name}.nvme_path", 'the device is not "nvme"')
     if not may_swap:
         yield from _unread(data, "aio", AioConfig, _all_but(AioConfig), "nothing is offloaded to a disk")

@@ -14,6 +14,9 @@ SHARD_AXES: Axes = frozenset({"shard"})
 """A unit is sharded over these, unless it names others."""
 TENSOR_AXES: Axes = frozenset({"tensor"})
 """Along these, ranks get the same batch. Along all others they get different ones, and gradients are averaged."""
+BATCH_AXES: Axes = frozenset({"batch"})
+SEQUENCE_AXES: Axes = frozenset({"sequence"})
+"""These two are axes of `MeshShape.by_batch`."""
 
 
 class MeshShape:
@@ -24,10 +27,13 @@ class MeshShape:
         replicate 1     3         4         5
 
     The groups along "shard" are the rows, and rank 4 has the index 1 in its own.
+
+    To ZeRO, the ranks that split a sequence are data-parallel: each has the gradient of some tokens, and a shard. So
+    "sequence" is an axis of another view of the same ranks, `by_batch`, and does not bound the size of "shard".
     """
 
-    def __init__(self, **sizes: int) -> None:
-        self.sizes = sizes
+    def __init__(self, sequence_size: int = 1, /, **sizes: int) -> None:
+        self.sizes, self.sequence_size = sizes, sequence_size
         self.axes: Axes = frozenset(sizes)
         self.data_axes = self.axes - TENSOR_AXES
 
@@ -63,19 +69,37 @@ class MeshShape:
     def data_parallel(self) -> int:
         return self.size(self.data_axes)
 
+    @functools.cached_property
+    def batches(self) -> int:
+        """How many different ones the ranks get at a time."""
+        return self.data_parallel // self.sequence_size
 
-def data_parallel_size(ranks: int, tensor: int) -> int:
+    @functools.cached_property
+    def by_batch(self) -> "MeshShape":
+        return MeshShape(batch=self.batches, sequence=self.sequence_size, tensor=self.tensor)
+
+
+def data_parallel_size(ranks: int, tensor: int, sequence: int = 1) -> int:
+    """How many different batches the ranks get."""
     if ranks % tensor:
         raise ConfigError(
             f"tensor_parallel.size ({tensor}) does not divide the {ranks} ranks. Use a size that does, or a multiple "
             f"of {tensor} ranks."
         )
-    return ranks // tensor
+    if ranks // tensor % sequence:
+        sizes = [str(size) for size in range(1, ranks // tensor + 1) if not ranks // tensor % size]
+        what = f"{ranks} ranks" if tensor == 1 else f"{ranks // tensor} tensor-parallel groups"
+        raise ConfigError(
+            f"sequence_parallel_size ({sequence}) does not divide the {what}. Use one of {', '.join(sizes)}."
+        )
+    return ranks // tensor // sequence
 
 
-def shape_of_mesh(ranks: int, tensor: int, shard_size: int | str | None, ranks_per_host: int | None) -> MeshShape:
+def shape_of_mesh(
+    ranks: int, tensor: int, shard_size: int | str | None, ranks_per_host: int | None, sequence: int = 1
+) -> MeshShape:
     """Neighbouring ranks share a host, so the axes with the most traffic come last."""
-    data_parallel = data_parallel_size(ranks, tensor)
+    data_parallel = data_parallel_size(ranks, tensor, sequence) * sequence
     if isinstance(shard_size, str):
         if not ranks_per_host or ranks_per_host % tensor:
             multiple = f", and a multiple of tensor_parallel.size ({tensor})" if tensor > 1 else ""
@@ -92,4 +116,4 @@ def shape_of_mesh(ranks: int, tensor: int, shard_size: int | str | None, ranks_p
             f"zero_optimization.shard_size ({shard}) does not divide the {data_parallel} data-parallel ranks. "
             f"Use one of {', '.join(sizes)}."
         )
-    return MeshShape(replicate=data_parallel // shard, shard=shard, tensor=tensor)
+    return MeshShape(sequence, replicate=data_parallel // shard, shard=shard, tensor=tensor)

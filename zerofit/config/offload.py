@@ -1,24 +1,36 @@
-"""The sections for offload and for recomputation."""
+"""The sections for offload."""
 
-import math
 import os
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from zerofit.config.section import BadKey, Real, Section, Whole, any_case, hint, unmet
+from zerofit.config.section import Section, Whole, any_case, hint, unmet
 
 _CHUNKS = "update_chunk_size and prefetch_units bound the buffers."
 _PIPELINED = "Reading, updating and writing always overlap."
 _SECTOR, _MOST_THREADS = 4096, 1024
-_WHOLE_BLOCKS = "Whole blocks are recomputed, with torch.utils.checkpoint."
 
 OffloadDevice = Annotated[Literal["none", "cpu", "nvme"], any_case("none", "cpu", "nvme")]
 
 
-class OffloadConfig(Section):
+class Destination(Section):
     device: OffloadDevice = Field("none", description="`none`, `cpu` for host memory, or `nvme` for a disk.")
     nvme_path: str | None = Field(None, description="For `nvme`: an existing folder on a local disk.")
+
+    @field_validator("nvme_path", mode="before")
+    @classmethod
+    def _path_is_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @model_validator(mode="after")
+    def _disk_has_a_folder(self) -> "Destination":
+        if self.device == "nvme":
+            self.require("nvme_path")
+        return self
+
+
+class OffloadConfig(Destination):
     pin_memory: bool = Field(True, description="Page-lock host buffers. False in either section turns it off for both.")
     buffer_count: Any = hint(_CHUNKS)
     buffer_size: Any = hint(_CHUNKS)
@@ -29,17 +41,6 @@ class OffloadConfig(Section):
     super_offload: Any = hint(_PIPELINED)
     cpuadam_cores_perc: Any = hint("OMP_NUM_THREADS sets the threads of the update.")
     ratio: Any = unmet("All of the state is offloaded, or none.", harmless=1)
-
-    @field_validator("nvme_path", mode="before")
-    @classmethod
-    def _path_is_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-    @model_validator(mode="after")
-    def _disk_has_a_folder(self) -> "OffloadConfig":
-        if self.device == "nvme":
-            self.require("nvme_path")
-        return self
 
 
 class AioConfig(Section):
@@ -62,24 +63,3 @@ class AioConfig(Section):
     @classmethod
     def _bounded(cls, depth: int) -> int:
         return min(max(depth, 1), _MOST_THREADS)
-
-
-class RecomputationConfig(Section):
-    enabled: bool = Field(False, description="Drop a block's activations, and compute them again in backward.")
-    fraction: Real = Field(1.0, le=1, description="The share of the blocks, from the first, that this applies to.")
-    partition_activations: Any = hint(_WHOLE_BLOCKS)
-    cpu_checkpointing: Any = hint(_WHOLE_BLOCKS)
-    contiguous_memory_optimization: Any = hint(_WHOLE_BLOCKS)
-    number_checkpoints: Any = hint(_WHOLE_BLOCKS)
-    synchronize_checkpoint_boundary: Any = hint(_WHOLE_BLOCKS)
-    profile: Any = hint(_WHOLE_BLOCKS)
-
-    @model_validator(mode="after")
-    def _fraction_is_used(self) -> "RecomputationConfig":
-        if self.fraction < 1 and not {"enabled"} & {*self.model_fields_set, *self.unfilled}:
-            raise BadKey("fraction", self.fraction, 'Add "enabled": true beside it.')
-        return self
-
-
-def count_recomputed(fraction: float, blocks: int) -> int:
-    return math.ceil(fraction * blocks - 1e-9)

@@ -1,8 +1,9 @@
-"""DeepSpeed's older spellings, rewritten as sections, so that all that reads or edits a config finds one form."""
+"""Shorthands and DeepSpeed's older spellings, written out, so that all that reads or edits a config finds one form."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from zerofit.config.section import is_off
 from zerofit.config.zero import ZeroConfig
 
 _OFFLOADS_WEIGHTS = ("cpu_offload_param", "cpu_offload_params")
@@ -31,9 +32,24 @@ def _undotted(data: Mapping[str, Any]) -> Mapping[str, Any]:
     return {key: value for key, value in data.items() if key not in moved} | {"zero_optimization": section}
 
 
+def _with_activations_written_out(data: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(switch := data.get("tiling"), bool):
+        data = {**data, "tiling": {"loss": switch, "mlp": switch}}
+    section = data.get("activation_checkpointing")
+    if not isinstance(section, Mapping):
+        return data
+    section, offload = dict(section), section.get("offload") or {}
+    if section.get("enabled") is None and not (is_off(offload) and is_off(section.get("keep"))):
+        section["enabled"] = True
+    if str(section.get("cpu_checkpointing")).lower() in ("true", "1") and isinstance(offload, Mapping):
+        section["enabled"] = section.get("enabled") or False
+        section["offload"] = {**offload, "device": "cpu"} if is_off(offload.get("device")) else offload
+    return {**data, "activation_checkpointing": section}
+
+
 def modernised(data: Mapping[str, Any]) -> dict[str, Any]:
     """A faulty value stays as it is, for validation to name."""
-    data = _undotted(data)
+    data = _with_activations_written_out(_undotted(data))
     zero = data.get("zero_optimization")
     if isinstance(zero, bool):
         return {**data, "zero_optimization": {"stage": int(zero)}}

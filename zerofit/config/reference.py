@@ -8,6 +8,7 @@ from typing import Any, get_args
 from pydantic import TypeAdapter
 from pydantic.fields import FieldInfo
 
+from zerofit.config.activations import TilingConfig
 from zerofit.config.compiling import CompileConfig
 from zerofit.config.optimizers import TypedSection
 from zerofit.config.schema import Config
@@ -72,7 +73,7 @@ def _key_schema(field: FieldInfo) -> dict[str, Any]:
     if kind_of(field) is not Kind.SETTING:
         return {"description": f"({kind_of(field).value}) {field.description}"}
     if inner := _section_in(field):
-        switch = {"type": ["object", "boolean"]} if inner is CompileConfig else {}
+        switch = {"type": ["object", "boolean"]} if inner in (CompileConfig, TilingConfig) else {}
         return _section_schema(inner) | switch | described
     value = TypeAdapter(field.rebuild_annotation()).json_schema()
     return {"anyOf": [value, {"const": "auto"}], "default": field.default} | described

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, Field, PrivateAttr, ValidatorFunctionWrapHandler, field_validator, model_validator
 
+from zerofit.config.activations import RecomputationConfig, TilingConfig
 from zerofit.config.batch import BatchSizes, resolve_batch
 from zerofit.config.checkpoint import CheckpointConfig
 from zerofit.config.compiling import CompileConfig
@@ -14,12 +15,12 @@ from zerofit.config.idle import IdleKey, set_aside
 from zerofit.config.listing import listed
 from zerofit.config.mesh import MeshShape, data_parallel_size, shape_of_mesh
 from zerofit.config.monitors import FileSinkConfig, FlopsConfig, MonitorConfig, WandbConfig
-from zerofit.config.offload import AioConfig, RecomputationConfig
+from zerofit.config.offload import AioConfig
 from zerofit.config.older import modernised
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
 from zerofit.config.parallel import TensorParallelConfig
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp16Config
-from zerofit.config.section import BadKey, Count, Real, Section, any_case, hint, refused, unmet
+from zerofit.config.section import BadKey, Count, Real, Section, any_case, hint, is_off, refused, unmet
 from zerofit.config.tuning import AutotuningConfig
 from zerofit.config.zero import CommunicationConfig, ZeroConfig
 from zerofit.errors import ConfigError
@@ -30,6 +31,9 @@ _KNOWN_WHEN_AUTO = (
     "zero_optimization.model_persistence_threshold",
     "zero_optimization.gather_16bit_weights_on_model_save",
     "data_types.keep_in_fp32_modules",
+    "activation_checkpointing.cpu_checkpointing",
+    "tiling.loss_tile_size",
+    "tiling.mlp_tile_size",
 )
 _SCALED_ONCE = "Gradients are averaged once, in fp32, inside the update."
 _QUANTISE_FIRST = "Quantise frozen weights before initialize; they are then left as they are."
@@ -74,11 +78,15 @@ class Config(Section):
     scheduler: SchedulerConfig | None = Field(None, description="Used unless one is passed to `initialize`.")
     zero_optimization: ZeroConfig = ZeroConfig()
     tensor_parallel: TensorParallelConfig = TensorParallelConfig()
+    sequence_parallel_size: Count = Field(
+        1, description="Ranks that get the same batch, and split each of its sequences between them."
+    )
     bf16: Bf16Config = Field(Bf16Config(), validation_alias=AliasChoices("bf16", "bfloat16"))
     fp16: Fp16Config = Fp16Config()
     torch_autocast: AutocastConfig = AutocastConfig()
     compile: CompileConfig | None = Field(None, description="`true`, or a section: see below.")
     activation_checkpointing: RecomputationConfig = RecomputationConfig()
+    tiling: TilingConfig = TilingConfig()
     aio: AioConfig = AioConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     data_types: DataTypesConfig = DataTypesConfig()
@@ -125,7 +133,6 @@ class Config(Section):
     quantization: Any = refused(_QUANTISE_FIRST)
     quantize_training: Any = refused(_QUANTISE_FIRST)
     weight_quantization: Any = refused(_QUANTISE_FIRST)
-    sequence_parallel_size: Any = refused("Use tensor_parallel with its sequence_parallel.", harmless=1)
     data_parallel_size: Any = hint("It follows from the number of ranks.")
     sparse_attention: Any = refused("Use torch's flex_attention in the model.")
 
@@ -155,6 +162,11 @@ class Config(Section):
     def _switch_is_a_section(cls, value: Any) -> Any:
         return {"enabled": value} if isinstance(value, bool | str) else value
 
+    @field_validator("sequence_parallel_size", mode="before")
+    @classmethod
+    def _off_is_one(cls, value: Any) -> Any:
+        return 1 if is_off(value) else value
+
     @field_validator("steps_per_print", mode="before")
     @classmethod
     def _infinity_is_never(cls, value: Any) -> Any:
@@ -172,10 +184,19 @@ class Config(Section):
         if self.splits_batches and not self.communication.exchange_intents:
             fix = 'A micro-batch size of "auto" needs it, to tell the other ranks when one runs out of memory.'
             raise BadKey("communication.exchange_intents", False, fix)
-        if self.splits_batches and self.tensor_parallel.size > 1:
+        groups = {
+            "tensor_parallel.size": self.tensor_parallel.size,
+            "sequence_parallel_size": self.sequence_parallel_size,
+        }
+        for key in (key for key, size in groups.items() if size > 1 and self.splits_batches):
             fix = 'A micro-batch size of "auto" cannot go with it: a group cannot tell that one rank ran out of memory.'
-            raise BadKey("tensor_parallel.size", self.tensor_parallel.size, fix)
+            raise BadKey(key, groups[key], fix)
         return self
+
+    @property
+    def ranks_per_batch(self) -> int:
+        """How many get the same batch."""
+        return self.tensor_parallel.size * self.sequence_parallel_size
 
     @property
     def source(self) -> str:
@@ -196,13 +217,16 @@ class Config(Section):
     def batch_sizes(self, ranks: int) -> BatchSizes:
         sizes = self.train_batch_size, self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps
         try:
-            return resolve_batch(*sizes, data_parallel_size(ranks, self.tensor_parallel.size))
+            return resolve_batch(
+                *sizes, data_parallel_size(ranks, self.tensor_parallel.size, self.sequence_parallel_size)
+            )
         except ConfigError as error:
             raise ConfigError(f"{self.source}: {error}") from None
 
     def mesh_shape(self, ranks: int, ranks_per_host: int | None) -> MeshShape:
         try:
-            return shape_of_mesh(ranks, self.tensor_parallel.size, self.zero_optimization.shard_size, ranks_per_host)
+            sizes = self.tensor_parallel.size, self.zero_optimization.shard_size
+            return shape_of_mesh(ranks, *sizes, ranks_per_host, self.sequence_parallel_size)
         except ConfigError as error:
             raise ConfigError(f"{self.source}: {error}") from None
 

@@ -112,9 +112,9 @@ def _switches(section: Mapping[Any, Any]) -> list[Any]:
     return [switch for inner in section.values() if isinstance(inner, Mapping) for switch in _switches(inner)]
 
 
-def _is_off(value: Any) -> bool:
+def is_off(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return all(map(_is_off, _switches(value) or (inner for key, inner in value.items() if not is_comment(key))))
+        return all(map(is_off, _switches(value) or (inner for key, inner in value.items() if not is_comment(key))))
     return not value or _lower(value) in ("false", "none", "0")
 
 
@@ -122,7 +122,7 @@ def _asks_for_nothing(value: Any, field: FieldInfo) -> bool:
     declared = _declared(field)
     if "only" in declared:
         return _lower(value) in (None, declared["only"])
-    return _is_off(value) or _lower(value) == declared["harmless"]
+    return is_off(value) or _lower(value) == declared["harmless"]
 
 
 _S = TypeVar("_S", bound="Section")

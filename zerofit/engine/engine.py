@@ -77,8 +77,7 @@ class Engine(nn.Module):
         self.monitor: Any = None
         self.device = model.world.device
         self.rank, self.world_size = model.world.rank, model.world.size
-        self.data_parallel_rank = model.mesh.index(model.mesh.shape.data_axes)
-        self.data_parallel_size = model.mesh.shape.data_parallel
+        self.data_parallel_rank, self.data_parallel_size = model.mesh.batch_index, model.mesh.shape.batches
         self.optimizer = model.updater.state.optimizer if model.updater else None
         self.lr_scheduler = lr_scheduler
         kernels = model.updater and model.updater.kernels

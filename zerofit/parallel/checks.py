@@ -26,6 +26,15 @@ def _checksum(tensor: Tensor, device: torch.device) -> Tensor:
     return (words * torch.arange(1, 2 * len(words), 2, device=device, dtype=torch.int32)).sum()
 
 
+def checksum_of(inputs: Any, device: torch.device) -> Tensor:
+    leaves = torch_internals.tree_leaves(inputs)
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor) and torch_internals.is_plain(leaf) and leaf.numel()]
+    if not torch.is_grad_enabled():  # beside the tokens there may be a cache of this rank's heads
+        tensors = [tensor for tensor in tensors if not tensor.is_floating_point()] or tensors
+    shapes = torch.full((), zlib.crc32(str([tensor.shape for tensor in tensors]).encode()), device=device)
+    return sum((_checksum(each, device) * (2 * at + 1) for at, each in enumerate(tensors)), shapes)
+
+
 class SameInputs:
     """A forward pre-hook. The ranks of a group must get one batch, and go on from its first rank's random state."""
 
@@ -38,14 +47,7 @@ class SameInputs:
 
     def compare(self, inputs: Any) -> None:
         mesh, device, on_gpu = self._mesh, self._device, self._device.type == "cuda"
-        leaves = torch_internals.tree_leaves(inputs)
-        tensors = [
-            leaf for leaf in leaves if isinstance(leaf, Tensor) and torch_internals.is_plain(leaf) and leaf.numel()
-        ]
-        if not torch.is_grad_enabled():  # beside the tokens there may be a cache of this rank's heads
-            tensors = [tensor for tensor in tensors if not tensor.is_floating_point()] or tensors
-        shapes = torch.full((), zlib.crc32(str([tensor.shape for tensor in tensors]).encode()), device=device)
-        checksum = sum((_checksum(each, device) * (2 * at + 1) for at, each in enumerate(tensors)), shapes)
+        checksum = checksum_of(inputs, device)
         states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if on_gpu else [])]
         mine = torch.cat([checksum.reshape(1).view(torch.uint8), torch.cat(states).to(device)])
         every = mine.new_empty(mesh.shape.tensor, len(mine))

@@ -74,8 +74,9 @@ class SplitLayers:
                 partial += modules[name].parameters(recurse=not any(is_inside(other, [name]) for other in plan.styles))
             else:
                 self._apply(modules[name], style)
-        for name in sorted(sublayers):
-            self._wrap(modules[name], self._sublayer)
+        self._sublayers = [modules[name] for name in sorted(sublayers)]
+        for module in self._sublayers:
+            self._wrap(module, self._sublayer)
         self._inside_blocks = {modules[name]: modules[name].forward for name in blocks}
         """Under sequence parallelism, what runs on the chunks."""
         for name in blocks:
@@ -102,6 +103,23 @@ class SplitLayers:
             self._inside_blocks[block] = compiled(self._inside_blocks[block])
         else:
             self._exits.callback(WrappedMethod(block, "forward", compiled).remove)
+
+    def for_tiles(self, module: nn.Module, tiler: Callable[[Forward], Forward]) -> Callable[[Forward], Forward]:
+        """Makes `tiler` fit for a module that may hold split layers."""
+        self._linears -= set(module.modules())  # a tile's graph must lead to the weights, and not to views of them
+        if not self._places[module].gets_chunks or module not in self._sublayers:
+            return tiler
+
+        def on_tile(forward: Forward, tile: Tensor) -> Any:
+            with self._calling(torch.empty(0, tile.shape[_SEQUENCE] * self._group.size, device="cpu"), []):
+                return forward(tile)
+
+        def padded(tiled: Forward, chunk: Tensor) -> Any:
+            """All ranks must run the same tiles, though the last has a shorter chunk."""
+            own, longest = chunk.shape[_SEQUENCE], -(-self._axis_of(chunk).length // self._group.size)
+            return tiled(F.pad(chunk, (0, 0, 0, longest - own)))[:, :own]
+
+        return lambda forward: functools.partial(padded, tiler(functools.partial(on_tile, forward)))
 
     def _wrap(self, module: nn.Module, wrapper: Forward, *more: Any) -> None:
         bound = functools.partial(wrapper, module, self._places[module])

@@ -27,13 +27,13 @@ def takes_hooks(module: nn.Module) -> bool:
 class ModuleHook:
     """Calls `action(module, *rest)`. torch.compile steps out of its graph for a boundary, and skips the others."""
 
-    def __init__(self, action: Callable[..., None], *, boundary: bool) -> None:
+    def __init__(self, action: Callable[..., Any], *, boundary: bool) -> None:
         self._action = action
         self._when_compiling = torch.compiler.disable(action) if boundary else do_nothing
 
-    def __call__(self, module: nn.Module, *rest: Any) -> None:
+    def __call__(self, module: nn.Module, *rest: Any) -> Any:
         action = self._when_compiling if torch.compiler.is_compiling() else self._action
-        action(module, *rest)
+        return action(module, *rest)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial, (do_nothing,)

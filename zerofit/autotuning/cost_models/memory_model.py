@@ -6,7 +6,7 @@ from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.cost_models.refit import Estimate, Observation, Prior, Refit
 from zerofit.autotuning.findings import Activations, Calibration, Survey
 from zerofit.autotuning.trial import Trial
-from zerofit.config.offload import count_recomputed
+from zerofit.config.activations import count_recomputed
 
 _MIB = 2**20
 # Memory beyond the activations, as a multiple of the working set, and its deviation. What a block makes and frees

@@ -9,7 +9,7 @@ from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.cost_models.refit import Estimate, Observation, Prior, Refit
 from zerofit.autotuning.findings import Footprint, Survey
 from zerofit.autotuning.trial import Trial
-from zerofit.config.offload import count_recomputed
+from zerofit.config.activations import count_recomputed
 
 NOISE = 0.03
 """Between two launches of one config."""

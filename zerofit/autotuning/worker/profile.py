@@ -14,7 +14,7 @@ from zerofit.autotuning.space import base_of, batch_splits
 from zerofit.autotuning.worker.gauge import Gauge
 from zerofit.autotuning.worker.rates import measure_rates
 from zerofit.autotuning.worker.replay import Inputs, replay
-from zerofit.config.offload import count_recomputed
+from zerofit.config.activations import count_recomputed
 from zerofit.engine.engine import Engine, insides_of
 from zerofit.zero.hooks import ModuleHook
 

@@ -131,7 +131,7 @@ def survey(
         source=base.source,
         candidate=candidate_in(config, world.size, sizing.ranks_per_host),
         device=kind,
-        ranks=sizing.mesh_shape(config).data_parallel,
+        ranks=sizing.mesh_shape(config).batches,
         blocks=len(plan.units) - 1,
         swap_folder=folder,
         footprints=footprints,

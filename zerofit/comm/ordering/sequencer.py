@@ -286,7 +286,7 @@ class Sequencer:
             return
         if any(needs.has_own_collectives for needs in self._needs.values()):
             # The others may be waiting in one of those, and would never come to a round.
-            self._link.abort_after(error, "failed, which under tensor parallelism ends the engine")
+            self._link.abort_after(error, "failed, which under tensor or sequence parallelism ends the engine")
             return
         if vars(error).get(_REPORTED):  # on its way out, an error passes several handlers
             return

@@ -104,14 +104,17 @@ class Transport:
         if self.link.size == 1:
             return outgoing
         sent = torch.cat(list(outgoing))
+        return self.exchange(sent, [part.numel() for part in outgoing], sizes, activity).split(list(sizes))
+
+    def exchange(self, sent: Tensor, sent_sizes: Sequence[int], sizes: Sequence[int], activity: str) -> Tensor:
+        """`all_to_all` for parts that lie side by side."""
         received, width = sent.new_empty(sum(sizes)), sent.element_size()
-        received_bytes = [size * width for size in sizes]
-        sent_bytes = [part.numel() * width for part in outgoing]
+        received_bytes, sent_bytes = [size * width for size in sizes], [size * width for size in sent_sizes]
         with self.link.blaming(None, activity):
             dist.all_to_all_single(
                 _as_bytes(received), _as_bytes(sent), received_bytes, sent_bytes, group=self.process_group
             )
-        return received.split(list(sizes))
+        return received
 
     def _wait(self, work: Any, activity: str) -> None:
         with self.link.blaming(None, activity):

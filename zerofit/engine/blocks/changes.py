@@ -1,56 +1,104 @@
 """The wrappers and hooks that the engine puts on the model's modules."""
 
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
 from torch import nn
 
+from zerofit.config.activations import Kept, count_recomputed
 from zerofit.config.compiling import CompileConfig
-from zerofit.config.offload import count_recomputed
 from zerofit.engine.blocks.compiling import compiler_for
+from zerofit.engine.blocks.input_offload import InputOffload
 from zerofit.engine.blocks.recomputation import Recomputation
 from zerofit.parallel.layers import SplitLayers
+from zerofit.tiling.modules import TiledModule
 from zerofit.zero.hooks import Handle, WrappedMethod
 
 
 class ModuleChanges:
     """Owns their handles. Wrappers of one `forward` lie on top of each other, so the newest comes off first."""
 
-    def __init__(self, root: nn.Module, blocks: list[nn.Module]) -> None:
-        self._root, self._blocks = root, blocks
+    def __init__(
+        self, root: nn.Module, blocks: list[nn.Module], kept: Kept = "none", offload: InputOffload | None = None
+    ) -> None:
+        self._root, self._blocks, self._kept, self.offload = root, blocks, kept, offload
         self._handles: list[Handle] = []
         self._recomputing: list[Handle] = []
+        self._tiled_norms: list[Handle] = []
+        self._tiled_mlps: dict[nn.Module, TiledModule] = {}
         self._fraction = 0.0
         self._split_layers: SplitLayers | None = None
 
     def add(self, handle: Handle) -> None:
         self._handles.append(handle)
 
+    def _remove(self, handles: list[Handle]) -> None:
+        while handles:
+            self._handles.remove(handle := handles.pop())
+            handle.remove()
+
     def add_split_layers(self, split_layers: SplitLayers) -> None:
         self._split_layers = split_layers
         self.add(split_layers)
 
+    def tile(self, mlps: dict[str, nn.Module], norms: dict[str, nn.Module], size: int | None) -> None:
+        def tiled(name: str, module: nn.Module, forward: Callable[..., Any]) -> TiledModule:
+            return self._tiled_mlps.setdefault(module, TiledModule(name, module, size, forward))
+
+        for name, module in mlps.items():
+            tiler: Any = functools.partial(tiled, name, module)
+            tiler = self._split_layers.for_tiles(module, tiler) if self._split_layers else tiler
+            self.add(WrappedMethod(module, "forward", tiler))
+        for name, module in norms.items():
+            norm = WrappedMethod(module, "forward", functools.partial(TiledModule, name, module, size))
+            self._tiled_norms.append(norm)
+            self.add(norm)
+
     def compile(self, section: CompileConfig) -> None:
         """Recomputation goes around the compiled code, also if it was there first."""
-        fraction = self._fraction
-        self.recompute(0)
+        fraction, compiler = self._fraction, compiler_for(section)
+        self._remove(self._recomputing)
+        self._remove(self._tiled_norms)  # a compiled norm keeps only its input
         for block in self._blocks or [self._root]:
             if self._split_layers:
-                self._split_layers.compile(block, compiler_for(section))
+                self._split_layers.compile(block, compiler)
             else:
-                self.add(WrappedMethod(block, "forward", compiler_for(section)))
+                inner = [module.forward for module in block.modules() if module in self._tiled_mlps]
+                self.add(WrappedMethod(block, "forward", functools.partial(_compiled, compiler, inner)))
+        for mlp in () if self._split_layers else self._tiled_mlps.values():
+            mlp.compile(compiler)
         self.recompute(fraction)
 
     def recompute(self, fraction: float) -> int:
         """The first blocks, whose activations would be held the longest, in place of any before. Gives how many."""
-        self._fraction = fraction
-        for handle in reversed(self._recomputing):
-            self._handles.remove(handle)
-            handle.remove()
-        chosen = self._blocks[: count_recomputed(fraction, len(self._blocks))]
-        self._recomputing = [Recomputation(block) for block in chosen]
+        self._fraction, count = fraction, count_recomputed(fraction, len(self._blocks))
+        self._remove(self._recomputing)
+        wrapped = self._blocks if self.offload or self._kept != "none" else self._blocks[:count]
+        self._recomputing = [
+            Recomputation(block, self._kept, self.offload, chosen=at < count) for at, block in enumerate(wrapped)
+        ]
         self._handles += self._recomputing
-        return len(chosen)
+        return count
 
     def close(self) -> None:
-        self._recomputing.clear()
+        for handles in (self._recomputing, self._tiled_norms, self._tiled_mlps):
+            handles.clear()
         self._split_layers = None
         while self._handles:
             self._handles.pop().remove()
+        if self.offload:
+            self.offload.pages.close()
+
+
+def _compiled(compiler: Callable[..., Any], wrapped: list[Any], forward: Callable[..., Any]) -> Any:
+    compiled = compiler(forward)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as exits:
+            for method in wrapped:
+                exits.enter_context(method.as_function())
+            return compiled(*args, **kwargs)
+
+    return call if wrapped else compiled

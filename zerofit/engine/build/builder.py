@@ -18,10 +18,12 @@ from zerofit.config.mesh import Axes
 from zerofit.device import CPU, open_device
 from zerofit.engine.blocks.changes import ModuleChanges
 from zerofit.engine.blocks.compiling import check_backend
+from zerofit.engine.blocks.input_offload import InputOffload
 from zerofit.engine.blocks.memory_formats import ChannelsLastInput, channels_last_convolutions
 from zerofit.engine.build import coverage, placement, tensor_parallel
 from zerofit.engine.build.capacity import Capacity, capacity_of
 from zerofit.engine.build.checks import check_model, check_ranks_agree, check_takes_hooks
+from zerofit.engine.build.long_sequences import LongSequences, open_pages
 from zerofit.engine.build.optimizers import (
     OptimizerSource,
     SchedulerSource,
@@ -35,17 +37,20 @@ from zerofit.engine.step.precision import LossScaler
 from zerofit.errors import ConfigError
 from zerofit.integrations.hugging_face import tensor_parallel as hugging_face_plans
 from zerofit.integrations.hugging_face import weights as hugging_face_weights
+from zerofit.integrations.hugging_face.recomputation import recomputes_itself
 from zerofit.ops.kernels import Kernels, load_kernels, ops_are_off
 from zerofit.ops.toolchain import OpUnavailable
 from zerofit.optim.combined import parts_of
 from zerofit.optim.kinds import Reach, reach_of
 from zerofit.parallel.plan import TensorPlan, make_tensor_plan
+from zerofit.parallel.sequence.split import SequenceGroup
 from zerofit.zero.build import ModelBuilder, Optimization
 from zerofit.zero.init.initial_values import InitialValues
 from zerofit.zero.model import ShardedModel
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.registry import Registry
+from zerofit.zero.storage.pages import Pages
 from zerofit.zero.storage.stores import Tiers
 
 Inspector = Callable[[Config, Sizing, Capacity, World], None]
@@ -100,6 +105,8 @@ class _Prepared:
     optimization: Optimization | None
     values: InitialValues
     tiers: Tiers
+    long_sequences: LongSequences
+    activation_pages: Pages | None
 
 
 def _prepare(
@@ -119,6 +126,7 @@ def _prepare(
     section = config.tensor_parallel
     tensor_plan = make_tensor_plan(model, section, world.rank % section.size, hugging_face_plans)
     notices += coverage.of_tensor_plan(model, tensor_plan, config)
+    long_sequences = LongSequences.of(model, config)
     reaches = {part: reach_of(part) for part in parts_of(optimizer)} if optimizer else {}
     sizing = Sizing(
         model,
@@ -156,7 +164,8 @@ def _prepare(
     with world.refusing_on_all_ranks():
         values = InitialValues(model, weights, world.device, hugging_face_weights)
         tiers = placement.open_tiers(plan, config, reaches, device)
-    return _Prepared(config, plan, tensor_plan, optimization, values, tiers)
+        pages = open_pages(config, open_device(world.device))  # with streams of its own, since it has a thread
+    return _Prepared(config, plan, tensor_plan, optimization, values, tiers, long_sequences, pages)
 
 
 def _change_modules(
@@ -171,11 +180,18 @@ def _change_modules(
             tensor_parallel.split_layers(
                 model.table.module, prepared.tensor_plan, model.mesh, model.world.device, changes
             )
+    prepared.long_sequences.apply(changes, SequenceGroup(model.mesh.sequence), model.world.device)
     if config.compile and config.compile.is_on:
         changes.compile(config.compile)
     section = config.activation_checkpointing
-    if section.enabled and section.fraction and not changes.recompute(section.fraction):
+    fraction = section.fraction * section.enabled
+    if not changes.recompute(fraction) and fraction:
         notices.append(f"{config.source}: activation_checkpointing does nothing, since the model has no blocks.")
+    if section.offload.device != "none" and not fraction and not recomputes_itself(model.table.module):
+        notices.append(
+            f"{config.source}: activations are offloaded only from what the script recomputes, since "
+            "activation_checkpointing.enabled is not true."
+        )
 
 
 def build_engine(
@@ -196,7 +212,7 @@ def build_engine(
     if config.compile and config.compile.is_on:
         check_backend(config.compile, config.source)
     notices = _notices(config, None if is_the_configs(optimizer) else optimizer, lr_scheduler)
-    needs = Needs(config.communication.exchange_intents, has_own_collectives=config.tensor_parallel.size > 1)
+    needs = Needs(config.communication.exchange_intents, has_own_collectives=config.ranks_per_batch > 1)
     world, number = World.join(config.communication.timeout_seconds, needs)
     undo = ExitStack()
     undo.callback(world.leave, number)
@@ -214,6 +230,8 @@ def build_engine(
         scheduler = make_scheduler(lr_scheduler, optimizer, config)
         prepared = _prepare(model, config, optimizer, weights, world, inspect, shard_axes or {}, notices)
         undo.callback(prepared.tiers.close)
+        if pages := prepared.activation_pages:
+            undo.callback(pages.close)
         config, convolutions = prepared.config, channels_last_convolutions(model)
 
         mesh = Mesh(world, prepared.plan.mesh, prepared.plan.shard_groups)
@@ -222,7 +240,10 @@ def build_engine(
         builder = ModelBuilder(prepared.plan, world, mesh, number, prepared.tiers)
         sharded = builder.build(prepared.values, prepared.optimization, lambda: scaler.scale)
         undo.callback(registry.close_model, sharded)
-        changes = ModuleChanges(model, [unit.module for unit in sharded.table.units[1:]])
+        blocks, offload = [unit.module for unit in sharded.table.units[1:]], None
+        if pages:
+            offload = InputOffload(pages, prepared.tiers.phases)
+        changes = ModuleChanges(model, blocks, config.activation_checkpointing.keep, offload)
         undo.callback(changes.close)
         _change_modules(changes, sharded, prepared, convolutions, notices)
 

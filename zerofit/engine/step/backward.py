@@ -15,6 +15,7 @@ from zerofit.config import Config
 from zerofit.engine.data import batches
 from zerofit.engine.progress import Progress
 from zerofit.errors import RankError, ZerofitError
+from zerofit.integrations.hugging_face.sequence_plan import modes_with_chunks
 from zerofit.phases import Phases
 from zerofit.zero.model import ShardedModel, Weighting
 
@@ -32,7 +33,9 @@ class BackwardPasses:
     def __init__(self, model: ShardedModel, progress: Progress, phases: Phases, config: Config) -> None:
         self._model, self._progress, self._phases = model, progress, phases
         self._counts = config.managed_gradient_accumulation
-        self._ranks_factor = model.mesh.shape.data_parallel if config.gradient_allreduce_op == "sum" else 1
+        shape = model.mesh.shape
+        self._ranks_factor = shape.batches if config.gradient_allreduce_op == "sum" else 1
+        self._ranks_factor *= shape.sequence_size if modes_with_chunks(model.table.module) else 1
         self.boundary: bool | None = None
         """The script's word on whether the next step updates. None goes by the count."""
         self.syncs = True

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from zerofit.config.parallel import OLDER_STYLES, STYLES, TensorParallelConfig
 from zerofit.errors import ConfigError
+from zerofit.integrations.hugging_face.pretrained import pretrained_parts
 from zerofit.parallel.group import TensorGroup
 from zerofit.parallel.loss import split_cross_entropy
 from zerofit.parallel.plan import COLUMNS, WRITE_A_PLAN, LanguageModel, modules_matching
@@ -18,16 +19,9 @@ from zerofit.parallel.plan import COLUMNS, WRITE_A_PLAN, LanguageModel, modules_
 _STAYS_WHOLE = ("replicate", "replicated")
 
 
-def _pretrained_parts(model: nn.Module, prefix: str = "") -> list[tuple[str, Any]]:
-    """The outermost Hugging Face models, with the prefix of their modules' names."""
-    if hasattr(type(model), "tp_plan"):
-        return [(prefix, model)]
-    return [part for name, child in model.named_children() for part in _pretrained_parts(child, f"{prefix}{name}.")]
-
-
 def own_styles(model: nn.Module, section: TensorParallelConfig) -> dict[str, str]:
     modules, styles = dict(model.named_modules()), dict[str, str]()
-    for prefix, part in _pretrained_parts(model):
+    for prefix, part in pretrained_parts(model):
         for pattern, written in (part.tp_plan or {}).items():
             if written in _STAYS_WHOLE:
                 continue
@@ -58,7 +52,7 @@ def _takes_split_logits(part: Any, heads: set[nn.Module]) -> bool:
 
 
 def language_models(model: nn.Module, split_heads: set[nn.Module]) -> Sequence[LanguageModel]:
-    return [_CausalModel(part) for _, part in _pretrained_parts(model) if _takes_split_logits(part, split_heads)]
+    return [_CausalModel(part) for _, part in pretrained_parts(model) if _takes_split_logits(part, split_heads)]
 
 
 class _CausalModel:

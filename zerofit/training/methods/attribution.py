@@ -97,7 +97,10 @@ class GradientStatistics:
     ) -> None:
         self._engine, self._home = engine, torch.device("cpu") if on_host else engine.device
         if engine.data_parallel_size < engine.world_size:
-            raise ZerofitError("Gradient statistics need whole layers. Load the checkpoint without tensor_parallel.")
+            raise ZerofitError(
+                "Gradient statistics need whole layers and whole samples. Load the checkpoint without tensor_parallel "
+                "and sequence_parallel_size."
+            )
         linear = {name: module for name, module in engine.module.named_modules() if _sides_of(module)}
         patterns = [layers] if isinstance(layers, str) else list(layers)
         for pattern in patterns or [""]:

@@ -148,7 +148,8 @@ class Reducer:
         self._received.append(ref)
         self._add(ref, gradient, self._rescale)
         self._to_come[ref.unit] -= 1
-        if not self._to_come[ref.unit] and self._reduces_now:
+        # Ranks that split a sequence may use different experts, and must not wait here while one is in an all-to-all.
+        if not self._to_come[ref.unit] and self._reduces_now and self._mesh.shape.sequence_size == 1:
             self._request(ref.unit)
 
     def _add(self, ref: ParamRef, gradient: Tensor, factor: float) -> None:

@@ -1,0 +1,68 @@
+"""Tiling and sequence parallelism on every architecture in transformers: plain PyTorch's step, or a refusal by name."""
+
+import pytest
+import torch
+
+from tests.integrations.kit import slow, started
+from tests.support.architectures import architectures, batch_for, loss_of, trained_model
+from tests.support.parity import weights_of
+from tests.support.ranks import DEVICE
+from zerofit import ZerofitError
+
+pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.skipif(DEVICE != "cpu", reason="the batches are")]
+SETTINGS = {
+    "tiling.loss": {"tiling": {"loss": True, "loss_tile_size": 3}},
+    "tiling.mlp": {"tiling": {"mlp": True, "mlp_tile_size": 3}},
+    "sequence_parallel_size": {"sequence_parallel_size": 2},
+}
+# Sinks for attention; latent attention with shared experts; images that attend both ways.
+SERVED = ["GptOssForCausalLM", "DeepseekV3ForCausalLM", "Gemma3ForConditionalGeneration"]
+
+
+def own_loss(model, batch):
+    return model(**batch, labels=batch["input_ids"]).loss
+
+
+def loss_for(name, batch):
+    """Its own, unless it wants labels of another kind."""
+    try:
+        return own_loss if own_loss(trained_model(name), batch).dim() == 0 else loss_of
+    except Exception:
+        return loss_of
+
+
+def refusal_or_check(two, name, key):
+    batch = batch_for(name, 0)
+    loss, plain = loss_for(name, batch), trained_model(name)
+    loss(plain, batch).backward()
+    torch.optim.SGD(plain.parameters(), lr=1.0).step()
+
+    def run(rank):
+        try:
+            engine = started(trained_model(name), SETTINGS[key])
+            engine.backward(loss(engine, batch))
+        except ZerofitError as error:
+            return str(error)
+        engine.step()
+        return weights_of(plain, engine.full_state_dict())
+
+    result, _ = two.run(run)
+    if isinstance(result, str):
+        assert key in result
+        two.close() if "config:" not in result and key == "sequence_parallel_size" else None
+        return result
+    torch.testing.assert_close(result, weights_of(plain, plain.state_dict()), rtol=1e-4, atol=2e-5)
+    return None
+
+
+@pytest.mark.parametrize("key", SETTINGS)
+@pytest.mark.parametrize("name", [SERVED[0], *map(slow, SERVED[1:])])
+def test_these_are_served(two, name, key):
+    assert refusal_or_check(two, name, key) is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("key", SETTINGS)
+@pytest.mark.parametrize("name", [name for name in architectures() if name not in SERVED])
+def test_every_other_is_served_or_refused_by_name(two, name, key, record_property):
+    record_property("refusal", refusal_or_check(two, name, key))

@@ -1,0 +1,22 @@
+"""Finding the Hugging Face models inside whatever the user has wrapped them in."""
+
+import inspect
+from typing import Any
+
+from torch import nn
+
+
+def is_pretrained(module: nn.Module) -> bool:
+    return hasattr(type(module), "tp_plan")
+
+
+def pretrained_parts(model: nn.Module, prefix: str = "") -> list[tuple[str, Any]]:
+    """The outermost ones, with the prefix of their modules' names."""
+    if is_pretrained(model):
+        return [(prefix, model)]
+    return [part for name, child in model.named_children() for part in pretrained_parts(child, f"{prefix}{name}.")]
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    """Those of its class's `forward`."""
+    return list(inspect.signature(type(module).forward).parameters)[1:]

@@ -1,0 +1,208 @@
+"""Splits the sequence inside an unmodified pretrained model.
+
+The decoder gets the whole batch, and so makes its positions and masks as ever. Its embedding is put off, and the first
+block takes this rank's chunk of it. From there on, hidden states are `Chunked`: they look whole, and are not.
+"""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from zerofit.errors import ZerofitError
+from zerofit.integrations.hugging_face.pretrained import parameter_names
+from zerofit.integrations.hugging_face.sequence_plan import SequencePlan
+from zerofit.integrations.hugging_face.split_attention import KEYWORD, SplitAttention, Whole
+from zerofit.integrations.instances import is_instance
+from zerofit.parallel.checks import checksum_of
+from zerofit.parallel.lazy import in_full, is_unmade
+from zerofit.parallel.sequence.split import Chunked, SequenceGroup, Split, shares
+from zerofit.tiling.deferred import Deferral, Deferred
+from zerofit.torch_internals import is_plain, tree_map_only
+from zerofit.zero.hooks import ModuleHook, WrappedMethod
+
+Forward = Callable[..., Any]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+# By name, the dimension of the sequence in a decoder's arguments and in a block's.
+_OF_DECODERS = {"input_ids": 1, "inputs_embeds": 1, "attention_mask": 1, "token_type_ids": 1, "position_ids": -1}
+_OF_BLOCKS = {"position_embeddings": -2, "position_ids": -1, "cache_position": -1, "per_layer_input": 1}
+
+
+def _is_cache(value: Any) -> bool:
+    return is_instance(value, "transformers.cache_utils", "Cache")
+
+
+def _changed(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any], change: Forward) -> Arguments:
+    """`change` gets each argument's name and value."""
+    named = zip([*names, *[""] * len(args)], args, strict=False)
+    return tuple(change(*each) for each in named), {name: change(name, value) for name, value in kwargs.items()}
+
+
+class SplitSequences:
+    def __init__(
+        self, plan: SequencePlan, group: SequenceGroup, device: torch.device, modes_with_chunks: tuple[bool, ...] = ()
+    ) -> None:
+        self._group, self._device, self._modes_with_chunks = group, device, modes_with_chunks
+        self._exits, self._decoder = ExitStack(), plan.entries[-1]
+        self._is_wanted: bool | None = None
+        """Whether the running call is to be split; None outside one."""
+        self._split: Split | None = None
+        self._cuts: dict[tuple[Tensor, int], Tensor] = {}
+        """Of what all blocks get, which each recomputed block would otherwise keep a copy of."""
+        self._wrap(self._decoder, self._run_decoder)
+        for entry in () if modes_with_chunks else plan.entries:
+            self._wrap(entry, self._enter)
+        # Hooks, and so outside whatever wraps a block's forward now or later.
+        for block in plan.blocks:
+            self._hook(block, functools.partial(self._before_block, parameter_names(block)), self._after_block)
+        for norm in plan.norms:
+            self._exits.callback(WrappedMethod(norm, "forward", lambda each: functools.partial(_on_chunk, each)).remove)
+        for attention in plan.attentions:
+            self._exits.callback(SplitAttention(attention, lambda: self._split is not None).remove)
+
+    def remove(self) -> None:
+        self._exits.close()
+
+    def _wrap(self, module: nn.Module, wrapper: Forward) -> None:
+        bound = functools.partial(wrapper, module, parameter_names(module))
+        self._exits.callback(WrappedMethod(module, "forward", lambda forward: functools.partial(bound, forward)).remove)
+
+    def _hook(self, module: nn.Module, before: Forward, after: Forward) -> None:
+        self._exits.enter_context(module.register_forward_pre_hook(ModuleHook(before, boundary=True), with_kwargs=True))
+        self._exits.enter_context(module.register_forward_hook(ModuleHook(after, boundary=True)))
+
+    # The model
+
+    def _enter(self, model: Any, names: list[str], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        if self._is_wanted is not None:
+            return forward(*args, **kwargs)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        # What fills a cache, as generate() does, or gives attention's weights, runs whole on each rank.
+        fills_cache = any(map(_is_cache, given.values())) or (given.get("use_cache") and not model.training)
+        is_wanted = not (fills_cache or given.get("output_attentions"))
+        if is_wanted:
+            self._check_same_batch(given)
+        with ExitStack() as exits:
+            exits.callback(setattr, self, "_is_wanted", None)
+            self._is_wanted = is_wanted
+            if is_wanted:
+                self._defer_embedding(exits)
+            return forward(*args, **kwargs)
+
+    def _check_same_batch(self, given: dict[str, Any]) -> None:
+        mine = checksum_of(dict(sorted(given.items())), self._device).reshape(1)
+        every = self._group.all_gather(mine, [1] * self._group.size)
+        if is_plain(every) and (every != mine).any():
+            raise ZerofitError(
+                f"The {self._group.size} ranks of a sequence-parallel group got different batches. Use "
+                "engine.dataloader(), or divide the data by engine.data_parallel_rank. With Trainer or Accelerate, "
+                "set `sp_size` in their ParallelismConfig in place of sequence_parallel_size."
+            )
+
+    def _defer_embedding(self, exits: ExitStack) -> None:
+        embedding = self._decoder.get_input_embeddings()
+        is_a_table = any(isinstance(each, nn.Embedding) for each in embedding.modules())
+        if is_a_table and not hasattr(embedding, "neftune_noise_alpha"):  # that noise is scaled by the length
+            exits.enter_context(Deferral(embedding, lambda *_: None, lambda _: None).entered())
+
+    def _run_decoder(self, decoder: Any, names: list[str], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | kwargs
+        tokens = next((given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None), None)
+        gets_chunks = decoder.training in self._modes_with_chunks and not any(map(_is_cache, given.values()))
+        if tokens is None or not (gets_chunks or (self._is_wanted and tokens.shape[1] >= self._group.size)):
+            return forward(*args, **kwargs)
+        with ExitStack() as exits:
+            if gets_chunks:
+                mine = torch.full((1,), tokens.shape[1], device=self._device)
+                split = Split(self._group, self._group.all_gather(mine, [1] * self._group.size).tolist())
+                args, kwargs = _changed(names, args, kwargs, functools.partial(_joined, split))
+                self._defer_embedding(exits)
+            else:
+                split = Split(self._group, shares(tokens.shape[1], self._group.size))
+            exits.callback(self._cuts.clear)
+            exits.callback(setattr, self, "_split", None)
+            self._split = split
+            output = forward(*args, **kwargs | {"return_dict": True})
+            finish = self._own_part if gets_chunks else functools.partial(_as_whole, split, len(tokens))
+            # The cache is empty, since the blocks did not get it.
+            output = type(output)(**{key: finish(key, each) for key, each in output.items() if not _is_cache(each)})
+        return output if given.get("return_dict", decoder.config.return_dict) is not False else output.to_tuple()
+
+    def _own_part(self, name: str, value: Any) -> Any:
+        return tree_map_only(Tensor, self._chunk_of, value) if "hidden_state" in name else value
+
+    # Its blocks
+
+    def _chunk_of(self, hidden: Any) -> Tensor:
+        split = self._split
+        assert split
+        chunk: Tensor
+        if is_unmade(hidden, Chunked):
+            chunk = hidden.chunk_of_rank
+        elif is_unmade(hidden, Deferred) and not hidden.recipe.moves:
+            chunk = hidden.recipe.run(split.cut(hidden.recipe.source))
+        else:
+            chunk = split.cut(in_full(hidden)) if hidden.shape[1] == split.length else hidden
+        return chunk
+
+    def _cut(self, dim: int, full: Tensor) -> Tensor:
+        assert self._split
+        if full.shape[dim] != self._split.length:
+            raise ZerofitError(
+                f"sequence_parallel_size cannot find the {self._split.length} tokens in an argument of shape "
+                f"{tuple(full.shape)} that this model gives its blocks. Set it to 1."
+            )
+        if (full, dim) not in self._cuts:
+            self._cuts[full, dim] = self._split.cut(full, dim)
+        return self._cuts[full, dim]
+
+    def _before_block(self, names: list[str], _block: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
+        if not (split := self._split):
+            return None
+
+        def for_this_rank(name: str, value: Any) -> Any:
+            if name == names[0]:
+                return self._chunk_of(value)
+            if name in _OF_BLOCKS:
+                return tree_map_only(Tensor, functools.partial(self._cut, _OF_BLOCKS[name]), value)
+            return None if _is_cache(value) else value
+
+        whole = Whole(split, (dict(zip(names, args, strict=False)) | kwargs).get("position_ids"))
+        args, kwargs = _changed(names, args, kwargs, for_this_rank)
+        return args, kwargs | {KEYWORD: whole}
+
+    def _after_block(self, _block: nn.Module, _args: Any, output: Any) -> Any:
+        if not self._split:
+            return None
+        if isinstance(output, Tensor):
+            return Chunked.of(output, self._split)
+        return Chunked.of(output[0], self._split), *output[1:]
+
+
+def _on_chunk(forward: Forward, hidden: Any, *args: Any, **kwargs: Any) -> Any:
+    if is_unmade(hidden, Chunked) and not args and not kwargs:
+        return Chunked.of(forward(hidden.chunk_of_rank), hidden.how_split)
+    return forward(hidden, *args, **kwargs)
+
+
+def _joined(split: Split, name: str, value: Any) -> Any:
+    is_chunk = isinstance(value, Tensor) and name in _OF_DECODERS and value.shape[_OF_DECODERS[name]] == split.own
+    return split.join(value, _OF_DECODERS[name]) if is_chunk else value
+
+
+def _as_whole(split: Split, batch: int, name: str, value: Any) -> Any:
+    """What transformers has collected from inside the blocks."""
+
+    def of_hidden(each: Tensor) -> Tensor:
+        return Chunked.of(each, split) if each.shape[1] != split.length else each
+
+    def of_router(each: Tensor) -> Tensor:
+        return split.join(each.unflatten(0, (batch, -1))).flatten(0, 1) if each.dim() == 2 else split.join(each)
+
+    if name not in ("hidden_states", "router_logits"):
+        return value
+    return tree_map_only(Tensor, of_hidden if name == "hidden_states" else of_router, value)
