@@ -223,8 +223,9 @@ def tiny_config(name):
 
 def tiny_model(name, seed=0):
     """In training mode, and without dropout."""
+    kind, config = model_class(name), tiny_config(name)  # an import may draw random numbers
     torch.manual_seed(seed)
-    return model_class(name)(tiny_config(name)).train()
+    return kind(config).train()
 
 
 def trained_model(name):

@@ -6,6 +6,7 @@ import torch
 
 from tests.support.parity import Case
 from tests.support.ranks import DEVICE
+from zerofit import torch_internals
 
 VOCABULARY = 61
 _SHAPE = {
@@ -79,3 +80,20 @@ def case_of(kind="llama", config=None, batch=padded, **options):
         return model(**batch(turn)).loss
 
     return Case(functools.partial(language_model, kind, **options), loss, steps=2, config=config or {})
+
+
+def largest_tensor(function):
+    """The values in the largest tensor that it allocates."""
+    sizes = [0]
+
+    class Watch(torch_internals.TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            with torch_internals.unguarded():
+                result = operation(*args, **kwargs or {})
+            if type(result) is torch.Tensor and not result.is_meta and torch_internals.allocates_outputs(operation):
+                sizes.append(result.numel())
+            return result
+
+    with Watch():
+        function()
+    return max(sizes)

@@ -20,9 +20,9 @@ _HEADER = (
 )
 _FOOTNOTE = """\
 GiB for each rank. The last four figures are the traffic of one optimizer step.
-* Estimated: activations are traced on fake tensors, and the totals include {runtime} for CUDA and NCCL.
-  "recomputed" is the total with every block recomputed. With a tensor size, "sent to ranks" includes traced
-  activations. All else is the engine's own plan."""
+* Estimated: activations are traced on fake tensors, and the totals include {runtime} for CUDA and NCCL, and the
+  allocator's slack. "recomputed" is the total with every block recomputed. Activations that are offloaded, or sent in
+  a tensor-parallel or sequence-parallel group, are traced too. All else is the engine's own plan."""
 
 
 def _shape(text: str) -> tuple[int, ...]:
@@ -60,14 +60,14 @@ def _cells(plain: "Row", recomputed: "Row") -> tuple[str, ...]:
     def of(*kinds: str) -> str:
         return _gib(*(plain.device.get(kind, 0) for kind in kinds))
 
-    traffic = plain.traffic_per_step
+    traffic = recomputed.traffic_per_step
     return (
         f"{plain.micro_batch} x {plain.accumulation}",
         *(
             of(*kinds.split(","))
             for kinds in ("weights", "gradients", "master,optimizer", "pool,whole tensors", "activations")
         ),
-        *(_gib(*tier.values()) for tier in (plain.device, recomputed.device, plain.host, plain.disk)),
+        *(_gib(*tier.values()) for tier in (plain.device, recomputed.device, recomputed.host, recomputed.disk)),
         _gib(traffic["network"], plain.sent_in_tensor_group),
         "?" if plain.sent_to_other_hosts is None else _gib(plain.sent_to_other_hosts),
         f"{_gib(traffic['host'])}, {_gib(traffic['disk'])}",

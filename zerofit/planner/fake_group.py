@@ -1,12 +1,17 @@
-"""A tensor-parallel group for the planner. Its moves have the right shapes, and count the bytes they would send."""
+"""Groups and an offload for the planner. Their moves have the right shapes, and count the bytes they would take."""
 
 import math
+from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerofit.parallel.group import Axis, Placement, TensorGroup
+from zerofit.parallel.sequence.split import SequenceGroup
+from zerofit.zero.storage.pages import Pages, page_sizes
+from zerofit.zero.storage.stores import Store
 
 
 class PlannedGroup(TensorGroup):
@@ -36,3 +41,30 @@ class PlannedGroup(TensorGroup):
         """Fake tensors draw nothing."""
 
     leave_own_randomness = enter_own_randomness
+
+
+class PlannedSequenceGroup(SequenceGroup):
+    def __init__(self, size: int) -> None:
+        self.size, self.index, self.sent = size, 0, 0
+
+    def exchange(self, sent: Tensor, sent_sizes: Sequence[int], sizes: Sequence[int]) -> Tensor:
+        self.sent += sum(sent_sizes[1:]) * sent.element_size()
+        return sent.new_empty(sum(sizes))
+
+
+class PlannedPages(Pages):
+    def __init__(self) -> None:
+        self.nbytes = self.moved = 0
+
+    def take(self, count: int) -> list[Store]:
+        self.nbytes += sum(page_sizes(count))
+        return []
+
+    def move(self, pages: list[Store], raw: Tensor, *, writes: bool) -> "Future[None]":
+        self.moved += raw.nbytes
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    def close(self) -> None:
+        """It holds nothing."""

@@ -16,7 +16,7 @@ from zerofit.autotuning.findings import Activations
 from zerofit.config import Config
 from zerofit.engine.step import precision
 from zerofit.errors import ZerofitError, summarize
-from zerofit.integrations.hugging_face.planning import model_from_config, takes_labels
+from zerofit.integrations.hugging_face.planning import model_from_config, takes_labels, unpacked_samples
 from zerofit.zero.hooks import tensors_in
 from zerofit.zero.plan.memory_plan import Plan
 
@@ -75,22 +75,39 @@ def _drop_gradient(parameter: Tensor) -> None:
     parameter.grad = None
 
 
-def trace_activations(plan: Plan, config: Config, shape: tuple[int, ...], *, tokens: bool) -> Activations:
-    """For samples of this shape."""
-    model, cpu = plan.units[0].module, torch.device("cpu")
+class _Pass(nn.Module):
+    """Forward and backward as one call, since a recomputation needs the stand-ins too."""
+
+    def __init__(self, model: nn.Module, config: Config) -> None:
+        super().__init__()
+        self.model, self._config = model, config
+
+    def forward(self, sample: Tensor, keywords: dict[str, Tensor]) -> None:
+        with precision.autocast(self._config, sample.device):
+            output = self.model(sample, **keywords)
+        outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+        loss = next((tensor for tensor in outputs if not tensor.dim()), outputs[0]).mean()
+        del output, outputs
+        loss.backward()
+
+
+def trace_activations(
+    plan: Plan, config: Config, shape: tuple[int, ...], *, tokens: bool, recomputed: int = 0
+) -> Activations:
+    """For samples of this shape, on a model in which so many blocks are recomputed."""
+    model = plan.units[0].module
     with torch_internals.fake_tensors():
         tensors, unit_of = _with_fake_tensors(plan)
         for parameter in (parameter for parameter in unit_of if parameter.requires_grad):
             parameter.register_post_accumulate_grad_hook(_drop_gradient)
-        trace = MemoryTracer([unit.module for unit in plan.units[1:]], unit_of, cpu)
+        trace = MemoryTracer([unit.module for unit in plan.units[1:]], unit_of, torch.device("cpu"))
         trace.begin()
         try:
             sample = torch.zeros(1, *shape, dtype=torch.int64 if tokens else precision.compute_dtype(config))
             keywords = {"labels": sample} if tokens and takes_labels(model) else {}
-            with _AttentionAsOnGpus(), precision.autocast(config, cpu):
-                output = torch.func.functional_call(model, tensors, sample, keywords)
-            outputs = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-            next((tensor for tensor in outputs if not tensor.dim()), outputs[0]).mean().backward()
+            stand_ins = {f"model.{name}": tensor for name, tensor in tensors.items()}
+            with _AttentionAsOnGpus(), unpacked_samples():
+                torch.func.functional_call(_Pass(model, config), stand_ins, (sample, keywords))
         finally:
             trace.end()
-    return trace.summary(1, 0)
+    return trace.summary(1, recomputed)

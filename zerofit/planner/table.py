@@ -1,17 +1,17 @@
 """`zerofit plan`: what each stage, tier and micro-batch size would take on GPUs that need not be there."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch import nn
 
 from zerofit.autotuning.candidates import Candidate, Sharding, with_sharding
 from zerofit.autotuning.cost_models.memory_model import activation_bytes
-from zerofit.autotuning.findings import Activations
 from zerofit.config import Config
 from zerofit.config.loading import settings_of, validate
 from zerofit.engine.build import coverage
+from zerofit.engine.build.long_sequences import LongSequences
 from zerofit.engine.build.sizing import Sizing
 from zerofit.engine.build.tensor_parallel import check_optimizers
 from zerofit.errors import ZerofitError, summarize
@@ -19,10 +19,9 @@ from zerofit.integrations.hugging_face import tensor_parallel as hugging_face_pl
 from zerofit.optim.combined import parts_of
 from zerofit.optim.factory import build_optimizer
 from zerofit.optim.kinds import Reaches, reach_of, state_bytes
-from zerofit.parallel.layers import SplitLayers
 from zerofit.parallel.plan import make_tensor_plan
-from zerofit.planner.fake_group import PlannedGroup
-from zerofit.planner.fake_model import build_model, trace_activations
+from zerofit.planner.fake_model import build_model
+from zerofit.planner.passes import TracedPass, trace_passes
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.plan.traffic import Move, leaving_the_host, traffic_of
 
@@ -78,7 +77,7 @@ class Row:
     sent_to_other_hosts: int | None
     """Of the first of those."""
     sent_in_tensor_group: int
-    """Activations, beside the first of those: an estimate."""
+    """Activations, also in a sequence-parallel group, beside the first of those: an estimate."""
     fits: bool
 
     @property
@@ -105,7 +104,7 @@ def _splits(config: Config, ranks: int) -> list[tuple[int, int]]:
     sizes = config.batch_sizes(ranks)
     if not config.train_batch_size:
         return [(micro, sizes.accumulation) for micro in sorted({*_MICRO_BATCHES, sizes.micro or 1})]
-    share = config.train_batch_size // (ranks // config.tensor_parallel.size)
+    share = config.train_batch_size // (ranks // config.ranks_per_batch)
     micros = {*_MICRO_BATCHES, config.train_micro_batch_size_per_gpu or 1}
     return [(micro, share // micro) for micro in sorted(micros) if not share % micro]
 
@@ -120,27 +119,31 @@ def _shardings(sizing: Sizing, config: Config) -> list[Sharding]:
     return [*_SHARDINGS, *(each for each in grouped if each.stage and not each.uses_disk)]
 
 
-def _rows(
-    scenario: Scenario, sizing: Sizing, base: Plan, activations: Activations | None, per_sample: float
-) -> Iterator[Row]:
-    """`per_sample` is the bytes that a pass sends inside a tensor-parallel group."""
+def _activations(traced: TracedPass, micro: int, recomputed: int, *, sharded: bool) -> dict[str, int]:
+    if not traced.activations:
+        return {"activations": 0, "runtime": RUNTIME_BYTES}
+    live = traced.activations.peak(micro, recomputed, sharded=sharded)
+    taken = activation_bytes(traced.activations, micro, recomputed, sharded=sharded, device="cuda").value
+    return {"activations": live, "runtime": RUNTIME_BYTES + int(taken) - live}
+
+
+def _rows(scenario: Scenario, sizing: Sizing, base: Plan, passes: Sequence[TracedPass]) -> Iterator[Row]:
     blocks, tensor_size = len(base.units) - 1, scenario.config.tensor_parallel.size
     per_host = scenario.ranks_per_host and max(scenario.ranks_per_host // tensor_size, 1)
+    to_disk = scenario.config.activation_checkpointing.offload.device == "nvme"
     for sharding in _shardings(sizing, scenario.config):
         plan = sizing.replan(base, validate(with_sharding(scenario.config, sharding, "."), scenario.config.source))
         tiers: dict[str, Counter[str]] = {tier: Counter() for tier in ("device", "host", "disk")}
         for (kind, tier), count in sizing.bytes_of(plan).items():
             tiers[tier][kind] += count
-        state = tiers["device"].total()
         traffic = traffic_of(plan, state_bytes(sizing.reaches, plan.policy.bf16_moments), has_host_tier=True)
         for micro, accumulation in _splits(scenario.config, scenario.ranks):
-            moved = {move: traffic.in_a_step(move, accumulation) for move in _MOVES}
-            for recomputes in (False, True):
-                peak, sharded = state + RUNTIME_BYTES, plan.policy.shard_gradients
-                if activations:
-                    peak += int(
-                        activation_bytes(activations, micro, blocks * recomputes, sharded=sharded, device="cuda").value
-                    )
+            moved, samples = {move: traffic.in_a_step(move, accumulation) for move in _MOVES}, micro * accumulation
+            for recomputes, traced in zip((False, True), passes, strict=True):
+                in_pass = _activations(traced, micro, blocks * recomputes, sharded=plan.policy.shard_gradients)
+                device, offloaded = {**tiers["device"], **in_pass}, Counter(activations=traced.offloaded * micro)
+                host = {**tiers["host"], **(Counter() if to_disk else +offloaded)}
+                fits_host = sum(host.values()) <= (scenario.host_memory or 2**63)
                 yield Row(
                     stage=sharding.stage,
                     offload_optimizer=sharding.offload_optimizer,
@@ -150,18 +153,17 @@ def _rows(
                     micro_batch=micro,
                     accumulation=accumulation,
                     recomputation=recomputes,
-                    device={**tiers["device"], "activations": peak - state - RUNTIME_BYTES, "runtime": RUNTIME_BYTES},
-                    host=dict(tiers["host"]),
-                    disk=dict(tiers["disk"]),
+                    device=device,
+                    host=host,
+                    disk={**tiers["disk"], **(+offloaded if to_disk else Counter())},
                     traffic_per_step={
                         "network": moved["gather"] + moved["reduce"] + moved["between"],
-                        "host": moved["host"],
-                        "disk": moved["disk"],
+                        "host": moved["host"] + traced.moved * samples,
+                        "disk": moved["disk"] + traced.moved * samples * to_disk,
                     },
                     sent_to_other_hosts=leaving_the_host(plan, moved, per_host) if per_host else None,
-                    # Recomputing repeats forward's half.
-                    sent_in_tensor_group=int(per_sample * micro * accumulation * (1 + recomputes / 2)),
-                    fits=peak <= scenario.device_memory and tiers["host"].total() <= (scenario.host_memory or 2**63),
+                    sent_in_tensor_group=int(traced.sent * samples),
+                    fits=sum(device.values()) <= scenario.device_memory and fits_host,
                 )
 
 
@@ -176,7 +178,7 @@ def _preference(row: Row) -> tuple[object, ...]:
 
 def _rows_for(scenario: Scenario, model: nn.Module, reaches: Reaches, notes: list[str]) -> tuple[list[Row], bool]:
     """For the config's tensor-parallel size. Gives whether the activations are counted."""
-    config, group = scenario.config, PlannedGroup(scenario.config.tensor_parallel.size)
+    config = scenario.config
     tensor_plan = make_tensor_plan(model, config.tensor_parallel, 0, hugging_face_plans)
     check_optimizers(tensor_plan, reaches, config)
     notes += [note for note in coverage.of_tensor_plan(model, tensor_plan, config) if note not in notes]
@@ -188,14 +190,13 @@ def _rows_for(scenario: Scenario, model: nn.Module, reaches: Reaches, notes: lis
         ranks_per_host=scenario.ranks_per_host,
         splits=tensor_plan.splits,
     )
-    plan, activations, layers = sizing.plan(config), None, SplitLayers(model, tensor_plan, group)
+    plan, long, passes = sizing.plan(config), LongSequences.of(model, config), (TracedPass(), TracedPass())
     try:
-        activations = trace_activations(plan, config, scenario.sample_shape, tokens=scenario.takes_tokens)
+        passes = trace_passes(plan, tensor_plan, long, scenario.sample_shape, tokens=scenario.takes_tokens)
     except Exception as error:
         why = summarize(error).splitlines()[0]
         notes.append(f"Activations are NOT counted, because the model did not run on fake tensors. {why}")
-    layers.remove()
-    return list(_rows(scenario, sizing, plan, activations, group.sent)), activations is not None
+    return list(_rows(scenario, sizing, plan, passes)), passes[0].activations is not None
 
 
 def _with_tensor_size(config: Config, size: int) -> Config:

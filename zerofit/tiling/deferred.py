@@ -172,7 +172,8 @@ class Deferred(Lazy):
             return None
         at = parts.index(...) if ... in parts else len(parts)
         before, after = parts[:at], parts[at + 1 :]
-        *of_tokens, of_features = [*before, *[slice(None)] * (self.dim() - len(before) - len(after)), *after]
+        slices = before + [slice(None)] * (self.dim() - len(before) - len(after)) + after
+        *of_tokens, of_features = slices
         moved = self._with_move(lambda values: values[tuple(of_tokens)])
         return moved if of_features == slice(None) else moved._with_step(lambda values: values[..., of_features])
 

@@ -18,34 +18,53 @@ PerToken = Callable[..., Tensor]
 
 
 class _OfThread(threading.local):
-    depth = 0
+    is_in_tile = is_one_of_several = False
+    most_tiles: int | None = None
 
 
 _running = _OfThread()
 
 
 def is_in_tile() -> bool:
-    return _running.depth > 0
+    return _running.is_in_tile
+
+
+def is_in_one_of_several() -> bool:
+    """Then what is allocated now would be no larger for more tokens."""
+    return _running.is_one_of_several
 
 
 @contextmanager
-def in_tile() -> Iterator[None]:
-    _running.depth += 1
+def in_tile(*, of_several: bool = False) -> Iterator[None]:
+    before = _running.is_in_tile, _running.is_one_of_several
+    _running.is_in_tile, _running.is_one_of_several = True, of_several
     try:
         yield
     finally:
-        _running.depth -= 1
+        _running.is_in_tile, _running.is_one_of_several = before
+
+
+@contextmanager
+def only_two_tiles() -> Iterator[None]:
+    """For a trace on fake tensors, to which further tiles add time and no memory."""
+    _running.most_tiles = 2
+    try:
+        yield
+    finally:
+        _running.most_tiles = None
 
 
 def _spans(tokens: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, max(tokens, 1), size)]
+    return [slice(start, start + size) for start in range(0, max(tokens, 1), size)[: _running.most_tiles]]
 
 
 def _place(whole: Tensor | None, span: slice, part: Tensor, tokens: int) -> Tensor:
     if not isinstance(part, Tensor) or part.shape[:1] != (len(range(tokens)[span]),):
         found = f"shape {tuple(part.shape)}" if isinstance(part, Tensor) else f"a {type(part).__name__}"
         raise ZerofitError(f"A tiled function must return one tensor with a row for each token, but gave {found}.")
-    whole = part.new_zeros(tokens, *part.shape[1:]) if whole is None else whole
+    if whole is None:
+        with in_tile(of_several=False):
+            whole = part.new_zeros(tokens, *part.shape[1:])
     whole[span] = part.detach()
     return whole
 
@@ -109,8 +128,9 @@ class _Recomputed(torch.autograd.Function):
     def backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
         _refuse_double_backward()
         (function, size, surroundings, leaves), inputs = context.call, context.save.saved_tensors
-        tokens, sums, of_inputs = len(gradient), GradientSums(), [None] * len(inputs)
-        with surroundings.again(), in_tile():
+        tokens, sums = len(gradient), GradientSums()
+        of_inputs: list[Tensor | None] = [None] * len(inputs)
+        with surroundings.again(), in_tile(of_several=tokens > size):
             for span in _spans(tokens, size):
                 needed = zip(inputs, context.needs_input_grad[3:], strict=False)
                 rows = [each[span].requires_grad_(needs_grad) for each, needs_grad in needed]
@@ -134,7 +154,7 @@ def map_tiles(function: PerToken, inputs: Sequence[Tensor], size: int) -> Tensor
     surroundings, tokens, first_node = _Surroundings(inputs[0]), len(inputs[0]), torch_internals.next_node_number()
     output, leaves = None, dict[Tensor, Any]()
     # This graph only shows which weights are used, and saves nothing.
-    with in_tile(), saved_tensors_hooks(lambda _: None, _refuse_tensor_from_inside):
+    with in_tile(of_several=tokens > size), saved_tensors_hooks(lambda _: None, _refuse_tensor_from_inside):
         for span in _spans(tokens, size):
             rows = [each.detach()[span].requires_grad_(each.requires_grad and saved.requires_grad) for each in inputs]
             for each in filter(lambda each: each.requires_grad, rows):
@@ -174,7 +194,7 @@ def sum_tiles(function: PerToken, hidden: Tensor, targets: Tensor, size: int) ->
     if not torch.is_grad_enabled() or _is_fp16(hidden):
         return map_tiles(function, [hidden, targets], size).sum()
     totals, sums, of_hidden = [], GradientSums(), None
-    with in_tile():
+    with in_tile(of_several=len(hidden) > size):
         for span in _spans(len(hidden), size):
             rows = hidden.detach()[span].requires_grad_(hidden.requires_grad)
             with _own_graph():

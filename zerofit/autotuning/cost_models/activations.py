@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.autotuning.findings import Activations, Peak
+from zerofit.tiling.tiles import is_in_one_of_several
 from zerofit.zero.hooks import ModuleHook, tensors_in
 from zerofit.zero.plan.units import ROOT
 
@@ -110,6 +111,7 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
         sources = [self._live[key] for key in keys if key in self._live] if operation in _ON_THE_WAY else []
         weights = [isinstance(tensor, nn.Parameter) for tensor in inputs]
         fixed = bool(inputs) and (all(weights) or sum(source.fixed for source in sources) == len(inputs))
+        fixed = fixed or is_in_one_of_several()
         for tensor in outputs:
             key = torch_internals.storage_id(tensor)
             if key is None or key in keys or key in self._live or tensor.device.type != self._device.type:

@@ -1,6 +1,9 @@
 """What the planner needs to build and run a model that it knows only by name."""
 
+import sys
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest import mock
 
 from torch import nn
 
@@ -14,6 +17,12 @@ def model_from_config(name: str) -> nn.Module:
     named = (getattr(transformers, each, None) for each in config.architectures or ())
     model: nn.Module = next(filter(None, named), transformers.AutoModelForCausalLM.from_config)(config)
     return model
+
+
+def unpacked_samples() -> AbstractContextManager[Any]:
+    """On fake tensors a model cannot see that no samples are packed, and makes a mask that a real run does not."""
+    masks = sys.modules.get("transformers.masking_utils")
+    return mock.patch.object(masks, "find_packed_sequence_indices", return_value=None) if masks else nullcontext()
 
 
 def takes_labels(model: Any) -> bool:

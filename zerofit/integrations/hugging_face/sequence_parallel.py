@@ -36,6 +36,10 @@ def _is_cache(value: Any) -> bool:
     return is_instance(value, "transformers.cache_utils", "Cache")
 
 
+def _unserved(module: nn.Module, why: str) -> ZerofitError:
+    return ZerofitError(f"sequence_parallel_size cannot serve {type(module).__name__}, because {why}. Set it to 1.")
+
+
 def _changed(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any], change: Forward) -> Arguments:
     """`change` gets each argument's name and value."""
     named = zip([*names, *[""] * len(args)], args, strict=False)
@@ -126,7 +130,12 @@ class SplitSequences:
             exits.callback(self._cuts.clear)
             exits.callback(setattr, self, "_split", None)
             self._split = split
-            output = forward(*args, **kwargs | {"return_dict": True})
+            try:
+                output = forward(*args, **kwargs | {"return_dict": True})
+            except RuntimeError as error:
+                if all(f"({length})" in str(error) for length in (split.own, split.length)):
+                    raise _unserved(decoder, "it combines a chunk with the whole sequence outside attention") from error
+                raise
             finish = self._own_part if gets_chunks else functools.partial(_as_whole, split, len(tokens))
             # The cache is empty, since the blocks did not get it.
             output = type(output)(**{key: finish(key, each) for key, each in output.items() if not _is_cache(each)})
@@ -152,15 +161,13 @@ class SplitSequences:
     def _cut(self, dim: int, full: Tensor) -> Tensor:
         assert self._split
         if full.shape[dim] != self._split.length:
-            raise ZerofitError(
-                f"sequence_parallel_size cannot find the {self._split.length} tokens in an argument of shape "
-                f"{tuple(full.shape)} that this model gives its blocks. Set it to 1."
-            )
+            shapes = f"{tuple(full.shape)}, for {self._split.length} tokens"
+            raise _unserved(self._decoder, f"it gives its blocks an argument of the shape {shapes}")
         if (full, dim) not in self._cuts:
             self._cuts[full, dim] = self._split.cut(full, dim)
         return self._cuts[full, dim]
 
-    def _before_block(self, names: list[str], _block: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
+    def _before_block(self, names: list[str], block: nn.Module, args: Any, kwargs: Any) -> Arguments | None:
         if not (split := self._split):
             return None
 
@@ -169,9 +176,14 @@ class SplitSequences:
                 return self._chunk_of(value)
             if name in _OF_BLOCKS:
                 return tree_map_only(Tensor, functools.partial(self._cut, _OF_BLOCKS[name]), value)
+            if isinstance(value, Tensor) and value.shape[:2] == hidden.shape[:2] and "mask" not in name:
+                return self._cut(1, value)
             return None if _is_cache(value) else value
 
-        whole = Whole(split, (dict(zip(names, args, strict=False)) | kwargs).get("position_ids"))
+        given = dict(zip(names, args, strict=False)) | kwargs
+        whole, hidden = Whole(split, given.get("position_ids")), given[names[0]]
+        if hidden.shape[1] != split.length:
+            raise _unserved(block, f"its input has the shape {tuple(hidden.shape)}, for {split.length} tokens")
         args, kwargs = _changed(names, args, kwargs, for_this_rank)
         return args, kwargs | {KEYWORD: whole}
 
