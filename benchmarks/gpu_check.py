@@ -10,6 +10,7 @@ PARTS = {
     "tests": "the demo, the kernels, parity at every stage, offload, checkpoints and the autotuner",
     "race": "a Llama of 1B parameters beside plain PyTorch, FSDP2 and DeepSpeed, and the kernels' bandwidth",
     "offload": "a Llama of 3B parameters on the host and on disk, beside FSDP2's CPU offload",
+    "long": "the longest sequence on which a Llama of 1B parameters trains, with tiling and activation offload",
 }
 
 
@@ -35,10 +36,10 @@ def main() -> int:
     from gpu.check import Check
 
     check = Check(options)  # its clock runs while torch loads
-    from gpu import races, suite
+    from gpu import longest, races, suite
 
     check.describe_the_machine()
-    {"tests": suite.run, "race": races.race, "offload": races.offload}[options.part](check)
+    {"tests": suite.run, "race": races.race, "offload": races.offload, "long": longest.run}[options.part](check)
     return check.finish()
 
 

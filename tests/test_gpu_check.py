@@ -54,6 +54,13 @@ def test_offload_has_a_row_for_each_contestant(rehearse):
 
 
 @pytest.mark.slow
+def test_long_finds_longer_sequences_with_each_setting(rehearse):
+    code, report = rehearse("long")
+    lengths = [int(each.replace(",", "")) for each in re.findall(r"^\| [a-z, ]+ \| ([\d,]+) \|", report, re.MULTILINE)]
+    assert code == 0 and len(lengths) == 3 and lengths[0] < lengths[1] <= lengths[2], report
+
+
+@pytest.mark.slow
 def test_a_part_carries_on_past_a_failure(rehearse, monkeypatch):
     monkeypatch.setenv("ZEROFIT_OPS", "0")
     code, report = rehearse("offload")

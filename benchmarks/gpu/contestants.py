@@ -13,6 +13,8 @@ from contestant import ADAMW, engine_config
 from measuring import synchronize
 from torch import Tensor, nn
 
+from zerofit.autotuning.cost_models.activations import MemoryTracer
+
 Step = Callable[[Tensor], Tensor]
 
 
@@ -25,6 +27,8 @@ class Workload:
     warm_up_steps: int
     steps: int
     profiles: bool
+    memory: int | None = None
+    """The bytes past which it runs out of memory."""
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ class Contestant:
     zero: dict[str, Any] = field(default_factory=dict)
     """The config's zero_optimization. FSDP2 offloads if it has `offload_optimizer`."""
     bf16_moments: bool = False
+    config: dict[str, Any] = field(default_factory=dict)
+    """Further keys for zerofit."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +117,7 @@ def zerofit(model: Any, contestant: Contestant) -> Step:
 
     bf16 = {"enabled": True, "bf16_optimizer_states": contestant.bf16_moments}
     config = engine_config(**contestant.zero) | {"bf16": bf16, "compile": {"enabled": contestant.compiles}}
-    engine = library.initialize(model, config)
+    engine = library.initialize(model, config | contestant.config)
     assert engine.kernels != "pytorch", "the kernels did not build"
     return _engine_step(engine)
 
@@ -131,6 +137,26 @@ def _log_a_profile(step: Callable[[], object], device: torch.device) -> None:
         print(profile.key_averages().table(sort_by=key, row_limit=35, max_name_column_width=90))
 
 
+def _within(memory: int, step: Step, device: torch.device) -> Step:
+    """A CPU cannot be made to run out of so little, so there the tensors of a step are counted."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(memory / torch.cuda.mem_get_info()[1])
+        return step
+
+    def counted(tokens: Tensor) -> Tensor:
+        (tracer := MemoryTracer([], {}, device)).begin()
+        try:
+            loss = step(tokens)
+        finally:
+            tracer.end()
+        if tracer.summary(1, 0).peak(1, 0, sharded=False) > memory:
+            raise MemoryError
+        return loss
+
+    return counted
+
+
 def measure(contestant: Contestant, workload: Workload) -> Result:
     """Call it in a new process."""
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -145,6 +171,7 @@ def measure(contestant: Contestant, workload: Workload) -> Result:
         tokens = torch.randint(model.config.vocab_size, workload.batch)
     flops = _flops_of_a_step(model, workload.batch)
     step = {f.__name__: f for f in (plain, fsdp2, deepspeed, zerofit)}[contestant.library](model, contestant)
+    step = _within(workload.memory, step, device) if workload.memory else step
     print(f"set up in {time.perf_counter() - start:.1f} s", flush=True)
 
     seconds, losses = [], []

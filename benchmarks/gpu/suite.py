@@ -22,6 +22,7 @@ FOLDERS = [
     "ops/test_kernels.py",
     "optim",
     "parallel",
+    "tiling",
     "training",
     "zero",
 ]

@@ -34,7 +34,7 @@ from tests.support.parity import (
 from tests.support.ranks import DEVICE, start
 from tests.support.tiers import offloading, play_a_gpu
 from tests.support.transports import BOTH_KINDS
-from zerofit import RankError, fit
+from zerofit import fit
 from zerofit.parallel.sequence.heads import Heads
 from zerofit.parallel.sequence.split import Split
 from zerofit.planner.fake_group import PlannedSequenceGroup
@@ -154,7 +154,7 @@ def test_fit_and_evaluate_count_each_sample_once(four):
 
     def run(rank):
         engine = start(case_of().build(), config | {"zero_optimization": {"stage": 3}}, optimizer=sgd)
-        fit(engine, data, loss, steps=1, loader_options={"shuffle": False})
+        fit(engine, data, loss, steps=1, shuffle=False)
         return weights_of(engine.module, engine.full_state_dict()), evaluate(engine, data, loss)["loss"]
 
     plain, every = case_of().build(), torch.stack(data).to(DEVICE)
@@ -184,7 +184,7 @@ def test_a_checkpoint_goes_on_without_the_split(two, one, tmp_path):
     ("model", "size", "says"),
     [
         (Stack, 2, "exactly one Hugging Face model"),
-        (lambda: language_model("mamba"), 2, "layers.0.mixer (MambaMixer) passes values between tokens"),
+        (lambda: language_model("mamba"), 2, "layers.0 (MambaBlock) passes values between tokens"),
         (lambda: language_model("bloom"), 2, "(BloomAttention) does not use transformers' attention interface"),
         (lambda: language_model(num_attention_heads=1, num_key_value_heads=1), 2, "there are 1 to share"),
         (language_model, 3, "(3) does not divide the 2 ranks. Use one of 1, 2."),
@@ -218,4 +218,4 @@ def test_an_error_on_one_rank_ends_the_others_wait(two, stage):
 
     start_time = time.monotonic()
     waiting, _ = two.attempt(run)
-    assert waiting.type is RankError and "ZeroDivisionError" in waiting.text and time.monotonic() - start_time < 50
+    assert waiting.type == "RankError" and "ZeroDivisionError" in waiting.message and time.monotonic() - start_time < 50

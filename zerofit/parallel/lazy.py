@@ -67,7 +67,9 @@ class Lazy(Tensor):
             with torch_internals.unguarded():
                 return function(*args, **kwargs)
         first = next(leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if isinstance(leaf, Lazy))
-        if first.values_if_made is None and (result := first.defer(function, tuple(args), kwargs)) is not None:
+        # Inside a custom Function, a lazy result would be given a graph that its values then lack.
+        can_wait = first.values_if_made is None and (torch.is_grad_enabled() or not first.requires_grad)
+        if can_wait and (result := first.defer(function, tuple(args), kwargs)) is not None:
             return result
         args, kwargs = torch_internals.tree_map_only(Lazy, lambda lazy: lazy.made(name), (args, kwargs))
         return function(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -21,10 +22,10 @@ from tests.support.parity import (
     train_engine,
     train_plain,
 )
-from tests.support.ranks import DEVICE
+from tests.support.ranks import DEVICE, after_task
 from tests.support.tiers import play_a_gpu
 from tests.support.transports import BOTH_KINDS
-from zerofit import torch_internals
+from zerofit import Engine, torch_internals
 from zerofit.engine.engine import insides_of
 from zerofit.zero.storage import pages
 
@@ -58,17 +59,14 @@ def test_weights_match_and_pages_serve_again_for_other_lengths(two, tmp_path, de
 
 
 @every_device
-def test_inputs_of_several_pages_in_two_forwards_and_a_retained_graph(two, tmp_path, device, monkeypatch):
+def test_inputs_of_several_pages_in_two_forwards_and_a_retained_graph(two, tmp_path, device):
     def losses(model, turn):
-        pages._LARGEST = 8192
+        if isinstance(model, Engine):
+            after_task(mock.patch.object(pages, "_LARGEST", 8192))
         first, second = (model(turn.floats(7, rows).T).square().mean() for rows in (700, 333))
         return [first + second, second]
 
-    try:
-        assert train_offloading(two, Case(loss=losses, config=offloaded(device, tmp_path))) > 8192
-    finally:
-        pages._LARGEST = 1 << 24
-        two.run(lambda _: setattr(pages, "_LARGEST", 1 << 24))
+    assert train_offloading(two, Case(loss=losses, config=offloaded(device, tmp_path))) > 8192
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -114,12 +112,9 @@ def test_two_inputs_are_on_the_device_at_most_and_the_next_is_on_its_way(one, tm
 
 
 def test_an_input_that_its_block_changes_is_an_error_as_without_offload(one, tmp_path):
-    def model():
-        return nn.Sequential(nn.Linear(7, 7), nn.Sequential(nn.Tanh(), nn.Linear(7, 7)), nn.Linear(7, 7))
-
     def run(rank):
-        engine = start_case(Case(model, config=offloaded("nvme", tmp_path)), 3, rank, LATE)
-        engine.module[1].register_forward_hook(lambda _module, args, _output: args[0].add_(1) is None or None)
+        engine = start_case(Case(config=offloaded("nvme", tmp_path)), 3, rank, LATE)
+        engine.module.blocks[1].register_forward_hook(lambda _module, args, output: output + 0 * args[0].add_(1))
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             engine.backward(engine(TURN.floats(4, 7)).sum())
 

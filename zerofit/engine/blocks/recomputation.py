@@ -45,6 +45,7 @@ class Recomputation:
             contexts_of_passes(self._kept),
         )
         self._replays.add(replay)
+        args = self._switch.without_cache(args) if self._switch else args
         # torch saves only positional tensors in a way that an offload can see.
         moved = [] if args else [name for name, value in kwargs.items() if isinstance(value, Tensor)][:1]
         args = args or tuple(kwargs.pop(name) for name in moved)

@@ -5,9 +5,15 @@ from typing import Any
 
 from torch import nn
 
+from zerofit.integrations.instances import is_instance
+
 
 def is_pretrained(module: nn.Module) -> bool:
     return hasattr(type(module), "tp_plan")
+
+
+def is_cache(value: Any) -> bool:
+    return is_instance(value, "transformers.cache_utils", "Cache")
 
 
 def pretrained_parts(model: nn.Module, prefix: str = "") -> list[tuple[str, Any]]:

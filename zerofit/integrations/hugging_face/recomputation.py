@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from zerofit.integrations.hugging_face.pretrained import is_cache
 from zerofit.integrations.instances import is_instance
 
 
@@ -30,6 +31,11 @@ class Switch:
     def is_ours(self) -> bool:
         """They may also have put their own checkpoint function in."""
         return vars(self._block).get("_gradient_checkpointing_func") is _just_call
+
+    def without_cache(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The block drops a cache only among its keywords. GPT-2's gets it by position."""
+        needs_it = getattr(self._block, "_can_checkpoint_with_cache", False)
+        return args if needs_it else tuple(None if is_cache(each) else each for each in args)
 
     @contextmanager
     def as_ours(self) -> Iterator[None]:

@@ -13,10 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from zerofit.errors import ZerofitError
-from zerofit.integrations.hugging_face.pretrained import parameter_names
+from zerofit.integrations.hugging_face.pretrained import is_cache, parameter_names
 from zerofit.integrations.hugging_face.sequence_plan import SequencePlan
 from zerofit.integrations.hugging_face.split_attention import KEYWORD, SplitAttention, Whole
-from zerofit.integrations.instances import is_instance
 from zerofit.parallel.checks import checksum_of
 from zerofit.parallel.lazy import in_full, is_unmade
 from zerofit.parallel.sequence.split import Chunked, SequenceGroup, Split, shares
@@ -30,10 +29,6 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 # By name, the dimension of the sequence in a decoder's arguments and in a block's.
 _OF_DECODERS = {"input_ids": 1, "inputs_embeds": 1, "attention_mask": 1, "token_type_ids": 1, "position_ids": -1}
 _OF_BLOCKS = {"position_embeddings": -2, "position_ids": -1, "cache_position": -1, "per_layer_input": 1}
-
-
-def _is_cache(value: Any) -> bool:
-    return is_instance(value, "transformers.cache_utils", "Cache")
 
 
 def _unserved(module: nn.Module, why: str) -> ZerofitError:
@@ -86,7 +81,7 @@ class SplitSequences:
             return forward(*args, **kwargs)
         given = dict(zip(names, args, strict=False)) | kwargs
         # What fills a cache, as generate() does, or gives attention's weights, runs whole on each rank.
-        fills_cache = any(map(_is_cache, given.values())) or (given.get("use_cache") and not model.training)
+        fills_cache = any(map(is_cache, given.values())) or (given.get("use_cache") and not model.training)
         is_wanted = not (fills_cache or given.get("output_attentions"))
         if is_wanted:
             self._check_same_batch(given)
@@ -116,7 +111,7 @@ class SplitSequences:
     def _run_decoder(self, decoder: Any, names: list[str], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
         tokens = next((given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None), None)
-        gets_chunks = decoder.training in self._modes_with_chunks and not any(map(_is_cache, given.values()))
+        gets_chunks = decoder.training in self._modes_with_chunks and not any(map(is_cache, given.values()))
         if tokens is None or not (gets_chunks or (self._is_wanted and tokens.shape[1] >= self._group.size)):
             return forward(*args, **kwargs)
         with ExitStack() as exits:
@@ -138,7 +133,7 @@ class SplitSequences:
                 raise
             finish = self._own_part if gets_chunks else functools.partial(_as_whole, split, len(tokens))
             # The cache is empty, since the blocks did not get it.
-            output = type(output)(**{key: finish(key, each) for key, each in output.items() if not _is_cache(each)})
+            output = type(output)(**{key: finish(key, each) for key, each in output.items() if not is_cache(each)})
         return output if given.get("return_dict", decoder.config.return_dict) is not False else output.to_tuple()
 
     def _own_part(self, name: str, value: Any) -> Any:
@@ -178,7 +173,7 @@ class SplitSequences:
                 return tree_map_only(Tensor, functools.partial(self._cut, _OF_BLOCKS[name]), value)
             if isinstance(value, Tensor) and value.shape[:2] == hidden.shape[:2] and "mask" not in name:
                 return self._cut(1, value)
-            return None if _is_cache(value) else value
+            return None if is_cache(value) else value
 
         given = dict(zip(names, args, strict=False)) | kwargs
         whole, hidden = Whole(split, given.get("position_ids")), given[names[0]]

@@ -1,7 +1,7 @@
 """The attention function of a model whose sequences are split. It swaps tokens for heads around the model's own."""
 
-import copy
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -34,10 +34,7 @@ class _Overlay:
 
     def __reduce_ex__(self, _protocol: Any) -> tuple[Any, ...]:
         """A copy or a pickle of the model is an ordinary one."""
-        return copy.copy, (self.under,)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copy.deepcopy(self.under, memo)
+        return operator.getitem, ([self.under], 0)
 
 
 def _registry() -> Any:
