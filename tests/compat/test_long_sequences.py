@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from safetensors.torch import load_file
 
 from tests.compat.test_trainer import arguments_for, config
+from tests.support.architectures import model_class, tiny_config
 from tests.support.language_models import TILING, case_of, language_model, padded
 from tests.support.models import Stack
-from tests.support.parity import Case, assert_same_weights, train_engine, train_plain
+from tests.support.parity import Case, Turn, assert_same_weights, train_engine, train_plain, weights_of
 from tests.support.ranks import after_task
 from tests.support.sampling import slow
 from zerofit.engine.engine import insides_of
@@ -57,13 +58,38 @@ def test_trainer_with_accelerates_sequence_parallelism_trains_as_one_process_doe
     assert_same_weights(actual, trained(tmp_path / "plain"))
 
 
-def initialize(case, **settings):
+def initialize(case, mpu=None, **settings):
     import deepspeed
 
     settings = {"zero_optimization": {"stage": 3}, "gradient_clipping": 0, **settings}
-    engine = deepspeed.initialize(model=case.build(), optimizer=case.optimizer, config=settings)[0]
+    engine = deepspeed.initialize(model=case.build(), optimizer=case.optimizer, config=settings, mpu=mpu)[0]
     after_task(ExitStack()).callback(engine.destroy)
     return engine
+
+
+def test_a_loop_with_chunks_on_a_model_that_makes_its_masks_outside_the_decoder(aliased):
+    """The window is longer than a chunk, and shorter than the sequence."""
+
+    def model():
+        (config := tiny_config("Gemma3ForConditionalGeneration")).text_config.sliding_window = 8
+        return model_class("Gemma3ForConditionalGeneration")(config)
+
+    def batch(turn):
+        return {"input_ids": (tokens := 10 + turn.tokens(50, 1, 13)), "labels": tokens}
+
+    def run(rank):
+        from deepspeed.runtime.sequence_parallel import ulysses_sp
+
+        mpu = ulysses_sp.UlyssesSPAttentionHF.register_with_transformers("unused", "sdpa", 2, 1)
+        engine, group = initialize(case, mpu), mpu.get_sequence_parallel_group()
+        for chunk in ulysses_sp.UlyssesSPDataLoaderAdapter([batch(Turn(rank, 0, 0))], rank, group, 2, engine.device):
+            chunk = {key: value.to(engine.device) for key, value in chunk.items()}
+            engine.backward(engine(**chunk, labels=chunk["shift_labels"], num_items_in_batch=12).loss)
+            engine.step()
+        return weights_of(engine.module, engine.full_state_dict())
+
+    case = Case(model, lambda model, turn: model(**batch(turn)).loss, steps=2)
+    assert_same_weights(aliased(2).run(run)[0], train_plain(case, 1))
 
 
 def test_tiled_functions_that_are_patched_in_as_axolotl_does(aliased):

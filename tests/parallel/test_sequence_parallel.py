@@ -137,6 +137,36 @@ def test_no_rank_makes_the_hidden_states_of_the_whole_sequence(two):
     assert two.run(largest) == [128 * 32] * 2
 
 
+def test_the_ranks_run_as_many_tiles_of_a_loss_outside_the_forward(two):
+    """Chunks of 9 and 8 tokens, in tiles of 4."""
+
+    def loss(model, turn):
+        logits = model(tokens := turn.tokens(61, 1, 17), labels=tokens).logits
+        return torch.nn.functional.cross_entropy(logits[0:1].flatten(0, 1), tokens[0], reduction="none").mean()
+
+    config = HALVES | {"tiling": {"loss": True, "loss_tile_size": 4}}
+    assert_matches(two, case_of(config=config, vocab_size=900).but(loss=loss), 3, LATE)
+
+
+def test_a_loop_of_the_scripts_own_gets_its_cache(two):
+    def second_logits(model):
+        with torch.no_grad():
+            return model(TURN.tokens(61, 1, 1), cache=model.eval()(TURN.tokens(61, 1, 6)).cache).logits
+
+    actual, _ = two.run(lambda rank: second_logits(start_case(case_of(config=HALVES), 3, rank, LATE)))
+    assert_same_weights(actual, second_logits(case_of().build()))
+
+
+def test_logits_that_one_rank_reads_alone_are_an_error_and_printing_them_is_not(two):
+    def run(rank):
+        output = (engine := start_case(case_of(config=HALVES), 3, rank, LATE))(**padded(TURN))
+        assert rank or "not made yet" in str(output)
+        return refusal(engine.backward, output.loss) if rank else refusal(output.logits.argmax)
+
+    assert all("must run the model, read its logits" in text for text in two.run(run))
+    two.close()
+
+
 def test_generation_runs_whole_on_each_rank(two):
     def generated(model, rank):
         return model.eval().generate(Turn(0, 0, rank).tokens(61, 1, 5), max_new_tokens=3 + rank, do_sample=False)

@@ -137,6 +137,75 @@ def test_log_probs_outside_the_engines_forward_at_stage_3(two):
     assert_matches(two, case_of().but(loss=loss), 3, LATE)
 
 
+def test_logits_from_a_call_without_gradients_get_none_later(two):
+    def loss(model, turn):
+        with torch.no_grad():
+            teacher = model(**padded(turn)).logits
+        output = model(**padded(turn))
+        return output.loss + (output.logits - teacher[:, :1] / 2).square().mean()
+
+    assert_matches(two, case_of(config=TILING).but(loss=loss), 3, LATE)
+
+
+def test_a_write_to_the_logits_or_to_a_view_of_them_shows_in_both(one):
+    def edited(model):
+        with torch.no_grad():
+            logits = model(**padded(TURN)).logits
+            earlier = logits.float().view(-1, 61)
+            logits[:, 2:, 50:].fill_(-9)
+            return F.cross_entropy(earlier, torch.arange(34)), logits.clone()
+
+    (actual,) = one.run(lambda rank: edited(start_case(case_of(config=TILING), 3, rank, LATE)))
+    assert_same_weights(actual, edited(case_of().build()))
+
+
+def test_logits_cannot_be_made_once_the_heads_adapter_is_on_again(one):
+    def run(rank):
+        case = case_of(config=TILING).but(model=lambda: with_lora(language_model(), ["lm_head"]))
+        with torch.no_grad(), (engine := start_case(case, 3, rank, LATE)).disable_adapter():
+            logits = engine(**padded(TURN)).logits
+        return refusal(logits.sum)
+
+    assert "before its adapters are switched" in one.run(run)[0]
+
+
+def test_lora_on_a_mixtures_experts(two):
+    experts = ["experts.gate_up_proj", "experts.down_proj"]
+    case = case_of(config=TILING).but(model=lambda: with_lora(language_model("mixtral"), [], target_parameters=experts))
+    assert_matches(two, case, 3, LATE)
+    assert_matches(two, case.but(config=TILING | RECOMPUTED), 3, LATE)
+
+
+class FusedLoss(torch.autograd.Function):
+    """In the manner of Liger's: it takes the head's weight, and makes the gradients in forward."""
+
+    @staticmethod
+    def forward(context, hidden, weight, targets):
+        errors = (logits := hidden @ weight.t()).softmax(-1) - F.one_hot(targets, len(weight))
+        context.save_for_backward(errors @ weight / len(targets), errors.t() @ hidden / len(targets))
+        return F.cross_entropy(logits, targets)
+
+    @staticmethod
+    def backward(context, gradient):
+        return *(gradient * each for each in context.saved_tensors), None
+
+
+@pytest.mark.parametrize("config", [{}, TILING | {"sequence_parallel_size": 2}], ids=["alone", "tiled and split"])
+def test_a_fused_loss_that_never_calls_the_head(two, config):
+    def model():
+        def forward(input_ids, labels, **inputs):
+            hidden = model.model(input_ids, **inputs)[0]
+            return CausalLMOutput(FusedLoss.apply(hidden.view(-1, 24), model.lm_head.weight, input_ids.flatten()))
+
+        from transformers.modeling_outputs import CausalLMOutput
+
+        model = language_model(vocab_size=900)
+        model.forward = forward
+        return model
+
+    assert_matches(two, case_of(config=config).but(model=model), 3, LATE)
+
+
 class Doubled(torch.autograd.Function):
     forward = backward = staticmethod(lambda _context, tensor: 2 * tensor)
 

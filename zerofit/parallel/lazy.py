@@ -39,6 +39,8 @@ class Lazy(Tensor):
     """
 
     values_if_made: Tensor | None = None
+    grad_mode: bool
+    """That of the code that it stands for."""
 
     @classmethod
     def shaped(cls, shape: tuple[int, ...], like: Tensor) -> Any:
@@ -53,10 +55,19 @@ class Lazy(Tensor):
     def defer(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """The result of an operation on this tensor, or None if that needs the values."""
 
+    def is_unmade(self) -> bool:
+        """Once the values exist they may have been edited, and only they count."""
+        return self.values_if_made is None
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if self.is_unmade():
+            return f"tensor(not made yet, size={tuple(self.shape)}, dtype={self.dtype})"
+        return repr(self.made())
+
     def made(self, reader: str = "") -> Tensor:
         if self.values_if_made is None:
             # The first reader may be a metric under no_grad, and the next one a loss.
-            with torch.set_grad_enabled(vars(self)["grad_mode"]):
+            with torch.set_grad_enabled(self.grad_mode):
                 self.values_if_made = self.make(reader)
         return self.values_if_made
 
@@ -67,8 +78,8 @@ class Lazy(Tensor):
             with torch_internals.unguarded():
                 return function(*args, **kwargs)
         first = next(leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if isinstance(leaf, Lazy))
-        # Inside a custom Function, a lazy result would be given a graph that its values then lack.
-        can_wait = first.values_if_made is None and (torch.is_grad_enabled() or not first.requires_grad)
+        # In another mode, a lazy result would gain or lose a gradient.
+        can_wait = first.is_unmade() and torch.is_grad_enabled() == first.grad_mode
         if can_wait and (result := first.defer(function, tuple(args), kwargs)) is not None:
             return result
         args, kwargs = torch_internals.tree_map_only(Lazy, lambda lazy: lazy.made(name), (args, kwargs))
@@ -84,7 +95,7 @@ class Lazy(Tensor):
 
 
 def is_unmade(value: Any, cls: type[Lazy] = Lazy) -> bool:
-    return isinstance(value, cls) and value.values_if_made is None
+    return isinstance(value, cls) and value.is_unmade()
 
 
 def in_full(tensor: Tensor) -> Tensor:

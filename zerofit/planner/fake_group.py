@@ -47,6 +47,9 @@ class PlannedSequenceGroup(SequenceGroup):
     def __init__(self, size: int) -> None:
         self.size, self.index, self.sent = size, 0, 0
 
+    def check_in_step(self, what: str) -> None:
+        """There is no other rank."""
+
     def exchange(self, sent: Tensor, sent_sizes: Sequence[int], sizes: Sequence[int]) -> Tensor:
         self.sent += sum(sent_sizes[1:]) * sent.element_size()
         return sent.new_empty(sum(sizes))

@@ -26,7 +26,7 @@ _ON_EACH_VALUE = set(
     """mul div add sub neg tanh sigmoid clamp clip true_divide __mul__ __rmul__ __truediv__ __add__ __radd__ __sub__
     __neg__ float double half bfloat16 to contiguous""".split()
 )
-_RESHAPES = ("view", "reshape", "flatten")
+_RESHAPES, _INDEX = ("view", "reshape", "flatten"), "__getitem__"
 _LOSS_ARGUMENTS = inspect.signature(F.cross_entropy)
 
 
@@ -41,7 +41,7 @@ class Deferral:
         self._module, self.tile_size, self._refusal = module, tile_size, refusal
         self._source: Tensor | None = None
         self._is_entered = self._runs_itself = False
-        self._versions = self._weights_versions()
+        self._state = self._state_of_module()
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -82,15 +82,20 @@ class Deferral:
         finally:
             self._runs_itself = before
 
-    def _weights_versions(self) -> list[int]:
+    def _state_of_module(self) -> list[Any]:
+        """Its weights' versions, and its switches, such as those that turn an adapter off or choose one."""
         with torch_internals.unguarded():
-            return [torch_internals.version_of(each) for each in self._module.parameters() if not each.is_inference()]
+            state: list[Any] = [torch_internals.version_of(each) for each in self._module.parameters()]
+        for name, value in (named for module in self._module.modules() for named in vars(module).items()):
+            if name != "training" and isinstance(value, bool | str | list):
+                state.append(str(value))
+        return state
 
     def check_weights(self) -> None:
-        if not self._is_entered and self._versions != self._weights_versions():
+        if not self._is_entered and self._state != self._state_of_module():
             raise ZerofitError(
-                "These logits were never made, because of tiling.loss or sequence_parallel_size, and the weights have "
-                "changed since. Read them before engine.step()."
+                "These logits were never made, because of tiling.loss or sequence_parallel_size, and the head has "
+                "changed since. Read them before engine.step(), or before its adapters are switched."
             )
 
     def before_making(self, reader: str) -> None:
@@ -129,6 +134,8 @@ class Deferred(Lazy):
     recipe: Recipe
     sample: Tensor
     """The values for some one token."""
+    viewed: "tuple[Deferred, Step] | None" = None
+    """If it is a view: of what, and how. A write to either must show in the other."""
 
     @classmethod
     def of(cls, recipe: Recipe, leading: tuple[int, ...], sample: Tensor) -> "Deferred":
@@ -136,7 +143,12 @@ class Deferred(Lazy):
         lazy.recipe, lazy.sample = recipe, sample
         return lazy
 
+    def is_unmade(self) -> bool:
+        return super().is_unmade() and (self.viewed is None or self.viewed[0].is_unmade())
+
     def make(self, reader: str) -> Tensor:
+        if self.viewed:
+            return self.viewed[1](self.viewed[0].made(reader))
         self.recipe.deferral.before_making(reader)
         return self.recipe.moved(self.recipe.run(in_full(self.recipe.source)))
 
@@ -147,13 +159,24 @@ class Deferred(Lazy):
         if not args or args[0] is not self:
             return None
         rest = args[1:]
+
+        def step(values: Tensor) -> Any:
+            return function(values, *rest, **kwargs)
+
         if name in _ON_EACH_VALUE and all(map(_is_alike_for_all_tokens, (*rest, *kwargs.values()))):
-            return self._with_step(lambda values: function(values, *rest, **kwargs))
-        if name in _RESHAPES:
-            shape = function(torch.empty(self.shape, device="meta"), *rest, **kwargs).shape
-            is_same_row = len(shape) > 1 and shape[-1] == self.shape[-1]
-            return self._with_move(lambda values: values.reshape(*shape[:-1], -1)) if is_same_row else None
-        return self._indexed(rest[0]) if name == "__getitem__" else None
+            result = self._with_step(step)
+            is_view = result is not None and result.sample is self.sample
+        else:
+            result = self._reshaped(step) if name in _RESHAPES else self._indexed(*rest) if name == _INDEX else None
+            is_view = True
+        if result is not None and is_view:
+            result.viewed = self, step
+        return result
+
+    def _reshaped(self, reshape: Step) -> "Deferred | None":
+        shape = reshape(torch.empty(self.shape, device="meta")).shape
+        is_same_row = len(shape) > 1 and shape[-1] == self.shape[-1]
+        return self._with_move(lambda values: values.reshape(*shape[:-1], -1)) if is_same_row else None
 
     def _with_step(self, step: Step) -> "Deferred | None":
         sample = step(self.sample)

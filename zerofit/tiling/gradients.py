@@ -38,6 +38,7 @@ def _is_cast_of_a_leaf(node: Node) -> bool:
 class GradientSums:
     def __init__(self) -> None:
         self.by_leaf: dict[Tensor, Tensor] = {}
+        self.reached: set[Tensor] = set()
         self._first_node = torch_internals.next_node_number()
 
     def add_tile(self, output: Tensor, gradient: Tensor, rows: Sequence[Tensor]) -> list[Tensor | None]:
@@ -46,7 +47,12 @@ class GradientSums:
             return [None] * len(rows)
         leaves = leaves_of(output, rows, self._first_node)
         edges = [*leaves.values(), *(get_gradient_edge(each) for each in rows if each.requires_grad)]
-        with torch_internals.without_hooks(leaves), torch.autocast(output.device.type, enabled=False):
+        self.reached.update(leaves)
+        with (
+            torch_internals.without_hooks(leaves),
+            torch.autocast(output.device.type, enabled=False),
+            torch.autograd.set_multithreading_enabled(False),  # a GPU's own thread would not know that it is in a tile
+        ):
             found = iter(torch.autograd.grad([output], edges, [gradient], allow_unused=True))
         for leaf, part in zip(leaves, found, strict=False):
             if part is not None and leaf in self.by_leaf:

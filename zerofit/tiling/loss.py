@@ -31,10 +31,19 @@ class HeadLoss(NamedTuple):
             wide, targets, ignore_index=self.ignore_index, reduction="none", label_smoothing=self.label_smoothing
         )
 
+    def _own_part(self, hidden: Chunked, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """A head's call may ask for its weights, which waits for the group. So all must run as many tiles."""
+        split, chunk = hidden.how_split, hidden.chunk_of_rank
+        mine, most = (-(-len(chunk) * length // (self.size or 1)) for length in (split.own, max(split.lengths)))
+        if not self.size or mine == most:
+            return chunk, split.cut(targets)
+        more = max(split.lengths) - split.own
+        return F.pad(chunk, (0, 0, 0, more)), F.pad(split.cut(targets), (0, more), value=self.ignore_index)
+
     def each(self, hidden: Any, targets: Tensor) -> Tensor:
         if is_unmade(hidden, Chunked):
             split = hidden.how_split
-            joined: Tensor = split.join(self.each(hidden.chunk_of_rank, split.cut(targets)))
+            joined: Tensor = split.join(self.each(*self._own_part(hidden, targets))[:, : split.own])
             return joined
         inputs = in_full(hidden).reshape(-1, hidden.shape[-1]), targets.reshape(-1)
         losses = map_tiles(self._of_rows, inputs, self.size) if self.size else self._of_rows(*inputs)
@@ -42,8 +51,7 @@ class HeadLoss(NamedTuple):
 
     def total(self, hidden: Any, targets: Tensor) -> Tensor:
         if is_unmade(hidden, Chunked):
-            split = hidden.how_split
-            whole: Tensor = split.group.add_up(self.total(hidden.chunk_of_rank, split.cut(targets)))
+            whole: Tensor = hidden.how_split.group.add_up(self.total(*self._own_part(hidden, targets)))
             return whole
         inputs = in_full(hidden).reshape(-1, hidden.shape[-1]), targets.reshape(-1)
         total = sum_tiles(self._of_rows, *inputs, self.size) if self.size else self._of_rows(*inputs).sum()

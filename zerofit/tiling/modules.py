@@ -34,17 +34,21 @@ def mlps_of(model: nn.Module) -> dict[str, nn.Module]:
     """Those in lists of layers, and so no projector or pooler. Of a mixture they are the experts."""
     lists = [f"{name}." for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
     prefixes = tuple(name.lstrip(".") for name in lists)
-    return {name: module for name, module in model.named_modules() if name.startswith(prefixes) and _is_mlp(module)}
+    modules = dict(model.named_modules())
+    # An adapter around experts changes their weights for the length of its own call.
+    names = (re.sub(r"(\.base_layer)+$", "", name) for name, module in modules.items() if _is_mlp(module))
+    return {name: modules[name] for name in names if name.startswith(prefixes)}
 
 
 def norms_beside(model: nn.Module, mlps: dict[str, nn.Module]) -> dict[str, nn.Module]:
     """An RMS norm that is written in Python keeps several fp32 copies of its input. A fused one keeps none."""
     lists = {name for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.Sequential)}
     blocks = {path for name in mlps for path in _ancestors(name) if path.rpartition(".")[0] in lists}
+    owners = blocks | {block.rpartition(".")[0].rpartition(".")[0] for block in blocks}  # also the norm after them
     return {
         name: module
         for name, module in model.named_modules()
-        if name.rpartition(".")[0] in blocks
+        if name.rpartition(".")[0] in owners
         and type(module).__name__.endswith("RMSNorm")
         and not module.forward.__module__.startswith(("torch.", "liger_kernel."))
     }

@@ -140,7 +140,7 @@ class _Recomputed(torch.autograd.Function):
                     if part is not None:
                         of_inputs[at] = _place(of_inputs[at], span, part, tokens)
         of_leaves = [sums.by_leaf.pop(leaf).to(leaf.dtype) if leaf in sums.by_leaf else None for leaf in leaves]
-        if sums.by_leaf:
+        if set(map(id, sums.reached)) != set(map(id, leaves)):
             raise ZerofitError(
                 "A tiled function used other weights when backward ran it again. Turn tiling off for it."
             )

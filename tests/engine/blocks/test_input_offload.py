@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from tests.engine.blocks.test_graphs import start_compiled
 from tests.integrations.kit import notices, refusal
@@ -26,6 +27,7 @@ from tests.support.ranks import DEVICE, after_task
 from tests.support.tiers import play_a_gpu
 from tests.support.transports import BOTH_KINDS
 from zerofit import Engine, torch_internals
+from zerofit.engine.blocks import selective
 from zerofit.engine.engine import insides_of
 from zerofit.zero.storage import pages
 
@@ -78,6 +80,20 @@ def test_cpu_checkpointing_offloads_what_the_model_recomputes_itself(two, reentr
     case = case_of(config={"activation_checkpointing": {"cpu_checkpointing": True}})
     assert train_offloading(two, case.but(model=model))
     assert not train_offloading(two, case)
+
+
+def test_a_checkpoint_of_the_models_own_around_a_block_of_two_inputs(two, tmp_path):
+    class Pair(nn.Linear):
+        def forward(self, hidden, residual):
+            return super().forward(hidden).tanh() * residual
+
+    class Chain(nn.ModuleList):
+        def forward(self, hidden):
+            for block in self:
+                hidden = checkpoint(block, hidden, hidden.cos(), use_reentrant=False)
+            return hidden
+
+    train_offloading(two, Case(lambda: Chain(Pair(7, 7) for _ in range(3)), config=offloaded("nvme", tmp_path)))
 
 
 def test_an_offload_that_has_nothing_to_move_says_so(one):
@@ -178,9 +194,24 @@ def test_weights_match_also_in_a_second_backward(two, kept, others):
     assert_same_weights(weights, train_plain(case, 1 if others else 2))
 
 
-def test_a_product_that_is_changed_in_place_is_computed_again(two):
+def test_attention_that_cannot_be_kept_is_named(one):
+    def run(rank):
+        said = notices()
+        selective._warn_once.cache_clear()
+        start_case(case_of("gemma2", keeping("attention")), 3, rank, LATE)(**padded(TURN))
+        return [notice for notice in said if "cannot keep the attention of Gemma2DecoderLayer" in notice]
+
+    assert len(one.run(run)[0]) == 1
+
+
+def test_a_product_may_be_changed_in_place_also_without_a_trace(two):
+    class Shifted(nn.Module):
+        def forward(self, hidden):
+            hidden.data.add_(0.5)
+            return hidden
+
     def block():
-        return nn.Sequential(nn.Linear(7, 7), nn.ReLU(inplace=True), nn.Linear(7, 7), nn.Tanh())
+        return nn.Sequential(nn.Linear(7, 7), Shifted(), nn.ReLU(inplace=True), nn.Linear(7, 7), nn.Tanh())
 
     case = Case(lambda: nn.Sequential(*(block() for _ in range(5))), config=keeping("matmuls"))
     weights, _ = two.run(lambda rank: train_engine(start_case(case, 3, rank, LATE), case))

@@ -51,10 +51,10 @@ class ModuleChanges:
             tiler: Any = functools.partial(tiled, name, module)
             tiler = self._split_layers.for_tiles(module, tiler) if self._split_layers else tiler
             self.add(WrappedMethod(module, "forward", tiler))
+        in_blocks = {child for block in self._blocks for child in block.children()}
         for name, module in norms.items():
-            norm = WrappedMethod(module, "forward", functools.partial(TiledModule, name, module, size))
-            self._tiled_norms.append(norm)
-            self.add(norm)
+            self.add(norm := WrappedMethod(module, "forward", functools.partial(TiledModule, name, module, size)))
+            self._tiled_norms += [norm] * (module in in_blocks)
 
     def compile(self, section: CompileConfig) -> None:
         """Recomputation goes around the compiled code, also if it was there first."""

@@ -74,7 +74,9 @@ class InputOffload:
     def around(self, hidden: Any, checkpoint: Callable[[], Any]) -> Any:
         """Calls a function that saves `hidden` for backward."""
         outer = torch_internals.innermost_saved_tensor_hooks()
-        is_inside_another = outer and not hasattr(outer[0], "watcher")  # a checkpoint, which keeps nothing
+        is_inside_another = outer and not getattr(
+            outer[0], "are_only_hooks", False
+        )  # a checkpoint, which keeps nothing
         if not _can_leave(hidden) or is_inside_another or is_in_tile() or torch_internals.inside_autograd():
             return checkpoint()
         pack_other, unpack_other = outer or (_keep, _unless_changed)

@@ -1,11 +1,13 @@
 """Selective recomputation: which operators' results a recomputed block keeps, in torch's own cache."""
 
 import functools
+import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from torch import Tensor, nn
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from zerofit import torch_internals
@@ -14,12 +16,17 @@ from zerofit.tiling.tiles import is_in_tile
 
 _ATTENTION = r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention\w*|_?flash_attn\w*_(forward|fwd)"
 _PATTERNS = {"attention": _ATTENTION, "matmuls": rf"{_ATTENTION}|mm|addmm|_scaled_mm|_grouped_mm"}
+_log = logging.getLogger("zerofit")
 
 
 @functools.cache
 def _matches(kept: Kept, operation: Any) -> bool:
     name = getattr(operation, "__name__", "").partition(".")[0]
-    return bool(re.fullmatch(_PATTERNS[kept], name)) and "backward" not in name
+    return (
+        bool(re.fullmatch(_PATTERNS[kept], name))
+        and "backward" not in name
+        and torch_internals.allocates_outputs(operation)
+    )
 
 
 class _OnlyKept(torch_internals.TorchDispatchMode):
@@ -28,9 +35,11 @@ class _OnlyKept(torch_internals.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, kept: Kept, cache: Any, *, reads: bool) -> None:
+    def __init__(self, kept: Kept, cache: Any, without_attention: Callable[[], None] | None) -> None:
+        """`without_attention` hears of a first pass that kept none. It is None for the second."""
         super().__init__()
-        self._kept, self._cache, self._reads = kept, cache, reads
+        self._kept, self._cache, self._without_attention = kept, cache, without_attention
+        self.has_attention = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -41,23 +50,46 @@ class _OnlyKept(torch_internals.TorchDispatchMode):
         # To leave out one that draws random numbers would shift those of all later ones.
         if not _matches(self._kept, operation) or is_in_tile() or _has_dropout(operation, args, kwargs):
             return operation(*args, **kwargs)
-        try:
-            return self._cache.__torch_dispatch__(operation, types, args, kwargs)
-        except RuntimeError:
-            if not self._reads:
-                raise
-        return operation(*args, **kwargs)  # the block has since changed the result in place
+        result = self._cache.__torch_dispatch__(operation, types, args, kwargs)
+        self.has_attention |= _matches("attention", operation)
+        if not self._without_attention:
+            return result
+        # A kernel such as Liger's, or a compiled graph, may write to the result without a trace.
+        return _copy(result) if isinstance(result, Tensor) else type(result)([_copy(result[0]), *result[1:]])
+
+    def __exit__(self, kind: Any, *rest: Any) -> None:
+        super().__exit__(kind, *rest)
+        if self._without_attention and not (kind or self.has_attention):
+            self._without_attention()
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
 
 
 def _has_dropout(operation: Any, args: Any, kwargs: Any) -> bool:
     return bool(torch_internals.arguments_by_name(operation, args, kwargs).get("dropout_p"))
 
 
-def contexts_of_passes(kept: Kept) -> Iterator[AbstractContextManager[Any]]:
+@functools.cache
+def _warn_once(block: str) -> None:
+    _log.warning(
+        "zerofit: activation_checkpointing.keep cannot keep the attention of %s, which is not a fused kernel, or has "
+        "dropout. It is computed again.",
+        block,
+    )
+
+
+def _warn_if_it_attends(block: nn.Module) -> None:
+    if any("Attention" in type(module).__name__ for module in block.modules()):
+        _warn_once(type(block).__name__)
+
+
+def contexts_of_passes(block: nn.Module, kept: Kept) -> Iterator[AbstractContextManager[Any]]:
     """One for each pass of a call. The cache serves the second, and any later one computes everything."""
     if kept != "none":
         writer, reader = create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
-        yield _OnlyKept(kept, writer, reads=False)
-        yield _OnlyKept(kept, reader, reads=True)
+        yield _OnlyKept(kept, writer, functools.partial(_warn_if_it_attends, block))
+        yield _OnlyKept(kept, reader, None)
     while True:
         yield nullcontext()

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from zerofit.integrations.hugging_face.pretrained import is_cache
 from zerofit.integrations.instances import is_instance
@@ -31,6 +32,12 @@ class Switch:
     def is_ours(self) -> bool:
         """They may also have put their own checkpoint function in."""
         return vars(self._block).get("_gradient_checkpointing_func") is _just_call
+
+    def is_torchs(self) -> bool:
+        """As `gradient_checkpointing_enable` sets it, with no option that the engine's would lack."""
+        function = vars(self._block).get("_gradient_checkpointing_func")
+        options = getattr(function, "keywords", {})
+        return getattr(function, "func", function) is checkpoint and options.keys() <= {"use_reentrant"}
 
     def without_cache(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The block drops a cache only among its keywords. GPT-2's gets it by position."""

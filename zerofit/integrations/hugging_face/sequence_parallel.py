@@ -26,13 +26,19 @@ from zerofit.zero.hooks import ModuleHook, WrappedMethod
 Forward = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-# By name, the dimension of the sequence in a decoder's arguments and in a block's.
-_OF_DECODERS = {"input_ids": 1, "inputs_embeds": 1, "attention_mask": 1, "token_type_ids": 1, "position_ids": -1}
+# By name, the dimension of the sequence in a block's arguments.
 _OF_BLOCKS = {"position_embeddings": -2, "position_ids": -1, "cache_position": -1, "per_layer_input": 1}
 
 
 def _unserved(module: nn.Module, why: str) -> ZerofitError:
     return ZerofitError(f"sequence_parallel_size cannot serve {type(module).__name__}, because {why}. Set it to 1.")
+
+
+def _tokens_in(given: dict[str, Any]) -> Tensor:
+    for name in ("input_ids", "inputs_embeds"):
+        if isinstance(tokens := given.get(name), Tensor):
+            return tokens
+    raise ZerofitError("Under sequence_parallel_size, the model needs `input_ids` or `inputs_embeds`.")
 
 
 def _changed(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any], change: Forward) -> Arguments:
@@ -50,11 +56,14 @@ class SplitSequences:
         self._is_wanted: bool | None = None
         """Whether the running call is to be split; None outside one."""
         self._split: Split | None = None
+        self._of_script: Split | None = None
+        """How the script has split the running call's batch, if it has."""
         self._cuts: dict[tuple[Tensor, int], Tensor] = {}
         """Of what all blocks get, which each recomputed block would otherwise keep a copy of."""
         self._wrap(self._decoder, self._run_decoder)
-        for entry in () if modes_with_chunks else plan.entries:
-            self._wrap(entry, self._enter)
+        for entry in plan.entries:
+            if not modes_with_chunks or entry.get_output_embeddings() is None:  # a script's chunks have their own loss
+                self._wrap(entry, self._enter)
         # Hooks, and so outside whatever wraps a block's forward now or later.
         for block in plan.blocks:
             self._hook(block, functools.partial(self._before_block, parameter_names(block)), self._after_block)
@@ -80,21 +89,47 @@ class SplitSequences:
         if self._is_wanted is not None:
             return forward(*args, **kwargs)
         given = dict(zip(names, args, strict=False)) | kwargs
-        # What fills a cache, as generate() does, or gives attention's weights, runs whole on each rank.
-        fills_cache = any(map(is_cache, given.values())) or (given.get("use_cache") and not model.training)
-        is_wanted = not (fills_cache or given.get("output_attentions"))
-        if is_wanted:
-            self._check_same_batch(given)
         with ExitStack() as exits:
-            exits.callback(setattr, self, "_is_wanted", None)
-            self._is_wanted = is_wanted
-            if is_wanted:
+            exits.callback(vars(self).update, _is_wanted=None, _of_script=None)
+            if self._modes_with_chunks:
+                self._is_wanted = model.training in self._modes_with_chunks and not any(map(is_cache, given.values()))
+                if self._is_wanted:
+                    args, kwargs = _changed(names, args, kwargs, self._joiner(given))
+            else:
+                self._is_wanted = not self._needs_whole(model, given)
+                if self._is_wanted:
+                    self._check_same_batch(given)
+            if self._is_wanted:
                 self._defer_embedding(exits)
             return forward(*args, **kwargs)
 
+    def _needs_whole(self, model: Any, given: dict[str, Any]) -> bool:
+        """As a call does that gives attention's weights, or a cache to go on from."""
+        if (wants_cache := given.get("use_cache")) is None:
+            wants_cache = getattr(self._decoder.config, "use_cache", False) and given.get("labels") is None
+        trains = model.training and torch.is_grad_enabled()
+        return bool(
+            (wants_cache and not trains) or given.get("output_attentions") or any(map(is_cache, given.values()))
+        )
+
+    def _joiner(self, given: dict[str, Any]) -> Forward:
+        """For the arguments of a script that passes chunks."""
+        shape = _tokens_in(given).shape
+        lengths = self._group.all_gather(
+            torch.full((1,), shape[1], device=self._device), [1] * self._group.size, "lengths"
+        )
+        split = self._of_script = Split(self._group, lengths.tolist())
+
+        def joined(name: str, value: Any) -> Any:
+            if isinstance(value, Tensor) and name == "position_ids":
+                return split.join(value, -1)
+            return split.join(value) if isinstance(value, Tensor) and value.shape[:2] == shape[:2] else value
+
+        return joined
+
     def _check_same_batch(self, given: dict[str, Any]) -> None:
         mine = checksum_of(dict(sorted(given.items())), self._device).reshape(1)
-        every = self._group.all_gather(mine, [1] * self._group.size)
+        every = self._group.all_gather(mine, [1] * self._group.size, "the checksums of a batch")
         if is_plain(every) and (every != mine).any():
             raise ZerofitError(
                 f"The {self._group.size} ranks of a sequence-parallel group got different batches. Use "
@@ -110,18 +145,10 @@ class SplitSequences:
 
     def _run_decoder(self, decoder: Any, names: list[str], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         given = dict(zip(names, args, strict=False)) | kwargs
-        tokens = next((given[name] for name in ("input_ids", "inputs_embeds") if given.get(name) is not None), None)
-        gets_chunks = decoder.training in self._modes_with_chunks and not any(map(is_cache, given.values()))
-        if tokens is None or not (gets_chunks or (self._is_wanted and tokens.shape[1] >= self._group.size)):
+        if not self._is_wanted or (tokens := _tokens_in(given)).shape[1] < self._group.size:
             return forward(*args, **kwargs)
+        split = self._of_script or Split(self._group, shares(tokens.shape[1], self._group.size))
         with ExitStack() as exits:
-            if gets_chunks:
-                mine = torch.full((1,), tokens.shape[1], device=self._device)
-                split = Split(self._group, self._group.all_gather(mine, [1] * self._group.size).tolist())
-                args, kwargs = _changed(names, args, kwargs, functools.partial(_joined, split))
-                self._defer_embedding(exits)
-            else:
-                split = Split(self._group, shares(tokens.shape[1], self._group.size))
             exits.callback(self._cuts.clear)
             exits.callback(setattr, self, "_split", None)
             self._split = split
@@ -131,7 +158,7 @@ class SplitSequences:
                 if all(f"({length})" in str(error) for length in (split.own, split.length)):
                     raise _unserved(decoder, "it combines a chunk with the whole sequence outside attention") from error
                 raise
-            finish = self._own_part if gets_chunks else functools.partial(_as_whole, split, len(tokens))
+            finish = self._own_part if self._of_script else functools.partial(_as_whole, split, len(tokens))
             # The cache is empty, since the blocks did not get it.
             output = type(output)(**{key: finish(key, each) for key, each in output.items() if not is_cache(each)})
         return output if given.get("return_dict", decoder.config.return_dict) is not False else output.to_tuple()
@@ -194,11 +221,6 @@ def _on_chunk(forward: Forward, hidden: Any, *args: Any, **kwargs: Any) -> Any:
     if is_unmade(hidden, Chunked) and not args and not kwargs:
         return Chunked.of(forward(hidden.chunk_of_rank), hidden.how_split)
     return forward(hidden, *args, **kwargs)
-
-
-def _joined(split: Split, name: str, value: Any) -> Any:
-    is_chunk = isinstance(value, Tensor) and name in _OF_DECODERS and value.shape[_OF_DECODERS[name]] == split.own
-    return split.join(value, _OF_DECODERS[name]) if is_chunk else value
 
 
 def _as_whole(split: Split, batch: int, name: str, value: Any) -> Any:

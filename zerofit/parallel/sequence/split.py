@@ -1,6 +1,7 @@
 """How one batch's tokens are divided over a group, and the moves between a chunk and the whole."""
 
 import math
+import zlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,8 +9,11 @@ import torch
 from torch import Tensor
 
 from zerofit.comm.transports.base import Transport
+from zerofit.errors import ZerofitError
 from zerofit.parallel.group import TensorGroup
 from zerofit.parallel.lazy import Lazy
+
+_TAG = 2
 
 
 class SequenceGroup:
@@ -19,19 +23,33 @@ class SequenceGroup:
     def exchange(self, sent: Tensor, sent_sizes: Sequence[int], sizes: Sequence[int]) -> Tensor:
         return self.transport.exchange(sent, sent_sizes, sizes, "moving activations in its sequence-parallel group")
 
+    def check_in_step(self, what: str) -> None:
+        """On the host. NCCL would pair a gather that one rank makes alone with whatever the others send next."""
+        link, words = self.transport.link, torch.full((self.size, 1), zlib.crc32(what.encode()), device="cpu")
+        sends, receives = [(peer, words[self.index]) for peer in link.peers], [(at, words[at]) for at in link.peers]
+        link.wait(link.post(sends, receives, _TAG, what), what)
+        if (words != words[self.index]).any():
+            raise ZerofitError(
+                f"This rank is {what}, and another of its sequence-parallel group is not. All of them must run the "
+                "model, read its logits or hidden states, and run backward alike."
+            )
+
     def all_to_all(self, sent: Tensor, sent_sizes: Sequence[int], sizes: Sequence[int]) -> Tensor:
         """From flat parts for the ranks to flat parts from them, with a gradient."""
         received: Tensor = _AllToAll.apply(sent.contiguous().view(-1), self, sent_sizes, sizes)
         return received
 
-    def all_gather(self, mine: Tensor, lengths: Sequence[int]) -> Tensor:
+    def all_gather(self, mine: Tensor, lengths: Sequence[int], what: str) -> Tensor:
         """Along the first dimension."""
+        self.check_in_step(f"gathering {what}")
         sizes = [length * math.prod(mine.shape[1:]) for length in lengths]
         every = self.all_to_all(mine.expand(self.size, *mine.shape), [mine.numel()] * self.size, sizes)
+        if every.requires_grad:
+            every.register_hook(lambda _: self.check_in_step(f"in the backward of {what}"))
         return every.view(sum(lengths), *mine.shape[1:])
 
     def add_up(self, number: Tensor) -> Tensor:
-        return self.all_gather(number.reshape(1), [1] * self.size).sum()
+        return self.all_gather(number.reshape(1), [1] * self.size, "the loss").sum()
 
 
 class _AllToAll(torch.autograd.Function):
@@ -61,7 +79,8 @@ class Split:
         return full.narrow(dim, self.start, self.own).clone(memory_format=torch.contiguous_format)
 
     def join(self, chunk: Tensor, dim: int = 1) -> Tensor:
-        return self.group.all_gather(chunk.movedim(dim, 0), self.lengths).movedim(0, dim).contiguous()
+        whole = self.group.all_gather(chunk.movedim(dim, 0), self.lengths, "a whole sequence")
+        return whole.movedim(0, dim).contiguous()
 
 
 class Chunked(Lazy):
@@ -83,7 +102,11 @@ class Chunked(Lazy):
     def defer(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if args and args[0] is self and _acts_on_each_token(function, args[1:]):
             result = function(self.chunk_of_rank, *args[1:], **kwargs)
-            return self if result is self.chunk_of_rank else Chunked.of(result, self.how_split)
+            return (
+                self
+                if result is self.chunk_of_rank or function is Tensor.__getitem__
+                else Chunked.of(result, self.how_split)
+            )
         if function in (Tensor.view, Tensor.reshape) and _has_shape(function, args[1:], self.shape):
             return self
         return None

@@ -105,7 +105,7 @@ class SavedWeights:
         # Only the innermost hooks apply, so those of a checkpoint around this must get all that is not a weight.
         others = torch_internals.innermost_saved_tensor_hooks()
         pack, unpack = self._hooks_before(*others) if others else self._only_hooks(casts)
-        vars(pack)["watcher"] = self
+        vars(pack).update(watcher=self, are_only_hooks=not others)
         try:
             with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
                 yield
