@@ -50,7 +50,14 @@ def flags_of(parser):
 
 
 def surface():
-    for package in ("zerofit", "zerofit.compat", "zerofit.config", "zerofit.parallel", "zerofit.training"):
+    for package in (
+        "zerofit",
+        "zerofit.compat",
+        "zerofit.config",
+        "zerofit.parallel",
+        "zerofit.tiling",
+        "zerofit.training",
+    ):
         module = importlib.import_module(package)
         for name in module.__all__:
             yield from describe(f"{package}.{name}", getattr(module, name))

@@ -30,19 +30,20 @@ def samples(count):
     ]
 
 
-def trained(folder, settings=None, groups=1):
+def trained(folder, settings=None, groups=1, resume=None):
     import transformers
     from accelerate import ParallelismConfig
     from accelerate.utils import DeepSpeedSequenceParallelConfig
 
-    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4 // groups, "max_steps": 3}
+    options = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4 // groups, "max_steps": 6}
+    options |= {"save_strategy": "steps", "save_steps": 5}
     if settings:
         handler = DeepSpeedSequenceParallelConfig(sp_attn_implementation="sdpa")
         options["parallelism_config"] = ParallelismConfig(sp_backend="deepspeed", sp_size=2, sp_handler=handler)
     torch.manual_seed(0)
     arguments = arguments_for(folder, settings, **options, optim="sgd", learning_rate=0.1, max_grad_norm=100)
-    trainer = transformers.Trainer(language_model(), arguments, train_dataset=samples(16), eval_dataset=samples(4))
-    trainer.train()
+    trainer = transformers.Trainer(language_model(), arguments, train_dataset=samples(12), eval_dataset=samples(4))
+    trainer.train(resume)
     logged = [[line["loss"], line["grad_norm"]] for line in trainer.state.log_history if "loss" in line]
     evaluated = trainer.evaluate()["eval_loss"]
     trainer.save_model(folder / "final")
@@ -52,10 +53,13 @@ def trained(folder, settings=None, groups=1):
 
 
 @pytest.mark.parametrize("case", [(3, 1, TILING), *slow((1, 1, {}), (2, 2, {}), (3, 2, TILING))], ids=str)
-def test_trainer_with_accelerates_sequence_parallelism_trains_as_one_process_does(aliased, tmp_path, case):
+def test_trainer_with_accelerates_sequence_parallelism_trains_and_resumes_as_one_process_does(aliased, tmp_path, case):
     stage, groups, extra = case
     actual, *_ = aliased(2 * groups).run(lambda _: trained(tmp_path / "split", config(stage) | extra, groups))
-    assert_same_weights(actual, trained(tmp_path / "plain"))
+    assert_same_weights(actual, expected := trained(tmp_path / "plain"))
+    in_second_epoch = str(tmp_path / "split" / "checkpoint-5")
+    resumed, *_ = aliased(2 * groups).run(lambda _: trained(tmp_path, config(stage) | extra, groups, in_second_epoch))
+    assert_same_weights(resumed, expected)
 
 
 def initialize(case, mpu=None, **settings):

@@ -1,15 +1,18 @@
+import itertools
 import json
 from unittest import mock
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import LlamaConfig, LlamaForCausalLM
 
 from tests.support.models import Block, Stack
 from tests.support.ranks import after_task, start
+from tests.support.sampling import slow
 from tests.support.tiers import LateDevice, offloading, play_a_gpu
 from tests.support.transports import LateTransport, use_transport
 from zerofit.cli.main import main
+from zerofit.engine.engine import insides_of
 
 SETTINGS = {"gradient_accumulation_steps": 3, "optimizer": {"type": "AdamW"}}
 
@@ -109,3 +112,45 @@ def test_llama_from_its_config_alone(plan, tmp_path):
 def test_table_ends_with_a_verdict(plan, model, flags, code, says):
     found, text = plan(model, "--world-size=4", *flags)
     assert found == code and says in text
+
+
+LONG = {
+    "recomputed": {},
+    "tiled": {"tiling": True},
+    "kept attention": {"tiling": True, "activation_checkpointing": {"keep": "attention"}},
+    "offloaded": {"tiling": True, "activation_checkpointing": {"offload": {"device": "nvme", "nvme_path": "/tmp"}}},
+    "split": {"tiling": True, "sequence_parallel_size": 2},
+}
+
+
+@pytest.mark.parametrize("name", ["offloaded", *slow(*(name for name in LONG if name != "offloaded"))])
+def test_bytes_for_a_further_token_are_those_of_a_real_pass(two, plan, tmp_path, name):
+    sizes = {"hidden_size": 32, "intermediate_size": 112, "num_attention_heads": 4, "num_key_value_heads": 2}
+    llama = LlamaConfig(
+        num_hidden_layers=4, vocab_size=64, architectures=["LlamaForCausalLM"], use_cache=False, **sizes
+    )
+    llama.save_pretrained(tmp_path)
+    settings, lengths = {"activation_checkpointing": {"enabled": True}} | SETTINGS | LONG[name], (2048, 3072)
+    (tmp_path / "ds.json").write_text(json.dumps(settings))
+    flags = "--world-size=2", "--device-memory=8GiB", "--config", tmp_path / "ds.json", "--json"
+    rows = [row_of(plan(tmp_path, *flags, f"--seq-len={n}")[1], 1, recomputation=True) for n in lengths]
+
+    def run(rank):
+        engine, peaks = start(LlamaForCausalLM(llama), settings), []
+        for tokens in (torch.zeros(1, length, dtype=torch.long) for length in lengths):
+            peaks.append(peak_bytes(lambda tokens=tokens: engine.backward(engine(tokens, labels=tokens).loss)))
+        offload = insides_of(engine).changes.offload
+        return peaks[1] - peaks[0], offload.pages.nbytes if offload else 0
+
+    (growth, on_disk), _ = two.run(run)
+    assert rows[1]["device"]["activations"] - rows[0]["device"]["activations"] == pytest.approx(growth, rel=0.1)
+    assert sum(row["disk"].get("activations", 0) for row in rows) == on_disk
+    assert bool(rows[0]["sent_in_tensor_group"]) == (name == "split")
+
+
+def peak_bytes(function):
+    """By the allocator's own events."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        function()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))

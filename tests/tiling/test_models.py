@@ -210,16 +210,19 @@ class Doubled(torch.autograd.Function):
     forward = backward = staticmethod(lambda _context, tensor: 2 * tensor)
 
 
-def test_logits_are_an_error_where_they_could_only_be_wrong(one):
+@every_stage
+def test_logits_are_an_error_where_they_could_only_be_wrong(two, stage, transport):
     def run(rank):
-        engine = start_case(case_of(config=TILING), 3, rank, LATE)
+        engine = start_case(case_of(config=TILING), stage, rank, transport)
+        with torch.inference_mode():
+            engine(**padded(TURN))
         output = engine(**padded(TURN))
         engine.backward(output.loss)
         engine.step()
         late = refusal(output.logits.sum)
         return late, refusal(engine.backward, Doubled.apply(engine(**padded(TURN)).logits).sum())
 
-    ((late, lost),) = one.run(run)
+    (late, lost), _ = two.run(run)
     assert "Read them before engine.step()" in late and "tensor.clone()" in lost
 
 

@@ -39,6 +39,13 @@ class UlyssesSPAttentionHF:
         return sequence_groups
 
 
+class _Identity:
+    def __getitem__(self, chunk: Any) -> Any:
+        return chunk
+
+    __getitems__ = __getitem__
+
+
 class UlyssesSPDataLoaderAdapter:
     """The ranks of a group go through each other's batches in turn, and each gets its chunk with `shift_labels`."""
 
@@ -46,22 +53,27 @@ class UlyssesSPDataLoaderAdapter:
         self.dl, self.sp_rank, self.sp_group, self.sp_world_size = dl, sp_rank, sp_group, sp_world_size
         self.device = device
         self._epoch: Iterator[dict[str, Any]] | None = None
+        # To resume, Accelerate builds a loader from these that skips some batches. Here an "index" is the chunk itself.
+        self.batch_sampler, self.sampler, self.dataset = self, None, _Identity()
+        self.collate_fn, self.prefetch_factor = self.dataset.__getitem__, None
 
     def __len__(self) -> int:
         return len(self.dl) * self.sp_world_size
 
-    def __iter__(self) -> "UlyssesSPDataLoaderAdapter":
-        return self
+    def set_epoch(self, epoch: int) -> None:
+        for each in (self.dl, getattr(getattr(self.dl, "batch_sampler", None), "batch_sampler", None)):
+            if each is not None and hasattr(each, "set_epoch"):
+                each.set_epoch(epoch)
 
     def __next__(self) -> dict[str, Any]:
-        self._epoch = self._epoch or self._chunks()
+        self._epoch = self._epoch or iter(self)
         try:
             return next(self._epoch)
         except StopIteration:
             self._epoch = None
             raise
 
-    def _chunks(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[dict[str, Any]]:
         for batch in self.dl:
             if not isinstance(batch, Mapping) or not {"input_ids", "labels"} <= batch.keys():
                 raise ZerofitError("Sequence parallelism needs batches that are dicts with `input_ids` and `labels`.")

@@ -43,6 +43,7 @@ class Lazy(Tensor):
     """That of the code that it stands for."""
 
     @classmethod
+    @torch.compiler.disable
     def shaped(cls, shape: tuple[int, ...], like: Tensor) -> Any:
         anchor = torch.empty(0, dtype=like.dtype, device=like.device, requires_grad=like.requires_grad)
         lazy = _Unreachable.apply(cls, torch.Size(shape), anchor)
@@ -72,6 +73,7 @@ class Lazy(Tensor):
         return self.values_if_made
 
     @classmethod
+    @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(function), kwargs or {}
         if name in _NO_VALUES:
@@ -86,6 +88,7 @@ class Lazy(Tensor):
         return function(*args, **kwargs)
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         def values(lazy: Lazy) -> Tensor:  # not kept, since below autograd they get no graph
             return lazy.make(str(operation)) if lazy.values_if_made is None else lazy.values_if_made

@@ -79,7 +79,8 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
         for index, block in enumerate(self._blocks):
             enter = ModuleHook(functools.partial(self._enter, index), boundary=True)
             self._exits.enter_context(block.register_forward_pre_hook(enter))
-            self._exits.enter_context(block.register_forward_hook(ModuleHook(self._leave, boundary=True)))
+            leave = ModuleHook(self._leave, boundary=True)  # first, before a split sequence's output is wrapped
+            self._exits.enter_context(block.register_forward_hook(leave, prepend=True))
         with torch_internals.unguarded():
             for parameter, unit in self._unit_of.items():
                 if parameter.requires_grad:

@@ -127,6 +127,7 @@ class SplitSequences:
 
         return joined
 
+    @torch.compiler.disable
     def _check_same_batch(self, given: dict[str, Any]) -> None:
         mine = checksum_of(dict(sorted(given.items())), self._device).reshape(1)
         every = self._group.all_gather(mine, [1] * self._group.size, "the checksums of a batch")
@@ -217,6 +218,7 @@ class SplitSequences:
         return Chunked.of(output[0], self._split), *output[1:]
 
 
+@torch.compiler.disable
 def _on_chunk(forward: Forward, hidden: Any, *args: Any, **kwargs: Any) -> Any:
     if is_unmade(hidden, Chunked) and not args and not kwargs:
         return Chunked.of(forward(hidden.chunk_of_rank), hidden.how_split)

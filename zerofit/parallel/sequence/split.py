@@ -39,6 +39,7 @@ class SequenceGroup:
         received: Tensor = _AllToAll.apply(sent.contiguous().view(-1), self, sent_sizes, sizes)
         return received
 
+    @torch.compiler.disable
     def all_gather(self, mine: Tensor, lengths: Sequence[int], what: str) -> Tensor:
         """Along the first dimension."""
         self.check_in_step(f"gathering {what}")
