@@ -94,6 +94,15 @@ def test_with_lora_offloaded_state_and_shared_memory(two, tmp_path):
     assert_same_weights(weights, train_plain(case, 1))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_with_the_models_own_gradient_checkpointing(two, reentrant):
+    def model():
+        (model := language_model()).gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return model
+
+    assert_matches(two, case_of(config=HALVES).but(model=model), 3, LATE)
+
+
 def test_compiled_blocks_share_their_graphs(two):
     def case_with(layers):
         return case_of(config=HALVES | RECOMPUTED, batch=lambda _: padded(TURN), num_hidden_layers=layers)
@@ -151,7 +160,7 @@ def test_the_ranks_run_as_many_tiles_of_a_loss_outside_the_forward(two):
 def test_a_loop_of_the_scripts_own_gets_its_cache(two):
     def second_logits(model):
         with torch.no_grad():
-            return model(TURN.tokens(61, 1, 1), cache=model.eval()(TURN.tokens(61, 1, 6)).cache).logits
+            return model(TURN.tokens(61, 1, 1), past_key_values=model.eval()(TURN.tokens(61, 1, 6))[1]).logits
 
     actual, _ = two.run(lambda rank: second_logits(start_case(case_of(config=HALVES), 3, rank, LATE)))
     assert_same_weights(actual, second_logits(case_of().build()))

@@ -89,7 +89,7 @@ class Lazy(Tensor):
 
     @classmethod
     @torch.compiler.disable
-    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         def values(lazy: Lazy) -> Tensor:  # not kept, since below autograd they get no graph
             return lazy.make(str(operation)) if lazy.values_if_made is None else lazy.values_if_made
 

@@ -9,6 +9,7 @@ from zerofit.autotuning.findings import Activations
 from zerofit.config import Config
 from zerofit.engine.blocks.changes import ModuleChanges
 from zerofit.engine.blocks.input_offload import InputOffload
+from zerofit.engine.blocks.recomputation import RecomputationOptions
 from zerofit.engine.build.long_sequences import LongSequences
 from zerofit.parallel.layers import SplitLayers
 from zerofit.parallel.plan import TensorPlan
@@ -41,7 +42,7 @@ def trace_passes(
         sequence, section = PlannedSequenceGroup(config.sequence_parallel_size), config.activation_checkpointing
         offload = None if section.offload.device == "none" else InputOffload(pages, Phases())
         tiles = only_two_tiles() if tensor.size == 1 else nullcontext()  # with a group, each tile sends
-        with closing(ModuleChanges(long.model, blocks, section.keep, offload)) as changes, tiles:
+        with closing(ModuleChanges(long.model, blocks, RecomputationOptions.of(config, offload))) as changes, tiles:
             changes.add_split_layers(SplitLayers(long.model, tensor_plan, tensor))
             long.apply(changes, sequence, torch.device("cpu"))
             recomputed = changes.recompute(float(recomputes))

@@ -82,6 +82,20 @@ def test_cpu_checkpointing_offloads_what_the_model_recomputes_itself(two, reentr
     assert not train_offloading(two, case)
 
 
+def test_a_checkpoint_function_of_the_scripts_own_stays(one):
+    def run(rank, config):
+        play_a_gpu()
+        engine, calls = start_case(case_of(config=config), 3, rank, LATE), []
+        engine.module._set_gradient_checkpointing(
+            True, lambda *args: calls.append(1) or checkpoint(*args, use_reentrant=False)
+        )
+        engine.backward(engine(**padded(TURN)).loss)
+        return len(calls)
+
+    assert one.run(lambda rank: run(rank, offloaded("cpu"))) == [2]
+    assert "function of its own" in one.run(lambda rank: refusal(run, rank, keeping("attention")))[0]
+
+
 def test_a_checkpoint_of_the_models_own_around_a_block_of_two_inputs(two, tmp_path):
     class Pair(nn.Linear):
         def forward(self, hidden, residual):

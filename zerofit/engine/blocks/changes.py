@@ -7,34 +7,37 @@ from typing import Any
 
 from torch import nn
 
-from zerofit.config.activations import Kept, count_recomputed
+from zerofit.config.activations import count_recomputed
 from zerofit.config.compiling import CompileConfig
 from zerofit.engine.blocks.compiling import compiler_for
-from zerofit.engine.blocks.input_offload import InputOffload
-from zerofit.engine.blocks.recomputation import Recomputation
+from zerofit.engine.blocks.recomputation import Recomputation, RecomputationOptions
 from zerofit.parallel.layers import SplitLayers
 from zerofit.tiling.modules import TiledModule
-from zerofit.zero.hooks import Handle, WrappedMethod
+from zerofit.zero.hooks import Handle, ModuleHook, WrappedMethod, takes_hooks
 
 
 class ModuleChanges:
     """Owns their handles. Wrappers of one `forward` lie on top of each other, so the newest comes off first."""
 
-    def __init__(
-        self, root: nn.Module, blocks: list[nn.Module], kept: Kept = "none", offload: InputOffload | None = None
-    ) -> None:
-        self._root, self._blocks, self._kept, self.offload = root, blocks, kept, offload
+    def __init__(self, root: nn.Module, blocks: list[nn.Module], options: RecomputationOptions) -> None:
+        self._root, self._blocks, self._options, self.offload = root, blocks, options, options.offload
         self._handles: list[Handle] = []
-        self._recomputing: list[Handle] = []
+        self._recomputing: list[Recomputation] = []
         self._tiled_norms: list[Handle] = []
         self._tiled_mlps: dict[nn.Module, TiledModule] = {}
         self._fraction = 0.0
         self._split_layers: SplitLayers | None = None
+        if not options.are_usual and takes_hooks(root):
+            self.add(root.register_forward_pre_hook(ModuleHook(self._take_over, boundary=True)))
+
+    def _take_over(self, *_: Any) -> None:
+        for recomputation in self._recomputing:
+            recomputation.take_over()
 
     def add(self, handle: Handle) -> None:
         self._handles.append(handle)
 
-    def _remove(self, handles: list[Handle]) -> None:
+    def _remove(self, handles: list[Any]) -> None:
         while handles:
             self._handles.remove(handle := handles.pop())
             handle.remove()
@@ -75,11 +78,11 @@ class ModuleChanges:
         """The first blocks, whose activations would be held the longest, in place of any before. Gives how many."""
         self._fraction, count = fraction, count_recomputed(fraction, len(self._blocks))
         self._remove(self._recomputing)
-        wrapped = self._blocks if self.offload or self._kept != "none" else self._blocks[:count]
-        self._recomputing = [
-            Recomputation(block, self._kept, self.offload, chosen=at < count) for at, block in enumerate(wrapped)
-        ]
+        wrapped = self._blocks[:count] if self._options.are_usual else self._blocks
+        self._recomputing = [Recomputation(block, self._options, chosen=at < count) for at, block in enumerate(wrapped)]
         self._handles += self._recomputing
+        if not self._options.are_usual:
+            self._take_over()
         return count
 
     def close(self) -> None:

@@ -20,6 +20,7 @@ from zerofit.engine.blocks.changes import ModuleChanges
 from zerofit.engine.blocks.compiling import check_backend
 from zerofit.engine.blocks.input_offload import InputOffload
 from zerofit.engine.blocks.memory_formats import ChannelsLastInput, channels_last_convolutions
+from zerofit.engine.blocks.recomputation import RecomputationOptions
 from zerofit.engine.build import coverage, placement, tensor_parallel
 from zerofit.engine.build.capacity import Capacity, capacity_of
 from zerofit.engine.build.checks import check_model, check_ranks_agree, check_takes_hooks
@@ -243,7 +244,7 @@ def build_engine(
         blocks, offload = [unit.module for unit in sharded.table.units[1:]], None
         if pages:
             offload = InputOffload(pages, prepared.tiers.phases)
-        changes = ModuleChanges(model, blocks, config.activation_checkpointing.keep, offload)
+        changes = ModuleChanges(model, blocks, RecomputationOptions.of(config, offload))
         undo.callback(changes.close)
         _change_modules(changes, sharded, prepared, convolutions, notices)
 

@@ -1,7 +1,6 @@
 """A pretrained model's blocks have a switch of their own for recomputation."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -9,6 +8,8 @@ from torch.utils.checkpoint import checkpoint
 
 from zerofit.integrations.hugging_face.pretrained import is_cache
 from zerofit.integrations.instances import is_instance
+
+_FUNCTION = "_gradient_checkpointing_func"
 
 
 def _just_call(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -21,9 +22,11 @@ class Switch:
 
     def __init__(self, block: Any, *, turn_on: bool) -> None:
         self._block, self._was_on, self._turns_on = block, block.gradient_checkpointing, turn_on
-        self._function = vars(block).get("_gradient_checkpointing_func")
+        self._function = vars(block).get(_FUNCTION)
+        self.is_around_hooks = type(block).__call__ is not nn.Module.__call__
+        """Older versions of transformers checkpoint the block's whole call, and newer ones its `forward`."""
         if turn_on and not self._was_on:
-            block.gradient_checkpointing, block._gradient_checkpointing_func = True, _just_call
+            block.gradient_checkpointing, vars(block)[_FUNCTION] = True, _just_call
 
     def is_on(self) -> bool:
         """The script, or Trainer, may have turned it since."""
@@ -31,33 +34,26 @@ class Switch:
 
     def is_ours(self) -> bool:
         """They may also have put their own checkpoint function in."""
-        return vars(self._block).get("_gradient_checkpointing_func") is _just_call
+        return vars(self._block).get(_FUNCTION) is _just_call
 
-    def is_torchs(self) -> bool:
-        """As `gradient_checkpointing_enable` sets it, with no option that the engine's would lack."""
-        function = vars(self._block).get("_gradient_checkpointing_func")
-        options = getattr(function, "keywords", {})
-        return getattr(function, "func", function) is checkpoint and options.keys() <= {"use_reentrant"}
+    def take_over(self) -> None:
+        """From torch's function as `gradient_checkpointing_enable` sets it, with no option that the engine lacks."""
+        function = vars(self._block).get(_FUNCTION)
+        if getattr(function, "func", function) is checkpoint and {*getattr(function, "keywords", ())} <= {
+            "use_reentrant"
+        }:
+            self._function, vars(self._block)[_FUNCTION] = function, _just_call
 
     def without_cache(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The block drops a cache only among its keywords. GPT-2's gets it by position."""
         needs_it = getattr(self._block, "_can_checkpoint_with_cache", False)
         return args if needs_it else tuple(None if is_cache(each) else each for each in args)
 
-    @contextmanager
-    def as_ours(self) -> Iterator[None]:
-        attributes = vars(self._block)
-        theirs, attributes["_gradient_checkpointing_func"] = attributes.get("_gradient_checkpointing_func"), _just_call
-        try:
-            yield
-        finally:
-            attributes["_gradient_checkpointing_func"] = theirs
-
     def remove(self) -> None:
         if self._turns_on:
             self._block.gradient_checkpointing = self._was_on
         if self.is_ours():
-            self._block._gradient_checkpointing_func = self._function
+            vars(self._block)[_FUNCTION] = self._function
 
 
 def switch_of(block: nn.Module, *, turn_on: bool) -> Switch | None:
