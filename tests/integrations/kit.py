@@ -58,7 +58,7 @@ def files_in(folder):
 
 def notices():
     """On a rank: a list that fills with what zerofit logs, even if it has said it before."""
-    builder._say_once.cache_clear()
+    builder.say_once.cache_clear()
     return collect_warnings()
 
 

@@ -124,7 +124,7 @@ def test_a_hugging_face_mixtures_experts_are_found():
 @pytest.mark.parametrize("named", [False, True])
 def test_leaving_most_weights_to_adamw_is_said_once(two, named):
     def run(rank):
-        builder._say_once.cache_clear()
+        builder.say_once.cache_clear()
         warnings = collect_warnings()
         section = {"type": "Muon", "params": {"expert_parameters": "*.w"} if named else {}}
         layers = lambda: [holding(w=(8, 5, 5), mix=nn.Linear(5, 10, bias=False)) for _ in range(2)]  # noqa: E731

@@ -27,7 +27,7 @@ def test_older_styles_in_a_models_own_plan_match_plain_pytorch(two):
 
 def said_of(ranks, case):
     def run(rank):
-        builder._say_once.cache_clear()
+        builder.say_once.cache_clear()
         warnings = collect_warnings()
         start_case(case, 0, rank, LATE)
         return "".join(text for text in warnings if "tensor_parallel" in text)

@@ -12,6 +12,7 @@ from tests.support.language_models import (
     RECOMPUTED,
     TILING,
     case_of,
+    checkpointing,
     language_model,
     largest_tensor,
     packed,
@@ -96,11 +97,7 @@ def test_with_lora_offloaded_state_and_shared_memory(two, tmp_path):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_with_the_models_own_gradient_checkpointing(two, reentrant):
-    def model():
-        (model := language_model()).gradient_checkpointing_enable({"use_reentrant": reentrant})
-        return model
-
-    assert_matches(two, case_of(config=HALVES).but(model=model), 3, LATE)
+    assert_matches(two, case_of(config=HALVES).but(model=lambda: checkpointing(reentrant)), 3, LATE)
 
 
 def test_compiled_blocks_share_their_graphs(two):

@@ -51,6 +51,12 @@ def language_model(kind="llama", **options):
     return transformers.AutoModelForCausalLM.from_config(config).train()
 
 
+def checkpointing(reentrant):
+    """With its own switch on, as Trainer sets it."""
+    (model := language_model()).gradient_checkpointing_enable({"use_reentrant": reentrant})
+    return model
+
+
 def with_lora(model, targets="all-linear", **options):
     import peft
 

@@ -15,6 +15,7 @@ from tests.support.language_models import (
     RECOMPUTED,
     TILING,
     case_of,
+    checkpointing,
     language_model,
     largest_tensor,
     padded,
@@ -60,11 +61,7 @@ def test_lora_on_the_mlps_and_on_the_head(two):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_inside_the_models_own_checkpoints(two, reentrant):
-    def model():
-        (model := language_model()).gradient_checkpointing_enable({"use_reentrant": reentrant})
-        return model
-
-    assert_matches(two, case_of(config=TILING).but(model=model), 3, LATE)
+    assert_matches(two, case_of(config=TILING).but(model=lambda: checkpointing(reentrant)), 3, LATE)
 
 
 @pytest.mark.parametrize("sequence_parallel", [False, True])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from zerofit import torch_internals
-from zerofit.errors import ZerofitError
+from zerofit.errors import RankError, ZerofitError
 from zerofit.tiling import sizes
 from zerofit.tiling.functions import tiled
 from zerofit.tiling.tiles import in_tile
@@ -113,6 +113,8 @@ class TiledModule:
             try:
                 whole = function(*(each.clone() for each in few))
                 in_parts = tiled(function, *(each.clone() for each in few), tile_size=3)
+            except RankError:
+                raise
             except (RuntimeError, ValueError, IndexError) as error:
                 raise self._refusal(f"it fails on a part of the tokens: {error}") from error
         if versions != list(map(torch_internals.version_of, buffers)):

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.engine.blocks.test_graphs import start_compiled
 from tests.integrations.kit import notices, refusal
-from tests.support.language_models import RECOMPUTED, TILING, case_of, language_model, padded
+from tests.support.language_models import RECOMPUTED, TILING, case_of, checkpointing, padded
 from tests.support.models import Stack
 from tests.support.parity import (
     Case,
@@ -27,7 +27,6 @@ from tests.support.ranks import DEVICE, after_task
 from tests.support.tiers import play_a_gpu
 from tests.support.transports import BOTH_KINDS
 from zerofit import Engine, torch_internals
-from zerofit.engine.blocks import selective
 from zerofit.engine.engine import insides_of
 from zerofit.zero.storage import pages
 
@@ -73,12 +72,8 @@ def test_inputs_of_several_pages_in_two_forwards_and_a_retained_graph(two, tmp_p
 
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_cpu_checkpointing_offloads_what_the_model_recomputes_itself(two, reentrant):
-    def model():
-        (model := language_model()).gradient_checkpointing_enable({"use_reentrant": reentrant})
-        return model
-
     case = case_of(config={"activation_checkpointing": {"cpu_checkpointing": True}})
-    assert train_offloading(two, case.but(model=model))
+    assert train_offloading(two, case.but(model=lambda: checkpointing(reentrant)))
     assert not train_offloading(two, case)
 
 
@@ -211,7 +206,6 @@ def test_weights_match_also_in_a_second_backward(two, kept, others):
 def test_attention_that_cannot_be_kept_is_named(one):
     def run(rank):
         said = notices()
-        selective._warn_once.cache_clear()
         start_case(case_of("gemma2", keeping("attention")), 3, rank, LATE)(**padded(TURN))
         return [notice for notice in said if "cannot keep the attention of Gemma2DecoderLayer" in notice]
 

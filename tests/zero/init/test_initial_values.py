@@ -80,7 +80,7 @@ class Attending(Block):
 
 def test_values_do_not_depend_on_the_ranks_and_the_user_is_told_once_how_they_were_made(ranks_of):
     def run(rank):
-        builder._say_once.cache_clear()
+        builder.say_once.cache_clear()
         with mock.patch.object(logging.getLogger("zerofit"), "warning") as warning:
             engines = [start_on_meta(partial(Stack, block=Attending), stage) for stage in (0, 3)]
         assert sum("is not replayed" in call.args[1] for call in warning.call_args_list) == (rank == 0)

@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import logging
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from zerofit.config.activations import Kept
 from zerofit.engine.blocks.input_offload import InputOffload
 from zerofit.engine.blocks.replay import Replay, WrittenTensors
 from zerofit.engine.blocks.selective import contexts_of_passes
+from zerofit.engine.notices import say_once
 from zerofit.errors import ConfigError
 from zerofit.integrations.hugging_face.recomputation import switch_of
 from zerofit.zero.hooks import WrappedMethod
@@ -24,7 +24,6 @@ _OWN_FUNCTION = (
     "{} cannot act on {}, which has a checkpoint function of its own. Turn its gradient checkpointing off, and "
     "activation_checkpointing.enabled on."
 )
-_log = logging.getLogger("zerofit")
 
 
 class RecomputationOptions(NamedTuple):
@@ -41,11 +40,6 @@ class RecomputationOptions(NamedTuple):
     @property
     def are_usual(self) -> bool:
         return self == RecomputationOptions()
-
-
-@functools.cache
-def _warn_once(text: str) -> None:
-    _log.warning("zerofit: %s", text)
 
 
 class Recomputation:
@@ -70,7 +64,7 @@ class Recomputation:
         if switch.is_around_hooks and options.splits_sequences:
             raise ConfigError(_OWN_FUNCTION.format("sequence_parallel_size", name))
         if switch.is_around_hooks:
-            _warn_once(_OWN_FUNCTION.format("Activation offload", name))
+            say_once(_OWN_FUNCTION.format("Activation offload", name))
 
     def _run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         switch, offload = self._switch, self._options.offload

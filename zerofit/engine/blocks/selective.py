@@ -1,7 +1,6 @@
 """Selective recomputation: which operators' results a recomputed block keeps, in torch's own cache."""
 
 import functools
-import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -12,11 +11,11 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 
 from zerofit import torch_internals
 from zerofit.config.activations import Kept
+from zerofit.engine.notices import say_once
 from zerofit.tiling.tiles import is_in_tile
 
 _ATTENTION = r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention\w*|_?flash_attn\w*_(forward|fwd)"
 _PATTERNS = {"attention": _ATTENTION, "matmuls": rf"{_ATTENTION}|mm|addmm|_scaled_mm|_grouped_mm"}
-_log = logging.getLogger("zerofit")
 
 
 @functools.cache
@@ -71,18 +70,12 @@ def _has_dropout(operation: Any, args: Any, kwargs: Any) -> bool:
     return bool(torch_internals.arguments_by_name(operation, args, kwargs).get("dropout_p"))
 
 
-@functools.cache
-def _warn_once(block: str) -> None:
-    _log.warning(
-        "zerofit: activation_checkpointing.keep cannot keep the attention of %s, which is not a fused kernel, or has "
-        "dropout. It is computed again.",
-        block,
-    )
-
-
 def _warn_if_it_attends(block: nn.Module) -> None:
     if any("Attention" in type(module).__name__ for module in block.modules()):
-        _warn_once(type(block).__name__)
+        say_once(
+            f"activation_checkpointing.keep cannot keep the attention of {type(block).__name__}, which is not a fused "
+            "kernel, or has dropout. It is computed again."
+        )
 
 
 def contexts_of_passes(block: nn.Module, kept: Kept) -> Iterator[AbstractContextManager[Any]]:

@@ -1,7 +1,5 @@
 """From a model and a config to an engine."""
 
-import functools
-import logging
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -34,6 +32,7 @@ from zerofit.engine.build.optimizers import (
 )
 from zerofit.engine.build.sizing import Sizing
 from zerofit.engine.engine import Engine
+from zerofit.engine.notices import say_once
 from zerofit.engine.step.precision import LossScaler
 from zerofit.errors import ConfigError
 from zerofit.integrations.hugging_face import tensor_parallel as hugging_face_plans
@@ -56,13 +55,6 @@ from zerofit.zero.storage.stores import Tiers
 
 Inspector = Callable[[Config, Sizing, Capacity, World], None]
 """Runs on every rank, just before anything is allocated."""
-
-_log = logging.getLogger("zerofit")
-
-
-@functools.cache
-def _say_once(notice: str) -> None:
-    _log.warning("zerofit: %s", notice)
 
 
 def _agree_on_kernels(world: World, policy: Policy, notices: list[str]) -> Kernels | None:
@@ -250,7 +242,7 @@ def build_engine(
 
         if world.rank == 0:
             for notice in notices + prepared.values.notices:
-                _say_once(notice)
+                say_once(notice)
         engine = Engine(sharded, changes, config, batch_sizes, scaler, scheduler)
         if config.tensor_parallel.size > 1:
             tensor_parallel.check_first_update(engine, sharded.state)
