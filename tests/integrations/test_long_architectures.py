@@ -20,8 +20,11 @@ SERVED = ["GptOssForCausalLM", "DeepseekV3ForCausalLM", "Gemma3ForConditionalGen
 
 
 def model_of(name):
-    """CpmAnt's weights start so large that it amplifies fp32's rounding a thousandfold."""
-    return trained_model(name).double() if name.startswith("CpmAnt") else trained_model(name)
+    """Two amplify fp32's rounding past the tolerance."""
+    model = trained_model(name)
+    if name.startswith(("CpmAnt", "MuseSpark")):
+        model.double().set_experts_implementation("eager")
+    return model
 
 
 def own_loss(model, batch):

@@ -36,8 +36,8 @@ class MicroBatching:
                 model.control.report_failure(error)
                 if self.size <= self.smallest:
                     raise ZerofitError(
-                        f"A micro-batch of {self.size} does not fit. Turn on activation_checkpointing or tiling, or use "
-                        f"a higher stage or offload. {summarize(error)}"
+                        f"A micro-batch of {self.size} does not fit. Turn on activation_checkpointing or tiling, or "
+                        f"use a higher stage or offload. {summarize(error)}"
                     ) from error
             gc.collect()  # the error's traceback held the activations
             world.link.clear_error()
