@@ -22,7 +22,7 @@ from zerofit.optim.kinds import Reaches, reach_of, state_bytes
 from zerofit.parallel.plan import make_tensor_plan
 from zerofit.planner.fake_model import build_model
 from zerofit.planner.passes import TracedPass, trace_passes
-from zerofit.zero.plan.memory_plan import Plan
+from zerofit.zero.plan.memory_plan import BOUNCE_BYTES, RING_BUFFERS, Plan
 from zerofit.zero.plan.traffic import Move, leaving_the_host, traffic_of
 
 USUAL_SETTINGS = {"bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}}
@@ -142,7 +142,8 @@ def _rows(scenario: Scenario, sizing: Sizing, base: Plan, passes: Sequence[Trace
             for recomputes, traced in zip((False, True), passes, strict=True):
                 in_pass = _activations(traced, micro, blocks * recomputes, sharded=plan.policy.shard_gradients)
                 device, offloaded = {**tiers["device"], **in_pass}, Counter(activations=traced.offloaded * micro)
-                host = {**tiers["host"], **(Counter() if to_disk else +offloaded)}
+                bounce = Counter(activations=RING_BUFFERS * BOUNCE_BYTES * bool(traced.offloaded))
+                host = {**tiers["host"], **+(bounce if to_disk else offloaded)}
                 fits_host = sum(host.values()) <= (scenario.host_memory or 2**63)
                 yield Row(
                     stage=sharding.stage,

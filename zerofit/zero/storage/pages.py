@@ -32,6 +32,8 @@ class Pages:
         self._free: dict[int, list[Store]] = defaultdict(list)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="zerofit activations")
         self.nbytes, self.is_open = 0, True
+        for buffer in tiers.bounce().buffers if tier == "disk" else ():
+            buffer.zero_()  # so that their memory is taken now, and not as the sequences grow
 
     def take(self, count: int) -> list[Store]:
         return [self._free[size].pop() if self._free[size] else self._new(size) for size in page_sizes(count)]
