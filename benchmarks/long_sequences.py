@@ -154,7 +154,7 @@ def time_cells(names: list[str], shape: dict[str, int], rounds: int) -> dict[str
     seconds: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(rounds):
         for name in names:
-            seconds[name].append(run(SETTINGS[name], shape, [TIMED_TOKENS], memory=False)["seconds"])
+            seconds[name].append(run(SETTINGS[name], shape, [TIMED_TOKENS] * 2, memory=False)["seconds"])
     return {name: f"{statistics.median(its):.2f} ({min(its):.2f}-{max(its):.2f})" for name, its in seconds.items()}
 
 
