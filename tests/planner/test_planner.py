@@ -119,7 +119,6 @@ LONG = {
     "tiled": {"tiling": True},
     "kept attention": {"tiling": True, "activation_checkpointing": {"keep": "attention"}},
     "offloaded": {"tiling": True, "activation_checkpointing": {"offload": {"device": "nvme", "nvme_path": "/tmp"}}},
-    "split": {"tiling": True, "sequence_parallel_size": 2},
 }
 
 
@@ -145,7 +144,31 @@ def test_bytes_for_a_further_token_are_those_of_a_real_pass(two, plan, tmp_path,
     (growth, on_disk), _ = two.run(run)
     assert rows[1]["device"]["activations"] - rows[0]["device"]["activations"] == pytest.approx(growth, rel=0.1)
     assert sum(row["disk"].get("activations", 0) for row in rows) == on_disk
-    assert bool(rows[0]["sent_in_tensor_group"]) == (name == "split")
+
+
+@pytest.mark.slow
+def test_a_split_sequence_halves_the_activations_and_sends_what_a_real_pass_does(two, plan, tmp_path):
+    """gloo frees its buffers on its own threads, so a real pass's peak is left to the benchmark."""
+    sizes = {"hidden_size": 32, "intermediate_size": 112, "num_attention_heads": 4, "num_key_value_heads": 2}
+    llama = LlamaConfig(num_hidden_layers=4, vocab_size=64, architectures=["LlamaForCausalLM"], **sizes)
+    llama.save_pretrained(tmp_path)
+    settings = {"optimizer": {"type": "AdamW"}, "sequence_parallel_size": 2}
+
+    def planned(config):
+        (tmp_path / "ds.json").write_text(json.dumps(config))
+        flags = "--world-size=2", "--device-memory=8GiB", "--seq-len=1024", "--config", tmp_path / "ds.json", "--json"
+        return row_of(plan(tmp_path, *flags)[1], 3)
+
+    def run(rank):
+        engine, tokens = start(LlamaForCausalLM(llama), settings), torch.zeros(1, 1024, dtype=torch.long)
+        transport = insides_of(engine).model.mesh.sequence
+        exchange = after_task(mock.patch.object(transport, "exchange", side_effect=transport.exchange))
+        engine.backward(engine(tokens, labels=tokens).loss)
+        return sum(call.args[0].nbytes for call in exchange.mock_calls) // 2
+
+    split, whole = planned(settings), planned(settings | {"sequence_parallel_size": 1})
+    assert split["device"]["activations"] == pytest.approx(whole["device"]["activations"] / 2, rel=0.1)
+    assert split["sent_in_tensor_group"] == two.run(run)[0]
 
 
 def peak_bytes(function):
