@@ -95,15 +95,20 @@ def tp_model_init(model: nn.Module, tp_size: int, dtype: Any = None, config: Any
     return model
 
 
+def _for_shared_batches(settings: dict[str, Any], config: Config) -> Config:
+    """Hugging Face fills in the global batch without knowing how many ranks get the same one."""
+    if config.train_micro_batch_size_per_gpu and config.gradient_accumulation_steps:
+        settings.pop("train_batch_size", None)
+    return validate(settings, config.source)
+
+
 def _with_tensor_size(config: Config, model: nn.Module) -> Config:
     settings, size = dict(settings_of(config)), config.tensor_parallel.size
     if (asked := vars(model).get(_TENSOR_SIZE, size)) != size:
         if size > 1:
             raise ConfigError(f"{config.source}: autotp_size is {size}, but tp_model_init got {asked}. Use one size.")
         settings["tensor_parallel"] = {"size": asked}
-    if asked > 1 and config.train_micro_batch_size_per_gpu and config.gradient_accumulation_steps:
-        settings.pop("train_batch_size", None)  # Hugging Face fills it in as if all ranks had their own batches
-    return validate(settings, config.source) if asked > 1 else config
+    return _for_shared_batches(settings, config) if asked > 1 else config
 
 
 def _with_sequence_size(config: Config, mpu: Any) -> Config:
@@ -117,9 +122,7 @@ def _with_sequence_size(config: Config, mpu: Any) -> Config:
             )
     elif size == 1:
         return config
-    if config.train_micro_batch_size_per_gpu and config.gradient_accumulation_steps:
-        settings.pop("train_batch_size", None)  # Accelerate counts only the data-parallel ranks that it was told of
-    return validate(settings, config.source)
+    return _for_shared_batches(settings, config)
 
 
 def _with_persistence(config: Config) -> Config:

@@ -26,7 +26,7 @@ _ON_EACH_VALUE = set(
     """mul div add sub neg tanh sigmoid clamp clip true_divide __mul__ __rmul__ __truediv__ __add__ __radd__ __sub__
     __neg__ float double half bfloat16 to contiguous""".split()
 )
-_RESHAPES, _INDEX = ("view", "reshape", "flatten"), "__getitem__"
+_RESHAPES = ("view", "reshape", "flatten")
 _LOSS_ARGUMENTS = inspect.signature(F.cross_entropy)
 
 
@@ -166,9 +166,12 @@ class Deferred(Lazy):
         if name in _ON_EACH_VALUE and all(map(_is_alike_for_all_tokens, (*rest, *kwargs.values()))):
             result = self._with_step(step)
             is_view = result is not None and result.sample is self.sample
+        elif name in _RESHAPES:
+            result, is_view = self._reshaped(step), True
+        elif name == "__getitem__":
+            result, is_view = self._indexed(*rest), True
         else:
-            result = self._reshaped(step) if name in _RESHAPES else self._indexed(*rest) if name == _INDEX else None
-            is_view = True
+            return None
         if result is not None and is_view:
             result.viewed = self, step
         return result

@@ -30,10 +30,13 @@ def _is_mlp(module: nn.Module) -> bool:
     return bool(is_named) and not any(_MLP.search(name) or _SEES_OTHER_TOKENS.search(name) for name in inner)
 
 
+def _lists_in(model: nn.Module) -> set[str]:
+    return {name for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.Sequential)}
+
+
 def mlps_of(model: nn.Module) -> dict[str, nn.Module]:
     """Those in lists of layers, and so no projector or pooler. Of a mixture they are the experts."""
-    lists = [f"{name}." for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.Sequential)]
-    prefixes = tuple(name.lstrip(".") for name in lists)
+    prefixes = tuple(f"{name}.".lstrip(".") for name in _lists_in(model))
     modules = dict(model.named_modules())
     # An adapter around experts changes their weights for the length of its own call.
     names = (re.sub(r"(\.base_layer)+$", "", name) for name, module in modules.items() if _is_mlp(module))
@@ -42,7 +45,7 @@ def mlps_of(model: nn.Module) -> dict[str, nn.Module]:
 
 def norms_beside(model: nn.Module, mlps: dict[str, nn.Module]) -> dict[str, nn.Module]:
     """An RMS norm that is written in Python keeps several fp32 copies of its input. A fused one keeps none."""
-    lists = {name for name, module in model.named_modules() if isinstance(module, nn.ModuleList | nn.Sequential)}
+    lists = _lists_in(model)
     blocks = {path for name in mlps for path in _ancestors(name) if path.rpartition(".")[0] in lists}
     owners = blocks | {block.rpartition(".")[0].rpartition(".")[0] for block in blocks}  # also the norm after them
     return {

@@ -74,9 +74,8 @@ class InputOffload:
     def around(self, hidden: Any, checkpoint: Callable[[], Any]) -> Any:
         """Calls a function that saves `hidden` for backward."""
         outer = torch_internals.innermost_saved_tensor_hooks()
-        is_inside_another = outer and not getattr(
-            outer[0], "are_only_hooks", False
-        )  # a checkpoint, which keeps nothing
+        # Another checkpoint around this one keeps nothing of it.
+        is_inside_another = outer and not getattr(outer[0], "are_only_hooks", False)
         if not _can_leave(hidden) or is_inside_another or is_in_tile() or torch_internals.inside_autograd():
             return checkpoint()
         pack_other, unpack_other = outer or (_keep, _unless_changed)

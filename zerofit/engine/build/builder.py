@@ -157,7 +157,9 @@ def _prepare(
     with world.refusing_on_all_ranks():
         values = InitialValues(model, weights, world.device, hugging_face_weights)
         tiers = placement.open_tiers(plan, config, reaches, device)
-        pages = open_pages(config, open_device(world.device))  # with streams of its own, since it has a thread
+        pages = None
+        if config.activation_checkpointing.offload.device != "none":
+            pages = open_pages(config, open_device(world.device))  # with streams of its own, since it has a thread
     return _Prepared(config, plan, tensor_plan, optimization, values, tiers, long_sequences, pages)
 
 
@@ -233,9 +235,8 @@ def build_engine(
         builder = ModelBuilder(prepared.plan, world, mesh, number, prepared.tiers)
         sharded = builder.build(prepared.values, prepared.optimization, lambda: scaler.scale)
         undo.callback(registry.close_model, sharded)
-        blocks, offload = [unit.module for unit in sharded.table.units[1:]], None
-        if pages:
-            offload = InputOffload(pages, prepared.tiers.phases)
+        blocks = [unit.module for unit in sharded.table.units[1:]]
+        offload = InputOffload(pages, prepared.tiers.phases) if pages else None
         changes = ModuleChanges(model, blocks, RecomputationOptions.of(config, offload))
         undo.callback(changes.close)
         _change_modules(changes, sharded, prepared, convolutions, notices)

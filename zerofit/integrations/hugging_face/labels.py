@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from zerofit.config.activations import TilingConfig
-from zerofit.integrations.hugging_face.pretrained import parameter_names, pretrained_parts
+from zerofit.integrations.hugging_face.pretrained import by_name, parameter_names, pretrained_parts
 from zerofit.tiling import sizes
 from zerofit.tiling.deferred import Deferral
 from zerofit.zero.hooks import WrappedMethod
@@ -29,7 +29,7 @@ def defer_logits(model: Any, section: TilingConfig) -> WrappedMethod:
         return f"{problem} Set it to false." if section.loss else None
 
     def forward(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | kwargs
+        given = by_name(names, args, kwargs)
         if given.get("labels") is None:
             return inner(*args, **kwargs)
         with Deferral(model.get_output_embeddings(), tile_size, refusal).entered():

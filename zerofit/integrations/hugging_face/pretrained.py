@@ -26,3 +26,8 @@ def pretrained_parts(model: nn.Module, prefix: str = "") -> list[tuple[str, Any]
 def parameter_names(module: nn.Module) -> list[str]:
     """Those of its class's `forward`."""
     return list(inspect.signature(type(module).forward).parameters)[1:]
+
+
+def by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments, given its `parameter_names`."""
+    return dict(zip(names, args, strict=False)) | kwargs

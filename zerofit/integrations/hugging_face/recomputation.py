@@ -39,9 +39,8 @@ class Switch:
     def take_over(self) -> None:
         """From torch's function as `gradient_checkpointing_enable` sets it, with no option that the engine lacks."""
         function = vars(self._block).get(_FUNCTION)
-        if getattr(function, "func", function) is checkpoint and {*getattr(function, "keywords", ())} <= {
-            "use_reentrant"
-        }:
+        options = set(getattr(function, "keywords", ()))
+        if getattr(function, "func", function) is checkpoint and options <= {"use_reentrant"}:
             self._function, vars(self._block)[_FUNCTION] = function, _just_call
 
     def without_cache(self, args: tuple[Any, ...]) -> tuple[Any, ...]:

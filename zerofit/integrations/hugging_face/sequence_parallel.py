@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from zerofit.errors import ZerofitError
-from zerofit.integrations.hugging_face.pretrained import is_cache, parameter_names
+from zerofit.integrations.hugging_face.pretrained import by_name, is_cache, parameter_names
 from zerofit.integrations.hugging_face.sequence_plan import SequencePlan
 from zerofit.integrations.hugging_face.split_attention import KEYWORD, SplitAttention, Whole
 from zerofit.parallel.checks import checksum_of
@@ -88,7 +88,7 @@ class SplitSequences:
     def _enter(self, model: Any, names: list[str], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         if self._is_wanted is not None:
             return forward(*args, **kwargs)
-        given = dict(zip(names, args, strict=False)) | kwargs
+        given = by_name(names, args, kwargs)
         with ExitStack() as exits:
             exits.callback(vars(self).update, _is_wanted=None, _of_script=None)
             if self._modes_with_chunks:
@@ -145,7 +145,7 @@ class SplitSequences:
             exits.enter_context(Deferral(embedding, lambda *_: None, lambda _: None).entered())
 
     def _run_decoder(self, decoder: Any, names: list[str], forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(names, args, strict=False)) | kwargs
+        given = by_name(names, args, kwargs)
         if not self._is_wanted or (tokens := _tokens_in(given)).shape[1] < self._group.size:
             return forward(*args, **kwargs)
         split = self._of_script or Split(self._group, shares(tokens.shape[1], self._group.size))
@@ -203,7 +203,7 @@ class SplitSequences:
                 return self._cut(1, value)
             return None if is_cache(value) else value
 
-        given = dict(zip(names, args, strict=False)) | kwargs
+        given = by_name(names, args, kwargs)
         whole, hidden = Whole(split, given.get("position_ids")), given[names[0]]
         if hidden.shape[1] != split.length:
             raise _unserved(block, f"its input has the shape {tuple(hidden.shape)}, for {split.length} tokens")
