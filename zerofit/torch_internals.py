@@ -127,7 +127,8 @@ def plain_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     """The plain tensors that a subclass wraps, each under the suffix for its name. Empty if they are not known."""
     if is_plain(tensor):
         return {"": tensor}
-    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    with unguarded():
+        names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
     return {f".{name}{suffix}": part for name in names for suffix, part in plain_parts(getattr(tensor, name)).items()}
 
 

@@ -28,7 +28,7 @@ class LateTransport(Transport):
         wait = super().all_gather(received, sent, activity)
         for part in full.chunk(self.link.size):
             if part.data_ptr() != shard.data_ptr():
-                part.fill_(255 if part.dtype is torch.uint8 else torch.nan)
+                part.view(torch.uint8).fill_(255)  # NaN in every floating-point type
         poisoned = full.clone()
 
         def finish():

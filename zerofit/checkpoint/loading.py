@@ -89,10 +89,13 @@ class Load:
         self._match = found = match(inventory, manifest, strict=options.strict, quiet=self._rank > 0)
         # The checkpoint's name for a tied parameter may be another of the model's names for it.
         names = {item.tensor: key.removeprefix("model/") for item, key in (found.left_out | found.stored).items()}
-        names = {p: names.get(p) or inventory.name_of(p) for p in (*table.refs, *table.unmanaged)}
+        names = {p: names.get(p) or inventory.name_of(p) for p in (*table.refs, *table.packed, *table.unmanaged)}
         optimizer = state.optimizer if options.optimizer else None
         hyperparameters, name_of = self._hyperparameters, names.__getitem__
         self.record = reader.record(self._rank if self._rank < len(manifest.shards) else 0)
+        for item in found.in_extra_state:
+            if list(self.record["extra_state"][item.names[0]].shape) != item.spec.shape:
+                raise CheckpointError(f"Its {item.names[0]} has another shape. Quantise the model as it was then.")
         if "imported_from" in self.record and (options.optimizer or options.scheduler):
             fit_to_engine(manifest, self.record, hyperparameters, name_of, loads_optimizer=bool(optimizer))
         self._swaps_experts = hyperparameters.swaps_experts(manifest.optimizer, name_of) if optimizer else None
@@ -211,6 +214,9 @@ class Load:
         """Gives the arrays of optimizer state that it filled."""
         for keyed in self._weights:
             self._fill(keyed)
+        for item in self._match.in_extra_state:
+            _, flat, position = self._state.table.refs[item.tensor]
+            flat.master.assign(position, self.record["extra_state"][item.names[0]])
         for flat, keys in self._gradients.items():
             self._fill(KeyedStore.of_array(flat, self._state.gradient_to_write(flat, keys), keys), gradient_factor)
         if not self._rank:

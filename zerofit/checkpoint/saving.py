@@ -133,6 +133,7 @@ class Save:
             self._header = {
                 "global_steps": record["engine"]["global_steps"],
                 "model": inventory.entries(),
+                "packed": inventory.packed_names(),
                 "optimizer": hyperparameters.entry(inventory.name_of),
                 "scheduler": hyperparameters.scheduler_type,
                 "hugging_face": hugging_face,

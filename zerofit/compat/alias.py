@@ -5,12 +5,14 @@ import sys
 from collections.abc import Iterator
 from importlib import import_module, metadata
 from importlib.abc import Loader
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NoReturn
 
 from zerofit.compat import surface
+
+_MODELING = "transformers.modeling_utils"
 
 
 class _Distribution(metadata.Distribution):
@@ -31,6 +33,8 @@ class _Finder(metadata.DistributionFinder, Loader):
         return name[len(self.root) + 1 :] if f"{name}.".startswith(f"{self.root}.") else None
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name == _MODELING and self.root == "deepspeed":
+            return _with_sharded_loading(PathFinder.find_spec(name, path))
         if (inside := self._path_of(name)) is None:
             return None
         if inside not in surface.MODULES:
@@ -45,6 +49,20 @@ class _Finder(metadata.DistributionFinder, Loader):
         # Only when asked by name, so that a tracker's list of the installed packages stays true.
         if (getattr(context, "name", None) or "").lower() == self.root:
             yield _Distribution()
+
+
+def _with_sharded_loading(spec: Any) -> Any:
+    """transformers calls nothing of DeepSpeed's while it loads a quantised model, so its own module is adapted."""
+    if spec is None:
+        return None
+    run = spec.loader.exec_module
+
+    def run_and_adapt(module: ModuleType) -> None:
+        run(module)
+        import_module("zerofit.compat.quantised_loading").adapt(module)
+
+    spec.loader.exec_module = run_and_adapt
+    return spec
 
 
 def _refuse(path: str) -> NoReturn:

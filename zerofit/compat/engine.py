@@ -269,5 +269,6 @@ class DeepSpeedEngine(nn.Module, Getters):
         with contextlib.ExitStack() as exits:
             if model.triggers and model.mesh.shape.tensor == 1:
                 model.weight_sync.reshard_all()
-                exits.enter_context(Registry.of(model.world).init_shards.inheriting(model.table.flats, model.number))
+                init_shards, table = Registry.of(model.world).init_shards, model.table
+                exits.enter_context(init_shards.inheriting(table.flats, table.packed, model.number))
             self._engine.destroy()

@@ -14,7 +14,7 @@ from zerofit.zero.state.full_tensor import FullTensor
 def _read(parameter: Tensor, kind: str) -> Tensor | None:
     """None for what DeepSpeed has none of: a frozen parameter's state, or any of one that is in no engine."""
     state = state_with(parameter)
-    if not state or (kind != "weight" and not state.table.refs[parameter].flat.plan.trainable):
+    if not state or (kind != "weight" and not state.table.ref_under(parameter).flat.plan.trainable):
         return None
     return FullTensor(state, parameter, kind, "deepspeed.utils.safe_get_full").read()
 

@@ -6,6 +6,8 @@ from torch import nn
 
 from zerofit.compat.comm import held_world
 from zerofit.compat.parameters import is_zero_param, unmark
+from zerofit.device import CPU
+from zerofit.low_precision import packed
 from zerofit.zero.registry import Registry
 
 _ATTRIBUTE = "_zerofit_engine"
@@ -38,7 +40,10 @@ def take_to_host(model: nn.Module) -> nn.Module:
         init_shards = Registry.of(held_world()).init_shards
         init_shards.rendezvous("taking a model out of its shards")
         for parameter in sharded:  # one at a time, since the device may not hold them all
-            init_shards.hand_over([parameter])
-            parameter.data = parameter.data.cpu()
+            parts = init_shards.among([parameter])
+            init_shards.hand_over([*parts, parameter])
+            for part in parts:
+                part.data = part.data.cpu()
+            packed.follow_parts(parameter, CPU)
             unmark(parameter)
     return model.cpu()

@@ -7,10 +7,11 @@ from enum import Enum
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.compat.comm import held_world
+from zerofit.low_precision import packed
 from zerofit.zero.registry import Registry
 from zerofit.zero.state.sharded_state import ShardedState
 
@@ -72,7 +73,7 @@ def _add_property(cls: type, name: str, compute: Callable[[Tensor], Any]) -> Non
 def _add_computed_attributes() -> None:
     """They are on torch's classes, since a saved tensor loses its own attributes, and a shard may move."""
     _add_property(Tensor, "ds_status", _status_of_saved_tensor)
-    _add_property(nn.Parameter, "ds_tensor", _shard_of)
+    _add_property(Tensor, "ds_tensor", _shard_of)
 
 
 def _status_of_saved_tensor(tensor: Tensor) -> ZeroParamStatus | None:
@@ -84,6 +85,7 @@ def _shard_of(parameter: Tensor) -> Tensor | None:
     """This rank's fragment. A block is cut evenly and not each parameter, so it may be empty."""
     if not is_zero_param(parameter):
         return None
+    parameter = next(iter(packed.parts_of(parameter).values()), parameter)
     state = state_with(parameter)
     if not state or parameter not in state.table.refs:
         return Registry.of(held_world()).init_shards.held_of(parameter).detach().view(-1)

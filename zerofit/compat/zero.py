@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -15,9 +15,30 @@ from zerofit.config.loading import load_config, settings_of
 from zerofit.config.older import modernised
 from zerofit.errors import ZerofitError
 from zerofit.integrations.hugging_face import construction
+from zerofit.zero.init.zero_init import InitShards
 from zerofit.zero.registry import Registry
 
 _open_gathers: list[Sequence[Tensor]] = []
+
+
+class Placement(NamedTuple):
+    """What a config says of the parameters that are sharded before there is an engine."""
+
+    on_host: bool
+    timeout: float | None
+
+    @classmethod
+    def of(cls, source: Any, remote_device: str | None = None) -> "Placement":
+        # Not validated, since Hugging Face has yet to fill it in.
+        settings = modernised(source) if isinstance(source, Mapping) else settings_of(load_config(source))
+        offload = (settings.get("zero_optimization") or {}).get("offload_param") or {}
+        on_host = str(remote_device or offload.get("device")).lower() in ("cpu", "nvme")
+        return cls(on_host, (settings.get("communication") or {}).get("timeout_seconds"))
+
+    def open(self) -> InitShards:
+        shards = Registry.of(held_world(self.timeout)).init_shards
+        shards.offloads = self.on_host
+        return shards
 
 
 class Init:
@@ -50,12 +71,7 @@ class Init:
                 "it shards over all ranks, and does not quantise. Leave the argument out."
             )
         self._init_functions = construction.init_functions_for(sys._getframe(1))
-        source = config_dict_or_path or config or {}
-        # Not validated, since Hugging Face has yet to fill it in.
-        settings = modernised(source) if isinstance(source, Mapping) else settings_of(load_config(source))
-        offload = (settings.get("zero_optimization") or {}).get("offload_param") or {}
-        self._on_host = str(remote_device or offload.get("device")).lower() in ("cpu", "nvme")
-        self._timeout = (settings.get("communication") or {}).get("timeout_seconds")
+        self._placement = Placement.of(config_dict_or_path or config or {}, remote_device)
         if module is not None:
             with self:
                 for owner in module.modules():
@@ -64,8 +80,7 @@ class Init:
 
     def __enter__(self) -> "Init":
         if self._enabled:
-            self._shards = Registry.of(held_world(self._timeout)).init_shards
-            self._shards.offloads = self._on_host
+            self._shards = self._placement.open()
             self._exits.enter_context(construction.in_place(self._init_functions))
             self._exits.enter_context(nn.modules.module.register_module_parameter_registration_hook(self._register))
         return self
@@ -118,10 +133,10 @@ def _gathered(parameters: Sequence[Any], writer: int | None) -> Iterator[None]:
         raise ZerofitError(f"modifier_rank is {writer}, but the ranks are numbered 0 to {world.size - 1}.")
     registry = Registry.of(world)
     with ExitStack() as exits:
-        if in_no_engine := [parameter for parameter in parameters if parameter in registry.init_shards]:
+        if in_no_engine := registry.init_shards.among(parameters):
             exits.enter_context(registry.init_shards.gathered(in_no_engine, writer))
         for _, model in sorted(registry.models.items()):
-            if its := [parameter for parameter in parameters if parameter in model.table.refs]:
+            if its := [parameter for parameter in parameters if model.table.is_sharded(parameter)]:
                 exits.enter_context(model.state.gathered(its, writer))
         for parameter in parameters:
             exits.callback(setattr, parameter, "ds_status", parameter.ds_status)

@@ -54,6 +54,13 @@ class AdamParams(OptimizerParams):
         return self
 
 
+class AdamW8bitParams(OptimizerParams):
+    """bitsandbytes' own class."""
+
+    betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="Decay rates of the two moments.")
+    eps: Real = Field(1e-8, description="Added to the denominator.")
+
+
 class LambParams(OptimizerParams):
     betas: tuple[Fraction, Fraction] = Field((0.9, 0.999), description="Decay rates of the two moments.")
     eps: Real = Field(1e-8, description="Added to the denominator.")
@@ -234,6 +241,7 @@ class OptimizerConfig(TypedSection):
     TYPES: ClassVar[ParamsByType] = {
         "Adam": AdamParams,
         "AdamW": AdamParams,
+        "AdamW8bit": AdamW8bitParams,
         "Lamb": LambParams,
         "SGD": SGDParams,
         "Lion": LionParams,

@@ -39,6 +39,17 @@ class Bf16Config(Section):
     )
 
 
+class Fp8Config(Section):
+    enabled: bool = Field(False, description="Convert the linear layers to torchao's float8 training.")
+    recipe: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = Field(
+        "tensorwise", description="torchao's recipe. With `tensorwise`, stage 3 gathers the weights in FP8."
+    )
+    exclude: Patterns = Field(
+        (), description='Name patterns, such as `"*.router"`, of modules to leave as they are. The head always is.'
+    )
+    emulate: bool = Field(False, description="Round to FP8 but multiply in fp32, on a device that has no FP8.")
+
+
 class AutocastConfig(Section):
     enabled: bool = Field(False, description="Run `engine(...)` under `torch.autocast`.")
     dtype: Annotated[Literal["bf16", "fp16"], _DTYPE_NAMES] = Field(

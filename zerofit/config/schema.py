@@ -19,7 +19,7 @@ from zerofit.config.offload import AioConfig
 from zerofit.config.older import modernised
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
 from zerofit.config.parallel import TensorParallelConfig
-from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp16Config
+from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp8Config, Fp16Config
 from zerofit.config.section import BadKey, Count, Real, Section, any_case, hint, is_off, refused, unmet
 from zerofit.config.tuning import AutotuningConfig
 from zerofit.config.zero import CommunicationConfig, ZeroConfig
@@ -36,7 +36,7 @@ _KNOWN_WHEN_AUTO = (
     "tiling.mlp_tile_size",
 )
 _SCALED_ONCE = "Gradients are averaged once, in fp32, inside the update."
-_QUANTISE_FIRST = "Quantise frozen weights before initialize; they are then left as they are."
+_QUANTISE_FIRST = "Quantise frozen weights with bitsandbytes or torchao, which zerofit shards; or train with `fp8`."
 _REMOVE = "Remove the section or disable it."
 _USE_STAGE_3 = "Use stage 3 or tensor_parallel for a model that does not fit one device."
 
@@ -83,6 +83,7 @@ class Config(Section):
     )
     bf16: Bf16Config = Field(Bf16Config(), validation_alias=AliasChoices("bf16", "bfloat16"))
     fp16: Fp16Config = Fp16Config()
+    fp8: Fp8Config = Fp8Config()
     torch_autocast: AutocastConfig = AutocastConfig()
     compile: CompileConfig | None = Field(None, description="`true`, or a section: see below.")
     activation_checkpointing: RecomputationConfig = RecomputationConfig()

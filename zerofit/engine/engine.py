@@ -30,6 +30,7 @@ from zerofit.engine.step.weighted import WeightedPasses
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.integrations.hugging_face.export import describe
 from zerofit.integrations.hugging_face.full_weights import hub_weights
+from zerofit.integrations.hugging_face.merged_export import export_merged
 from zerofit.phases import PHASES, Phase, Phases, Watcher
 from zerofit.zero.freezing import freeze
 from zerofit.zero.memory_report import MemoryReport, memory_report
@@ -309,10 +310,16 @@ class Engine(nn.Module):
 
     @_on_every_rank
     def export(
-        self, directory: PathLike, *, dtype: torch.dtype | None = None, exclude_frozen_parameters: bool = False
+        self,
+        directory: PathLike,
+        *,
+        dtype: torch.dtype | None = None,
+        exclude_frozen_parameters: bool = False,
+        merge_adapters: bool = False,
     ) -> None:
         """Call it on every rank. Rank 0 writes safetensors that `from_pretrained` or `load_state_dict` reads."""
-        export_model(self._model().state, describe, Path(directory).expanduser(), dtype, exclude_frozen_parameters)
+        write = export_merged if merge_adapters else functools.partial(export_model, describe=describe)
+        write(self._model().state, Path(directory).expanduser(), dtype, exclude_frozen_parameters)
 
     def gathered(self, *modules_or_parameters: nn.Module | Tensor | Iterable[Any]) -> AbstractContextManager[None]:
         """Full weights, all by default, for all ranks at once. Writes reach the shards and the master copy."""

@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from zerofit.integrations.instances import is_instance
+from zerofit.instances import is_instance
 
 _PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 

@@ -18,7 +18,17 @@ from zerofit.optim.lion import Lion
 from zerofit.optim.muon import Muon, MuonWithExperts
 from zerofit.optim.shampoo import Shampoo
 
-_OWN_CLASSES: dict[str, Callable[..., Optimizer]] = {"Lamb": Lamb, "Lion": Lion}
+
+def _adamw_8bit(groups: Iterable[Any], **options: Any) -> Optimizer:
+    try:
+        from bitsandbytes.optim import AdamW8bit
+    except ImportError:
+        raise ConfigError('The optimizer "AdamW8bit" is bitsandbytes\'. Run `pip install bitsandbytes`.') from None
+    optimizer: Optimizer = AdamW8bit(groups, **options)
+    return optimizer
+
+
+_OWN_CLASSES: dict[str, Callable[..., Optimizer]] = {"Lamb": Lamb, "Lion": Lion, "AdamW8bit": _adamw_8bit}
 
 
 class Groups(list[dict[str, Any]]):

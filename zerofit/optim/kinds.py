@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
+from zerofit.optim import blockwise
 from zerofit.optim.adam import UncorrectedAdam
 from zerofit.optim.lamb import Lamb
 from zerofit.optim.lion import Lion
@@ -50,7 +51,7 @@ def reach_of(optimizer: Optimizer) -> Reach:
         return Reach.MODEL
     if type(optimizer) in _ELEMENTWISE:
         return Reach.ELEMENT
-    if type(optimizer) in _TENSORWISE:
+    if type(optimizer) in _TENSORWISE or blockwise.is_blockwise(optimizer):
         return Reach.TENSOR
     with contextlib.suppress(Exception):  # one that cannot be tried out gets the safe answer
         if torch.equal(*(_first_toy_after_steps(optimizer, toys) for toys in (1, 2))):
@@ -97,13 +98,17 @@ def cost_of_update(optimizer: Optimizer, shape: torch.Size) -> float:
 
 def steps_in_parts(optimizer: Optimizer) -> bool:
     """Whether stepping it once for each of some subsets of its parameters is the same as stepping it once."""
-    return type(optimizer) in _ELEMENTWISE | _TENSORWISE and not torch_internals.has_replaced_step(optimizer)
+    is_known = type(optimizer) in _ELEMENTWISE | _TENSORWISE or blockwise.is_blockwise(optimizer)
+    return is_known and not torch_internals.has_replaced_step(optimizer)
 
 
-def state_bytes(optimizers: Iterable[Optimizer], bf16_moments: bool) -> dict[Tensor, int]:
+def state_bytes(optimizers: Iterable[Optimizer], bf16_moments: bool) -> dict[Tensor, float]:
     """For each parameter, the bytes of optimizer state for each of its weights."""
-    sizes = {}
+    sizes: dict[Tensor, float] = {}
     for optimizer in optimizers:
+        if blockwise.is_blockwise(optimizer):
+            sizes |= blockwise.state_bytes(optimizer)
+            continue
         halved = bf16_moments and type(optimizer) in _WITH_MOMENTS
         for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
             width = torch.promote_types(parameter.dtype, torch.float32).itemsize

@@ -17,6 +17,7 @@ from zerofit.errors import ZerofitError
 from zerofit.ops import fallback
 from zerofit.ops.kernels import Kernels
 from zerofit.ops.tables import Segment
+from zerofit.optim import blockwise
 from zerofit.optim.rules import Prepare, rule_for
 from zerofit.optim.step_hooks import refuse_direct_step, without_hooks
 
@@ -43,6 +44,7 @@ class Stepper:
         self.is_stepping = False
         self._error: Exception | None = None
         self._calls_own_step = torch_internals.has_replaced_step(optimizer)
+        self._adoption = blockwise.Adoption(optimizer) if blockwise.is_of_bitsandbytes(optimizer) else None
         self._handle = optimizer.register_step_pre_hook(refuse_direct_step)
 
     def parameters(self) -> list[Tensor]:
@@ -145,4 +147,6 @@ class Stepper:
 
     def close(self) -> None:
         self._handle.remove()
+        if self._adoption:
+            self._adoption.close()
         self.optimizer.state.clear()

@@ -14,6 +14,7 @@ from zerofit.comm.transports.shared import SharedTransport
 from zerofit.comm.world import World
 from zerofit.config.mesh import SHARD_AXES
 from zerofit.device import release_free_heap
+from zerofit.low_precision.wrappers import is_wrapper
 from zerofit.ops.kernels import Kernels
 from zerofit.optim.kinds import Reaches
 from zerofit.optim.step_hooks import StepHooks
@@ -42,7 +43,8 @@ from zerofit.zero.storage.accumulator import (
     Reductions,
     ShardedAccumulator,
 )
-from zerofit.zero.storage.flat import Flat, MappedFlat
+from zerofit.zero.storage.flat import Flat, MappedFlat, Values
+from zerofit.zero.storage.fp8 import Fp8Gathers
 from zerofit.zero.storage.pool import Pools
 from zerofit.zero.storage.quantised import Int8Gathers, open_reductions
 from zerofit.zero.storage.stores import Tiers
@@ -68,6 +70,7 @@ class ModelBuilder:
         self._plan = replace(plan, policy=self._policy)
         self._transport = self._shared or mesh.group(SHARD_AXES)
         self._int8_gathers = Int8Gathers(world.device) if self._policy.quantises_weights else None
+        self._fp8_gathers = Fp8Gathers()
         self._int8_reductions = None
         if self._policy.quantises_gradients:
             self._int8_reductions = open_reductions(world, mesh.shape, self._transport, plan.adding_up_first)
@@ -82,12 +85,13 @@ class ModelBuilder:
         values.leave_the_meta_device()
         with self._transport.writing_weights():
             flats_by_unit = [self._shard_weights(unit, values) for unit in plan.units]
+        self._fp8_gathers.open(flat for flats in flats_by_unit for flat in flats if plan.gathers_in_fp8(flat.plan))
         # Only now, so that the unsharded model and these buffers are never in memory together.
         pools = Pools(plan, self._transport, world.device)
         table = ParameterTable([self._unit(index, flats, pools) for index, flats in enumerate(flats_by_unit)])
         with world.refusing_on_all_ranks():
             values.fill_the_rest(table.unmanaged, makes_them=world.rank == 0)
-        replicate(table.module, table.unmanaged, world.transport, world.device)
+        replicate(table.module, table.unmanaged, table.packed, world.transport, world.device)
 
         model = self._assemble(table, pools, optimization, loss_scale)
         self._registry.models[self._number] = model
@@ -113,7 +117,7 @@ class ModelBuilder:
                 triggers = self._triggers(table, reducer)
                 parts.callback(triggers.close)
             new_weights = NewWeights(self._world.link, self._world.device)
-            weight_sync = WeightSync(table, triggers, control, mesh, self._transport, new_weights)
+            weight_sync = WeightSync(table, triggers, control, mesh, self._transport, new_weights, self._fp8_gathers)
             parts.callback(weight_sync.close)
             if optimization:
                 updater = self._updater(table, reducer, optimization)
@@ -143,9 +147,13 @@ class ModelBuilder:
     def _shard_weights(self, unit: UnitPlan, values: InitialValues) -> list[Flat]:
         """One unit at a time, so that a model which starts without values is never in memory in full."""
         parameters = [parameter for flat in unit.flats for parameter in flat.parameters.values()]
-        self._registry.init_shards.hand_over(parameters)
+        init_shards = self._registry.init_shards
+        init_shards.hand_over(
+            [*(split for flat in unit.flats for split in flat.splits), *filter(is_wrapper, unit.packed)]
+        )
+        in_shards = init_shards.hand_over_later(parameters)
         with self._world.refusing_on_all_ranks() if values.has_work else nullcontext():
-            made = values.values_for(parameters, makes_them=self._world.rank == 0)
+            made: Values = {**in_shards, **values.values_for(parameters, makes_them=self._world.rank == 0)}
         kind = MappedFlat if self._policy.maps_weights else Flat
         flats = [
             kind(flat, self._policy, self._mesh, self._transport_of(flat), self._tiers, made) for flat in unit.flats
@@ -164,6 +172,8 @@ class ModelBuilder:
 
     def gather_hook_for(self, flat: FlatPlan) -> GatherHook | None:
         """A new form goes here. Count its buffers in `Plan._packing_bytes`, and its bytes in plan/traffic.py."""
+        if self._plan.gathers_in_fp8(flat):
+            return self._fp8_gathers
         return self._int8_gathers if self._plan.quantises(flat, "weights") else None
 
     def _accumulator(self, flat: Flat, pools: Pools) -> Accumulator:

@@ -1,6 +1,8 @@
 """The guard that a parameter wears while its values may not be on this rank."""
 
+import sys
 from collections.abc import Callable, Iterable
+from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerofit import torch_internals
+from zerofit.low_precision.wrappers import WITHOUT_GUARD, is_wrapper
 
 Reader = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Gets a function that needs the values, with its arguments. It gathers them and calls it, or raises."""
@@ -20,6 +23,7 @@ _NO_VALUES = set(
     new new_empty new_zeros new_ones new_full new_tensor empty_like zeros_like ones_like full_like rand_like
     randn_like""".split()
 )
+_ACCESSORS = ("__get__", "__set__", "__delete__")
 _ABOUT_STRIDES = {"stride", "is_contiguous"}
 _CONVERSIONS = {"to", "cpu", "cuda", "float", "half", "bfloat16", "double", "type_as"}
 
@@ -27,7 +31,7 @@ _CONVERSIONS = {"to", "cpu", "cuda", "float", "half", "bfloat16", "double", "typ
 def name_of(function: Callable[..., Any]) -> str:
     """A property's getter and setter go by the name of the property."""
     name = getattr(function, "__name__", "")
-    if name in ("__get__", "__set__", "__delete__"):
+    if name in _ACCESSORS:
         descriptor = function.__self__  # type: ignore[attr-defined]
         property_name = getattr(descriptor, "__name__", None) or descriptor.fget.__name__
         return f"{property_name}.{name}"
@@ -35,15 +39,39 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def _needs_no_values(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if "." in name:
+    if name.endswith(_ACCESSORS) and "." in name:  # an operator's overload has a dot too
         assigns_itself = name == "data.__set__" and args[0] is args[1]  # as a needless model.to(device) does
         return name.partition(".")[0] not in _PROPERTIES_WITH_VALUES or assigns_itself
     return name in _NO_VALUES or (name == "type" and len(args) == 1 and not kwargs)  # as a module's repr asks
 
 
+def _moves_nowhere(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """For a wrapper, which may dequantise when it is given any type, even its own."""
+    wrapper, *rest = args
+    only_places = all(isinstance(each, str | int | torch.device | None) for each in (*rest, *kwargs.values()))
+    if not (isinstance(wrapper, Tensor) and only_places and name_of(function) in ("to", "cpu", "cuda")):
+        return False
+    plain = nan_like(wrapper)[(slice(0),) * wrapper.dim()]
+    return function(plain, *rest, **kwargs) is plain
+
+
 def nan_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """It takes no memory. Code that gets past the guard reads this, and not freed memory."""
-    return tensor.new_full((), torch.nan, dtype=dtype).expand(tensor.shape)
+    return nan_of(dtype or tensor.dtype, tensor.device).expand(tensor.shape)
+
+
+def nan_of(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A quantised weight's codes have none, but its scales do."""
+    is_inexact = dtype.is_floating_point or dtype.is_complex
+    return torch.full((), torch.nan if is_inexact else 0, dtype=dtype, device=device)
+
+
+def is_making_a_parameter() -> bool:
+    """`nn.Parameter(p)` insists that `p.detach()` has the class of `p`, unless that was its own to begin with."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not nn.Parameter.__new__.__code__:
+        frame = frame.f_back
+    return frame is not None
 
 
 class ShardedByEngine:
@@ -134,7 +162,11 @@ class Guard:
         def intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return self._intercept(function, tuple(args), kwargs or {})
 
-        guarded = type(f"Sharded{cls.__name__}", (self._mark, cls), {"__torch_function__": classmethod(intercept)})
+        # PEFT knows a quantised weight by the name and module of its class, whose own `to` would read the values.
+        name = f"Sharded{cls.__name__}" if cls in (Tensor, nn.Parameter) else cls.__name__
+        members = {"__torch_function__": classmethod(intercept), "to": Tensor.to, WITHOUT_GUARD: cls}
+        members |= {} if cls in (Tensor, nn.Parameter) else {"__module__": cls.__module__}
+        guarded = type(name, (self._mark, cls), members)
         self._guarded[cls], self._plain[guarded] = guarded, cls
         return guarded
 
@@ -146,9 +178,11 @@ class Guard:
             if name in _ABOUT_STRIDES:
                 tensor = args[0] if self._has_true_strides else torch.empty(args[0].shape, device="meta")
                 return function(tensor, *args[1:], **kwargs)
-            if name in _CONVERSIONS and args and isinstance(args[0], Tensor):
+            if name in _CONVERSIONS and args and isinstance(args[0], Tensor) and not is_wrapper(args[0]):
                 # Tried on the NaN first: one that changes nothing, or only takes this tensor's type, needs no values.
                 converted = function(*args, **kwargs)
                 if converted is args[0] or not isinstance(args[0], self._mark):
                     return converted
+            elif name in _CONVERSIONS and args and _moves_nowhere(function, args, kwargs):
+                return args[0]
         return self._reader(function, args, kwargs)

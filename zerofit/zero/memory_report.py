@@ -6,9 +6,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from zerofit.config.mesh import SHARD_AXES
+from zerofit.optim.blockwise import is_blockwise
 from zerofit.optim.kinds import state_bytes
+from zerofit.torch_internals import plain_parts
 from zerofit.zero.model import ShardedModel
 from zerofit.zero.plan.memory_plan import Bytes
+from zerofit.zero.plan.owners import bytes_for_owning
+from zerofit.zero.plan.units import whole_tensors
 from zerofit.zero.step.updater import Updater
 from zerofit.zero.storage.stores import Stored
 
@@ -26,7 +31,7 @@ def _mib(count: int) -> str:
 
 @dataclass(frozen=True)
 class MemoryReport:
-    """Activations and the model's buffers are not in it. Optimizer state appears with the first step."""
+    """Activations are not in it, nor small buffers. Optimizer state appears with the first step."""
 
     rows: tuple[MemoryRow, ...]
     unsharded: int
@@ -54,7 +59,8 @@ def _measure_optimizer(model: ShardedModel, updater: Updater, measured: Bytes) -
     values = [value for part in updater.state.reaches for entry in part.state.values() for value in entry.values()]
     for store in {value.store for value in values if isinstance(value, Stored)}:
         measured["optimizer", store.tier] += store.nbytes
-    tensors = {value.untyped_storage(): value for value in values if isinstance(value, Tensor) and value.dim()}
+    parts = (part for value in values if isinstance(value, Tensor) for part in plain_parts(value).values())
+    tensors = {part.untyped_storage(): part for part in parts if part.dim()}
     update_tier = model.plan.policy.update_tier
     for storage, tensor in tensors.items():
         on_host = tensor.device != model.world.device or update_tier == "host" or "optimizer" in model.offloader.kinds
@@ -72,6 +78,7 @@ def memory_report(model: ShardedModel) -> MemoryReport:
         measured["weights", weights.tier] += weights.nbytes // sharers
         if master is not weights:
             measured["master", master.tier] += master.nbytes
+    measured["replicated", "device"] += sum(whole_tensors(model.table.module).values()) if model.plan.whole else 0
     measured["weights", "device"] += model.weight_sync.persistent.nbytes
     for accumulator in model.reducer.accumulators.values():
         if accumulator.is_allocated:
@@ -86,5 +93,8 @@ def memory_report(model: ShardedModel) -> MemoryReport:
         _measure_optimizer(model, model.updater, measured)
     widths = state_bytes(model.updater.state.reaches if model.updater else {}, policy.bf16_moments)
     planned = model.plan.bytes_by_kind(widths)
+    if model.updater and any(map(is_blockwise, model.updater.state.reaches)):
+        owning = bytes_for_owning(model.plan, model.updater.state.reaches, model.mesh.index(SHARD_AXES))
+        planned["optimizer", policy.state_tier] += owning["optimizer", policy.state_tier]
     rows = (MemoryRow(*key, planned[key], measured[key]) for key in {**planned, **measured})
     return MemoryReport(tuple(row for row in rows if row.planned or row.measured), model.plan.unsharded_bytes(widths))

@@ -28,7 +28,7 @@ class Registry:
         return cls._of_world[world]
 
     def model_with(self, parameter: Tensor) -> ShardedModel | None:
-        return next((model for model in self.models.values() if parameter in model.table.refs), None)
+        return next((model for model in self.models.values() if model.table.is_sharded(parameter)), None)
 
     def close_model(self, model: ShardedModel) -> None:
         del self.models[model.number]

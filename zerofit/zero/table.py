@@ -39,14 +39,23 @@ class ParameterTable:
             for flat in unit.flats
             for position, parameter in enumerate(flat.parameters)
         }
+        self.packed = {weight: parts for unit in units for weight, parts in unit.packed.items()}
+        """Each with its parts, which are in `refs`. A wrapper itself is not."""
         self.persistent = {flat.parameters[position] for flat in self.flats for position in flat.persistent}
         self.unmanaged: dict[Tensor, str] = {
-            parameter: name for name, parameter in self.module.named_parameters() if parameter not in self.refs
+            parameter: name for name, parameter in self.module.named_parameters() if not self.is_sharded(parameter)
         }
-        """Frozen weights of special kinds, which stay replicated, with their names."""
+        """Frozen weights of unknown kinds, which stay replicated, with their names."""
+
+    def ref_under(self, tensor: Tensor) -> ParamRef:
+        """For a packed weight, that of its first part."""
+        return self.refs[self.packed[tensor][0] if tensor in self.packed else tensor]
+
+    def is_sharded(self, tensor: Tensor) -> bool:
+        return tensor in self.refs or tensor in self.packed
 
     def __contains__(self, tensor: object) -> bool:
-        return tensor in self.refs or tensor in self.unmanaged
+        return tensor in self.refs or tensor in self.packed or tensor in self.unmanaged
 
     def sharded_among(self, things: Iterable[Any], call: str) -> list[Tensor]:
         """The sharded parameters of the modules, parameters and lists of those that a user passed to `call`."""
@@ -57,6 +66,7 @@ class ParameterTable:
                     f"{call} got a tensor of shape {tuple(tensor.shape)} that is no parameter of this "
                     "engine's model. Pass the model's own modules or parameters."
                 )
+        found |= {part for tensor in found for part in self.packed.get(tensor, ())}
         return [parameter for parameter in self.refs if parameter in found]
 
 

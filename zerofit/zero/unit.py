@@ -98,7 +98,9 @@ class Unit:
         """Those that have more than persistent parameters."""
         self._policy, self._guard, self._log = policy, guard, log
         self._pools = {flat: pools.of(flat.plan) for flat in flats}
-        self._viewers = [parameter for flat in flats for parameter in flat.viewers]
+        self.packed = plan.packed
+        # A wrapper is guarded beside its parts, since it reads those where no guard sees it.
+        self._viewers = list(dict.fromkeys([*(each for flat in flats for each in flat.viewers), *plan.packed]))
         self.gather_activity = f"gathering the weights of {self.name}"
         self.reduce_activity = f"reducing the gradients of {self.name}"
 

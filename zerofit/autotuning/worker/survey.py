@@ -16,6 +16,7 @@ from zerofit.config import Config
 from zerofit.config.loading import settings_of, validate
 from zerofit.engine.build.capacity import Capacity, free_disk_bytes
 from zerofit.engine.build.sizing import Sizing
+from zerofit.optim.blockwise import is_of_torchao
 from zerofit.optim.kinds import state_bytes, steps_in_parts
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.plan.traffic import traffic_of
@@ -102,7 +103,7 @@ def survey(
     sizing, plan = parts[0]
     folder, kind = swap_folder_for(base, spec), world.device.type
     prefetches = 1, 0, 2, base.zero_optimization.prefetch_units, *(base.autotuning.candidates.prefetch_units or ())
-    streams = all(map(steps_in_parts, sizing.reaches))
+    streams = all(steps_in_parts(each) and not is_of_torchao(each) for each in sizing.reaches)
     # A search keeps only the base's survey, and a profile reads its own. Other trials need no footprints.
     is_read = spec.profile or not spec.candidate
     shardings = all_shardings((*prefetches, *spec.prefetches), _shard_sizes(base, spec, sizing)) if is_read else ()

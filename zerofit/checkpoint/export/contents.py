@@ -1,6 +1,6 @@
 """Which tensors an export has, under which names and in which types."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,6 +20,8 @@ class Source:
     """By the key that the entries give."""
     extra: dict[str, Any]
     hugging_face: HuggingFace
+    packed: Collection[str] = ()
+    """The names of the parts of quantised weights."""
 
 
 class Output(NamedTuple):
@@ -45,7 +47,8 @@ class Contents:
             if entry.tensor and entry.tensor in source.specs and not name.startswith(REPLACED)
         }
         """For each of the model's names, the key of its values."""
-        self._weights = [name for name in self.keys if source.entries[name].kind != "buffer"]
+        packed = set(source.packed)
+        self._weights = [name for name in self.keys if source.entries[name].kind != "buffer" and name not in packed]
         self._specs = {name: source.specs[key] for name, key in self.keys.items()}
         self._specs |= {name: Spec(value.dtype, value.shape) for name, value in self.extra.items()}
 

@@ -22,7 +22,8 @@ def export_checkpoint(
     specs = {key: Spec(dtype_named(t.dtype), t.shape) for key, t in manifest.tensors.items() if key in keys}
     has_extra = any(entry.kind == "extra" for entry in manifest.model.values())
     hugging_face = manifest.hugging_face.model_copy(update={"tensors": {}} if own_names else {})
-    source = Source(manifest.model, specs, reader.record(0)["extra_state"] if has_extra else {}, hugging_face)
+    extra = reader.record(0)["extra_state"] if has_extra else {}
+    source = Source(manifest.model, specs, extra, hugging_face, manifest.packed)
     export = Export(directory, source, dtype, exclude_frozen or bool(manifest.left_out))
     # Reused, since a new tensor for each window would leave holes in malloc's heap.
     windows = {stored: allocate(WINDOW, stored, CPU) for stored in {spec.dtype for spec in specs.values()}}

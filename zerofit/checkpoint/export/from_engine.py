@@ -20,7 +20,7 @@ _CALL = "engine.export()"
 
 
 def export_model(
-    state: ShardedState, describe: Describe, directory: Path, dtype: torch.dtype | None, exclude_frozen: bool
+    state: ShardedState, directory: Path, dtype: torch.dtype | None, exclude_frozen: bool, *, describe: Describe
 ) -> None:
     """Call it on every rank. Rank 0 writes."""
     control, not_exported = state.control, checkpoint_error("Nothing was exported.")
@@ -32,7 +32,9 @@ def export_model(
         if state.rank == 0:
             specs = {key: item.spec for key, item in items.items()}
             extra = {portable(name): value for name, value in inventory.extra.items()}
-            source = Source(inventory.entries(), specs, extra, describe(state.table.module, inventory))
+            source = Source(
+                inventory.entries(), specs, extra, describe(state.table.module, inventory), inventory.packed_names()
+            )
             export = Export(directory, source, dtype, exclude_frozen)
             batches = batches_of(([items[key] for key in keys] for keys in export.needs), state.table)
     sharded = control.all_gather(_CALL, [[item.key for item in b.items if item.sharded] for b in batches])[0]

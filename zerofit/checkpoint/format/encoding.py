@@ -19,6 +19,7 @@ from zerofit.checkpoint.format import objects
 from zerofit.checkpoint.format.tensor_file import bytes_of, dtype_name, dtype_named
 from zerofit.device import dense
 from zerofit.errors import CheckpointError
+from zerofit.low_precision import wrappers
 
 Keep = Callable[[Any], str]
 """Puts a tensor into a shard, and gives its key."""
@@ -96,6 +97,9 @@ def encode(
         return {"$tensor": keep(value)}
     if cls in _NAMES and not (cls in (np.ndarray, np.generic) and value.dtype.kind in "OV"):
         return {f"${_NAMES[cls]}": inner(_TYPES[_NAMES[cls]][1](value))}
+    if owner and wrappers.is_wrapper(value) and objects.is_wrapper_of(cls, owner):
+        outline, parts = wrappers.take_apart(value)
+        return {"$wrapper": inner([cls.__module__, cls.__qualname__, parts, *outline[1:]])}
     if owner and objects.can_be_kept(value, owner):
         return {"$object": inner([cls.__module__, cls.__qualname__, dict(vars(value))])}
     raise CheckpointError(
@@ -120,6 +124,8 @@ def decode(value: Any, fetch: Callable[[str], Any], owner: type | None = None) -
         return _to_scalar(fields)
     if name == "$object" and owner:
         return objects.make(*fields, owner=owner)
+    if name == "$wrapper" and owner:
+        return objects.make_wrapper(*fields, owner=owner)
     if name == "$sparse":
         entries = torch.sparse_coo_tensor(*fields[:3], device="cpu", check_invariants=True).coalesce()
         return entries if fields[3] else entries.to_sparse_csr()

@@ -121,6 +121,8 @@ class Manifest(BaseModel):
     shards: list[ShardEntry] = Field(min_length=1)
     tensors: dict[str, StoredTensor]
     model: dict[str, ModelEntry]
+    packed: list[str] = []
+    """The names in `model` of the parts of quantised weights."""
     left_out: dict[str, LeftOut] = {}
     optimizer: OptimizerEntry | None = None
     scheduler: str | None = None

@@ -25,6 +25,8 @@ class Item:
     spec: Spec
     sharded: bool
     names: list[str] = field(default_factory=list)
+    is_packed: bool = False
+    """A part of a quantised weight, which no export may cast."""
 
     @property
     def key(self) -> str:
@@ -51,7 +53,7 @@ class Inventory:
         for name, value in table.module.state_dict(keep_vars=True).items():
             parts: dict[str, Tensor] = {}
             if isinstance(value, Tensor) and (value in table or value in buffers):
-                parts = {"": value} if value in table.refs else torch_internals.plain_parts(value)
+                parts = self._parts_of(value)
             for suffix, part in parts.items():
                 self._add(portable(name) + suffix, part, "buffer" if value in buffers else "frozen")
             if not parts:
@@ -61,6 +63,13 @@ class Inventory:
             if parameter not in self.items:  # a hook hides it from the state_dict, or the script has taken it out
                 name = portable(ref.name)
                 self._add(REPLACED + name if name in taken else name, parameter, "frozen")
+
+    def _parts_of(self, tensor: Tensor) -> dict[str, Tensor]:
+        if tensor in self._table.refs:
+            return {"": tensor}
+        parts = torch_internals.plain_parts(tensor)
+        # `model.to()` gives a wrapper other objects for the same parts.
+        return dict(zip(parts, self._table.packed.get(tensor, parts.values()), strict=True))
 
     def _add(self, name: str, tensor: Tensor, kind: Kind) -> None:
         if tensor not in self.items:
@@ -73,7 +82,9 @@ class Inventory:
         split = ref.flat.splits[ref.position]
         spec = Spec(ref.flat.master.dtype, list(split.shape if split else tensor.shape))
         trains = ref.flat.plan.trainable or tensor.requires_grad
-        return Item(tensor, "trainable" if trains else kind, spec, sharded=True)
+        return Item(
+            tensor, "trainable" if trains else kind, spec, sharded=True, is_packed=ref.flat.plan.form == "packed"
+        )
 
     def entries(self) -> dict[str, ModelEntry]:
         tensors = ((name, item) for item in self.items.values() for name in item.names)
@@ -89,7 +100,14 @@ class Inventory:
         return self.items[tensor].spec.shape if tensor in self.items else tensor.shape
 
     def name_of(self, parameter: Tensor) -> str:
-        return self.items[parameter].names[0] if parameter in self.items else self._table.unmanaged[parameter]
+        if parameter in self.items:
+            return self.items[parameter].names[0]
+        if parameter in self._table.packed:
+            return self._table.ref_under(parameter).name.rpartition(".")[0]
+        return self._table.unmanaged[parameter]
+
+    def packed_names(self) -> list[str]:
+        return [name for item in self.items.values() if item.is_packed for name in item.names]
 
     def keys_in(self, flat: Flat, keys: dict[Item, str]) -> dict[int, str]:
         """By position, for those of the flat's parameters that have a key."""

@@ -18,6 +18,8 @@ class Match:
     stored: dict[Item, str] = field(default_factory=dict)
     left_out: dict[Item, str] = field(default_factory=dict)
     """Each with its key in the checkpoint."""
+    in_extra_state: list[Item] = field(default_factory=list)
+    """The scales of bitsandbytes' weights, where the checkpoint was saved before those were sharded."""
 
 
 def match(inventory: Inventory, manifest: Manifest, *, strict: bool, quiet: bool) -> Match:
@@ -26,6 +28,9 @@ def match(inventory: Inventory, manifest: Manifest, *, strict: bool, quiet: bool
     missing = [name for name in map(portable, inventory.extra) if name not in saved or saved[name].kind != "extra"]
     for item in inventory.items.values():
         if item.kind == "frozen" and ALL_FROZEN in saved and saved.keys().isdisjoint(item.names):
+            continue
+        if item.is_packed and item.names[0] in saved and saved[item.names[0]].kind == "extra":
+            found.in_extra_state.append(item)
             continue
         keys = list(dict.fromkeys(key for name in item.names if name in saved and (key := saved[name].tensor)))
         missing += [name for name in item.names if name not in saved or not saved[name].tensor]

@@ -1,7 +1,7 @@
 """From a model and a config to an engine."""
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from zerofit.engine.blocks.compiling import check_backend
 from zerofit.engine.blocks.input_offload import InputOffload
 from zerofit.engine.blocks.memory_formats import ChannelsLastInput, channels_last_convolutions
 from zerofit.engine.blocks.recomputation import RecomputationOptions
-from zerofit.engine.build import coverage, placement, tensor_parallel
+from zerofit.engine.build import coverage, low_precision, placement, tensor_parallel
 from zerofit.engine.build.capacity import Capacity, capacity_of
 from zerofit.engine.build.checks import check_model, check_ranks_agree, check_takes_hooks
 from zerofit.engine.build.long_sequences import LongSequences, open_pages
@@ -45,7 +45,7 @@ from zerofit.optim.kinds import Reach, reach_of
 from zerofit.parallel.plan import TensorPlan, make_tensor_plan
 from zerofit.parallel.sequence.split import SequenceGroup
 from zerofit.zero.build import ModelBuilder, Optimization
-from zerofit.zero.init.initial_values import InitialValues
+from zerofit.zero.init.initial_values import InitialValues, StoredValues
 from zerofit.zero.model import ShardedModel
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.plan.policy import Policy
@@ -102,17 +102,31 @@ class _Prepared:
     activation_pages: Pages | None
 
 
+def _settle_weights(
+    model: nn.Module, config: Config, weights: Path | None, world: World, *, may_untie: bool
+) -> StoredValues | None:
+    """Afterwards the model has the parameters and the layers that it will train with."""
+    init_shards, stored = Registry.of(world).init_shards, None
+    low_precision.unwrap_trainable(model, init_shards)
+    with world.refusing_on_all_ranks() if weights else nullcontext():
+        if weights:
+            stored = hugging_face_weights.stored_values(model, weights, may_untie=may_untie)
+        low_precision.pack_weights(model, stored, config, world.device, init_shards)
+    low_precision.convert_to_fp8(model, config, world.device)
+    return stored
+
+
 def _prepare(
     model: nn.Module,
     config: Config,
     optimizer: Optimizer | None,
-    weights: Path | None,
+    stored: StoredValues | None,
     world: World,
     inspect: Inspector | None,
     shard_axes: Mapping[str, Axes],
     notices: list[str],
 ) -> _Prepared:
-    """Whatever can be refused is refused here, on all ranks, while the model is still as the user made it."""
+    """Whatever can be refused is refused here, on all ranks, while the model still has its values."""
     device = open_device(world.device)
     check_ranks_agree(world, model, config, optimizer)
     neighbours, hosts_are_alike = world.count_neighbours()
@@ -146,6 +160,7 @@ def _prepare(
         notices.append(f"{config.source}: stage {config.zero_optimization.stage} is the lowest whose state fits.")
     check_takes_hooks(model, config)
     plan = sizing.plan(config)
+    notices += coverage.of_sharding(plan, config)
     placement.check_groups(plan, reaches, config.source)
     if inspect:
         inspect(config, sizing, capacity, world)
@@ -155,7 +170,7 @@ def _prepare(
     if optimizer:
         optimization = Optimization(optimizer, reaches, _agree_on_kernels(world, plan.policy, notices))
     with world.refusing_on_all_ranks():
-        values = InitialValues(model, weights, world.device, hugging_face_weights)
+        values = InitialValues(model, stored, world.device, hugging_face_weights)
         tiers = placement.open_tiers(plan, config, reaches, device)
         pages = None
         if config.activation_checkpointing.offload.device != "none":
@@ -168,6 +183,7 @@ def _change_modules(
 ) -> None:
     """Each wraps those before it, so a block that is recomputed runs its compiled and split code again."""
     config = prepared.config
+    low_precision.change_layers(model.table.module, changes)
     for convolution in convolutions:
         changes.add(convolution.register_forward_pre_hook(ChannelsLastInput()))
     if prepared.tensor_plan.styles:
@@ -217,13 +233,12 @@ def build_engine(
             registry.init_shards.give_own_values(model.parameters())
             registry.init_shards.rendezvous(START_UP)
         check_model(model, registry)
-        if weights and (optimizer is None or callable(optimizer)):  # one that is made would lack a new parameter
-            with world.refusing_on_all_ranks():
-                hugging_face_weights.untie_as_stored(model, weights)
+        # An optimizer that is already made would lack a new parameter.
+        stored = _settle_weights(model, config, weights, world, may_untie=optimizer is None or callable(optimizer))
         source, optimizer = optimizer, make_optimizer(optimizer, model, config)
         notices += coverage.of_optimizer(model, optimizer, config) if is_the_configs(source) else ()
         scheduler = make_scheduler(lr_scheduler, optimizer, config)
-        prepared = _prepare(model, config, optimizer, weights, world, inspect, shard_axes or {}, notices)
+        prepared = _prepare(model, config, optimizer, stored, world, inspect, shard_axes or {}, notices)
         undo.callback(prepared.tiers.close)
         if pages := prepared.activation_pages:
             undo.callback(pages.close)

@@ -13,6 +13,7 @@ from zerofit.device import Device, Tier
 from zerofit.engine.build.sizing import Sizing
 from zerofit.errors import size_text
 from zerofit.launcher.memory import free_host_bytes
+from zerofit.low_precision import packed
 from zerofit.zero.plan.memory_plan import Bytes
 from zerofit.zero.registry import Registry
 
@@ -56,7 +57,8 @@ def capacity_of(sizing: Sizing, config: Config, world: World, device: Device, ne
     model, reaches = sizing.model, sizing.reaches
     # What the model and the optimizer hold already is freed as it is sharded.
     state = (value for optimizer in reaches for entry in optimizer.state.values() for value in entry.values())
-    held = [*model.parameters(), *(parameter.grad for parameter in model.parameters()), *state]
+    parts = [part for weight in model.parameters() for part in packed.parts_of(weight).values() or [weight]]
+    held = [*parts, *(parameter.grad for parameter in model.parameters()), *state]
     init_shards = Registry.of(world).init_shards
     dense = [init_shards.held_of(each) for each in held if isinstance(each, Tensor) and not each.is_sparse]
     own = {kind: sum(tensor.nbytes for tensor in dense if tensor.device.type == kind) for kind in ("cpu", "cuda")}

@@ -1,4 +1,4 @@
-"""Notices for a method that was asked for, but reaches less than half of the model's weights."""
+"""Notices for a method that was asked for, but leaves out much of the model's weights."""
 
 import re
 from collections import Counter
@@ -9,9 +9,10 @@ from torch.optim import Optimizer
 
 from zerofit.config import Config
 from zerofit.config.optimizers import MatrixParams
-from zerofit.errors import some_of
+from zerofit.errors import size_text, some_of
 from zerofit.optim.combined import parts_of
 from zerofit.parallel.plan import TensorPlan
+from zerofit.zero.plan.memory_plan import Plan
 
 
 def _left_out(model: nn.Module, among: Collection[Tensor], reached: Collection[Tensor]) -> tuple[float, str] | None:
@@ -33,6 +34,19 @@ def of_tensor_plan(model: nn.Module, plan: TensorPlan, config: Config) -> Iterat
             f"{config.source}: tensor_parallel splits only {1 - share:.0%} of the weights.\n"
             f"  These stay whole on each rank of a group: {largest}.\n"
             "  A plan can split only Linear and Embedding layers. Stage 3 without tensor_parallel shards all weights."
+        )
+
+
+def of_sharding(plan: Plan, config: Config) -> Iterator[str]:
+    sizes: Counter[str] = Counter()
+    for name, size in plan.whole.items():
+        sizes[re.sub(r"\b\d+\b", "*", name)] += size
+    if sizes and plan.policy.shard_weights:
+        largest = some_of([f"{name} ({size:,} bytes)" for name, size in sizes.most_common()])
+        yield (
+            f"{config.source}: {size_text(sizes.total())} cannot be sharded, and stay whole on every rank:\n"
+            f"  {largest}.\n"
+            "  Stage 3 shards floating-point parameters, and those that bitsandbytes or torchao has quantised."
         )
 
 

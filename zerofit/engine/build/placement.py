@@ -14,6 +14,7 @@ from zerofit.engine.build.sizing import Sizing
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.ops.file_io import CompiledQueue, FileQueue, PythonQueue
 from zerofit.ops.toolchain import OpUnavailable
+from zerofit.optim.blockwise import is_of_torchao
 from zerofit.optim.kinds import Reach, Reaches, state_bytes, steps_in_parts
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.plan.policy import Policy
@@ -23,6 +24,11 @@ from zerofit.zero.storage.swap import SwapFile
 
 def check_optimizers(policy: Policy, reaches: Reaches, source: str) -> None:
     for optimizer in reaches:
+        if policy.state_tier == "disk" and is_of_torchao(optimizer):
+            raise ConfigError(
+                f"{source}: torchao's {type(optimizer).__name__} keeps its state in tensor subclasses, which cannot "
+                'lie on disk. Set offload_optimizer.device to "cpu", or use bitsandbytes\' AdamW8bit.'
+            )
         if policy.state_tier == "disk" and not steps_in_parts(optimizer):
             raise ConfigError(
                 f"{source}: state on disk is updated a part at a time, and {type(optimizer).__name__} may need to "

@@ -16,6 +16,7 @@ from zerofit.zero.plan.memory_plan import Bytes, Plan
 from zerofit.zero.plan.owners import bytes_for_owning
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.plan.split import Split
+from zerofit.zero.plan.units import whole_tensors
 
 # Python spends about 0.5 ms on each chunk of an update. A GPU, or its host's many cores, need long ones to hide it.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 22, 1 << 25
@@ -84,7 +85,14 @@ class Sizing:
             self.model, policy, mesh, trains=bool(self.reaches), splits=self.splits, shard_axes=self.shard_axes
         )
         per_host, left_over = divmod(self.ranks_per_host or 1, mesh.tensor)
-        return Plan(policy, mesh, units, self.needs_inbox, per_host=1 if left_over else per_host)
+        return Plan(
+            policy,
+            mesh,
+            units,
+            self.needs_inbox,
+            per_host=1 if left_over else per_host,
+            whole=whole_tensors(self.model),
+        )
 
     def replan(self, plan: Plan, config: Config) -> Plan:
         """For another stage, tier or shard size, without going through the model again."""

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from zerofit.errors import ZerofitError
-from zerofit.integrations.hugging_face.plain_model import PlainModel, is_adapted, is_tuner_layer
-from zerofit.integrations.instances import is_instance
+from zerofit.instances import is_instance
+from zerofit.integrations.hugging_face.plain_model import PlainModel, is_adapted, is_tuner_layer, pretrained_models
 
 _RANDOM_LORA = (True, False, "gaussian")
 _INDEPENDENT_OF_BASE = {"LORA", "ADALORA", "IA3", "LOHA", "LOKR", "PROMPT_TUNING", "PREFIX_TUNING", "P_TUNING"}
@@ -45,6 +45,15 @@ def tensors_of_adapters(model: nn.Module, plains: Sequence[PlainModel]) -> set[T
     owners += [layer for plain in plains for layer in plain.adapted.values()]
     inside = {tensor for owner in owners for tensor in (*owner.parameters(), *owner.buffers())}
     return inside - {tensor for plain in plains for tensor in plain.tensors.values()}
+
+
+def heads_and_adapters(model: nn.Module) -> set[nn.Module]:
+    """The layers that low precision suits least. A model that names no head has it in its last linear layer."""
+    named = [each.get_output_embeddings() for each in pretrained_models(model)]
+    heads = list(filter(None, named)) or [layer for layer in model.modules() if isinstance(layer, nn.Linear)][-1:]
+    tuners = (layer for layer in model.modules() if is_tuner_layer(layer))
+    added = [child for layer in tuners for name, child in layer.named_children() if name != "base_layer"]
+    return {inner for module in (*heads, *added) for inner in module.modules()}
 
 
 def copies_in(plain: PlainModel) -> Iterator[tuple[Tensor, Tensor]]:

@@ -36,6 +36,18 @@ def describe(module: Any, inventory: Inventory) -> HuggingFace:
     return HuggingFace(**parts)
 
 
+def describe_plain(module: Any, recipes: dict[str, Recipe]) -> HuggingFace:
+    """For the model under any adapters, with its weights dequantised."""
+    if not is_pretrained(module):
+        return HuggingFace(tensors=recipes)
+    files = _config_files(module)
+    _drop_quantisation(config := files["config.json"])
+    tied = getattr(module, "all_tied_weights_keys", {})
+    if config.get("tie_word_embeddings") and any(name in recipes for name in tied):
+        config["tie_word_embeddings"] = False  # an adapter on one of the two has parted them
+    return HuggingFace(files=files, tensors=recipes, code=_remote_code(module, config))
+
+
 @contextmanager
 def _or_warning(outcome: str) -> Iterator[None]:
     try:

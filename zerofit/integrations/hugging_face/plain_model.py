@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zerofit.integrations.instances import is_instance
+from zerofit.instances import is_instance
 
 
 def is_pretrained(module: object) -> bool:

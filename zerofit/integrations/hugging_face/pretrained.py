@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from zerofit.integrations.instances import is_instance
+from zerofit.instances import is_instance
 
 
 def is_pretrained(module: nn.Module) -> bool:

@@ -1,4 +1,4 @@
-"""Quantised files. FP8 weights are multiplied by their scales; every other form is refused by name."""
+"""Quantised files. FP8 weights are multiplied by their scales; a form that packed_file.py does not know is refused."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -81,8 +81,8 @@ class Quantisation:
         self._file, config = file, read_config(file.path)
         inner = config.get("text_config")
         sections = [each.get("quantization_config") for each in (config, inner) if isinstance(each, dict)]
-        self._config: dict[str, Any] = next((each for each in sections if isinstance(each, dict)), {})
-        self._method = self._config.get("quant_method") or ("an unnamed method" if self._config else None)
+        self.config: dict[str, Any] = next((each for each in sections if isinstance(each, dict)), {})
+        self._method = self.config.get("quant_method") or ("an unnamed method" if self.config else None)
 
     def form(self, spare: Iterable[str]) -> str | None:
         """Its name, if the file is quantised in a form that cannot be read. `spare` are the keys that fit nothing."""
@@ -95,9 +95,9 @@ class Quantisation:
 
     def refusal(self, form: str, detail: str = "") -> ZerofitError:
         return ZerofitError(
-            f"weights: {self._file.path} is quantised with {form}{detail}. Only FP8 weights with their scales can be "
-            "dequantised here. Pass the unquantised model's weights, or load these with from_pretrained and leave "
-            "`weights` out."
+            f"weights: {self._file.path} is quantised with {form}{detail}. Only FP8 weights with their scales, and "
+            "whole files of bitsandbytes or torchao, can be read here. Pass the unquantised model's weights, or load "
+            "these with from_pretrained and leave `weights` out."
         )
 
     def scales(self, weights: Collection[str], spare: Collection[str]) -> dict[str, Scale]:
@@ -145,9 +145,9 @@ class Quantisation:
         )
 
     def _declared_blocks(self) -> list[list[int]]:
-        groups = self._config.get("config_groups")  # of compressed-tensors
+        groups = self.config.get("config_groups")  # of compressed-tensors
         schemes = [group.get("weights") or {} for group in (groups or {}).values() if isinstance(group, dict)]
-        blocks = [self._config.get("weight_block_size")]
+        blocks = [self.config.get("weight_block_size")]
         blocks += [scheme.get("block_structure") or [1, scheme.get("group_size")] for scheme in schemes]
         return [b for b in blocks if isinstance(b, list) and all(isinstance(size, int) and size > 0 for size in b)]
 

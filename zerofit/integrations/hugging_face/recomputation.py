@@ -6,8 +6,8 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from zerofit.instances import is_instance
 from zerofit.integrations.hugging_face.pretrained import is_cache
-from zerofit.integrations.instances import is_instance
 
 _FUNCTION = "_gradient_checkpointing_func"
 

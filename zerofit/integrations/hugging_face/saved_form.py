@@ -23,10 +23,12 @@ class _Traced(NamedTuple):
 _traced: weakref.WeakKeyDictionary[nn.Module, _Traced] = weakref.WeakKeyDictionary()
 
 
-def saved_form(plain: PlainModel, specs: Mapping[str, Spec]) -> dict[str, Recipe]:
+def saved_form(plain: PlainModel, specs: Mapping[str, Spec], *, dequantised: bool = False) -> dict[str, Recipe]:
     """`specs` stands for the state_dict. The result is in its order, so that the tensors of a block are neighbours."""
     specs = _without_repeats(plain.skeleton, specs)
-    question = specs, getattr(plain.model, "_weight_conversions", None)
+    question = specs, (conversions := getattr(plain.model, "_weight_conversions", None))
+    if dequantised and conversions:  # among them is the one that put each quantised weight together
+        plain.skeleton._weight_conversions = [each for each in conversions if not _is_of_quantizer(each)]
     if (known := _traced.get(plain.model)) and known.question == question:
         return known.recipes
     recipes = trace(lambda state: _as_saved(plain.skeleton, state), specs)
@@ -34,6 +36,10 @@ def saved_form(plain: PlainModel, specs: Mapping[str, Spec]) -> dict[str, Recipe
     recipes = dict(sorted(recipes.items(), key=lambda item: places[sources_of(item[1])[0]]))
     _traced[plain.model] = _Traced(question, recipes)
     return recipes
+
+
+def _is_of_quantizer(conversion: Any) -> bool:
+    return any(hasattr(operation, "hf_quantizer") for operation in getattr(conversion, "operations", ()))
 
 
 def _without_repeats(skeleton: Any, specs: Mapping[str, Spec]) -> dict[str, Spec]:

@@ -12,26 +12,40 @@ from zerofit.integrations.hugging_face.adapters import check_independent_of_base
 from zerofit.integrations.hugging_face.conversions import Conversion
 from zerofit.integrations.hugging_face.folders import weight_files
 from zerofit.integrations.hugging_face.matching import Origin, match
+from zerofit.integrations.hugging_face.packed_file import PackedFile
 from zerofit.integrations.hugging_face.plain_model import pretrained_models, unwrapped
 from zerofit.integrations.hugging_face.quantised import Quantisation, Scale, dequantise, module_of
-from zerofit.zero.init.weights_file import WeightsFile
+from zerofit.integrations.hugging_face.quantising import is_known, quantisers_of
+from zerofit.low_precision import bitsandbytes
 
 _SAMPLE = 1 << 16
 
 
 class StoredValues:
-    """Making one reads only the files' headers. Each of `tensors` is then read, dequantised and converted on demand."""
+    """Making one reads only the files' headers, and gives a meta model the quantised layers that it or the file asks
+    for. Each of `tensors` is then read, dequantised and converted on demand."""
 
     def __init__(self, model: nn.Module, path: Path) -> None:
         beside = [name for each in pretrained_models(model) for name in getattr(type(each.config), "extra_files", ())]
-        self._file = WeightsFile(path, weight_files(path, beside))
+        self._file = PackedFile(path, weight_files(path, beside))
+        self._quantisation, is_packed = Quantisation(self._file), bool(self._file.packed)
+        settings = self._quantisation.config if is_packed and is_known(self._quantisation.config) else None
+        if is_packed and all(weight.requires_grad for weight in model.parameters()):
+            raise ZerofitError(
+                f"weights: {path} is quantised with {next(iter(self._file.packed.values())).library}, and such weights "
+                "cannot train. Add an adapter or freeze them, or pass the unquantised model's weights."
+            )
+        self._quantisers = quantisers_of(model, settings, file_is_packed=is_packed)
         self._match = match(model, self._file.stand_ins)
-        self._quantisation = Quantisation(self._file)
         keys = self._match.keys
         ignored = re.compile("|".join(self._match.ignored) or "$^")
         spare = {key for key in self._file.stand_ins if key not in keys}
         unexpected = sorted(key for key in spare if not ignored.search(key))
         self._check(unexpected)
+        self.to_pack = {
+            tensor for tensor in self._match.origins if self._packed_key(tensor) or tensor in self._quantisers
+        }
+        """Those for `take_packed`."""
         self._scales: dict[str, Scale] = self._quantisation.scales(self._keys_to_widen(), spare)
         if self._match.used_mappings:
             check_independent_of_base(model)
@@ -44,6 +58,29 @@ class StoredValues:
     @property
     def tensors(self) -> Collection[Tensor]:
         return self._match.origins.keys()
+
+    def _packed_key(self, tensor: Tensor) -> str | None:
+        """Under which the file has it packed, if it has."""
+        conversion = self._match.origins[tensor][0].conversion
+        if (key := next((key for key in conversion.keys if key in self._file.packed), None)) is None:
+            return None
+        library = self._file.packed[key].library
+        has_layer = library != "bitsandbytes" or bitsandbytes.is_still_to_quantise(tensor)
+        if conversion.converter or tensor.requires_grad or not has_layer:
+            raise self._quantisation.refusal(library, f", and the model has no frozen, quantised layer for {key}")
+        return key
+
+    def take_packed(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """The quantised weight for one of `to_pack`, which is then no longer among `tensors`."""
+        if key := self._packed_key(tensor):
+            weight = self._file.read_packed(key, device)
+            if bitsandbytes.parts_of(weight) and type(weight) is not type(tensor):
+                raise self._quantisation.refusal("bitsandbytes", f", and {key} has other bits than the model's layer")
+        else:
+            dtype = tensor.dtype if tensor.is_floating_point() else None
+            weight = self._quantisers[tensor](self.read([tensor])[tensor].to(device, dtype))
+        del self._match.origins[tensor]
+        return weight
 
     def _check(self, unexpected: list[str]) -> None:
         found, path = self._match, self._file.path
@@ -103,8 +140,9 @@ class StoredValues:
                 f"{other.name} a Parameter of its own before you make the optimizer."
             )
 
-    def untie(self) -> None:
+    def untie(self, model: nn.Module) -> None:
         """Only the first values are compared, since every rank does it. `read` compares the rest."""
+        count = len(list(model.parameters()))
         for tensor, (first, *others) in self._match.origins.items():
             for other in others if isinstance(tensor, nn.Parameter) else ():
                 ours, theirs = (self._convert(o.conversion)[o.name].flatten()[:_SAMPLE] for o in (first, other))
@@ -114,6 +152,8 @@ class StoredValues:
                     blank = torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
                     setattr(layer, attribute, nn.Parameter(blank, tensor.requires_grad))
                     getattr(other.model, "all_tied_weights_keys", {}).pop(other.name, None)
+        if len(list(model.parameters())) > count:
+            self._match = match(model, self._file.stand_ins)
 
     def finish(self) -> None:
         """As `from_pretrained` does, so that the model is saved in the form that it came in."""

@@ -11,15 +11,13 @@ from zerofit.integrations.hugging_face.plain_model import pretrained_models
 from zerofit.integrations.hugging_face.stored_values import StoredValues
 
 
-def stored_values(model: nn.Module, path: Path) -> StoredValues:
-    return StoredValues(model, path)
-
-
-def untie_as_stored(model: nn.Module, path: Path) -> None:
+def stored_values(model: nn.Module, path: Path, *, may_untie: bool) -> StoredValues:
     """A tied weight that the file has other values for becomes a parameter of its own, as in `from_pretrained`. T5's
     class ties the head, and Flan-T5 has trained it apart. Call it before anything lists the model's parameters."""
-    if any(getattr(each, "all_tied_weights_keys", None) for each in pretrained_models(model)):
-        StoredValues(model, path).untie()
+    stored = StoredValues(model, path)
+    if may_untie and any(getattr(each, "all_tied_weights_keys", None) for each in pretrained_models(model)):
+        stored.untie(model)
+    return stored
 
 
 def initialise(module: nn.Module, enclosing: Sequence[Any]) -> None:

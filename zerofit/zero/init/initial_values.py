@@ -8,13 +8,14 @@ import weakref
 import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from zerofit.errors import ZerofitError, some_of
+from zerofit.low_precision import packed
+from zerofit.low_precision.wrappers import is_wrapper
 
 
 def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -59,9 +60,6 @@ class StoredValues(Protocol):
 class ModelLibrary(Protocol):
     """The conventions of the library that a model comes from."""
 
-    def stored_values(self, model: nn.Module, path: Path) -> StoredValues:
-        """It raises unless the file or folder is one for this model. It changes nothing."""
-
     def initialise(self, module: nn.Module, enclosing: Sequence[nn.Module]) -> None:
         """Run the library's own init code for a module, if it has any. `enclosing` goes from it up to the model."""
 
@@ -69,20 +67,25 @@ class ModelLibrary(Protocol):
 class InitialValues:
     """Making one checks what can be checked, and changes nothing. build.py then asks it for each unit's values."""
 
-    def __init__(self, model: nn.Module, weights: Path | None, device: torch.device, library: ModelLibrary) -> None:
+    def __init__(
+        self, model: nn.Module, stored: StoredValues | None, device: torch.device, library: ModelLibrary
+    ) -> None:
         self._model, self._device, self._library = model, device, library
         self._seed = torch.initial_seed()
         self._names: dict[Tensor, list[str]] = defaultdict(list)
         for name, tensor in _tensors_of(model):
             self._names[tensor].append(name)
-        self._stored = library.stored_values(model, weights) if weights else None
+        self._stored = stored
         self._to_read = set(self._stored.tensors if self._stored else ())
         self.notices = list(self._stored.notices if self._stored else ())
         self._to_initialise = {tensor for tensor in self._names if tensor.is_meta and tensor not in self._to_read}
         # Init code runs on this copy, where all but one unit stays on the meta device and so costs nothing.
         self._template = model
         if self._to_initialise:
-            self._template = copy.deepcopy(model, {id(tensor): self._on_meta(tensor) for tensor in self._names})
+            parts = [part for weight in model.parameters() for part in packed.parts_of(weight).values()]
+            self._template = copy.deepcopy(
+                model, {id(tensor): self._on_meta(tensor) for tensor in (*parts, *self._names)}
+            )
 
     @property
     def has_work(self) -> bool:
@@ -90,7 +93,8 @@ class InitialValues:
 
     @staticmethod
     def _on_meta(tensor: Tensor) -> Tensor:
-        meta = torch.empty_like(tensor, device="meta")
+        like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") if is_wrapper(tensor) else tensor
+        meta = torch.empty_like(like, device="meta")
         return nn.Parameter(meta, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else meta
 
     def leave_the_meta_device(self) -> None:

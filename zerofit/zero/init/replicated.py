@@ -1,6 +1,7 @@
-"""What every rank keeps in full and zerofit leaves alone: buffers, and frozen weights of special kinds."""
+"""What every rank keeps in full and zerofit leaves alone: buffers, frozen weights of unknown kinds, and the
+look-up tables of packed ones."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 import torch
 from torch import Tensor, nn
@@ -8,9 +9,16 @@ from torch import Tensor, nn
 from zerofit import torch_internals
 from zerofit.comm.transports.base import Transport
 from zerofit.device import dense, write_back
+from zerofit.low_precision import bitsandbytes, packed
 
 
-def replicate(model: nn.Module, parameters: Iterable[Tensor], transport: Transport, device: torch.device) -> None:
+def replicate(
+    model: nn.Module,
+    parameters: Collection[Tensor],
+    packed_weights: Iterable[Tensor],
+    transport: Transport,
+    device: torch.device,
+) -> None:
     """Move them to the device, and give them rank 0's values."""
     for parameter in parameters:
         if parameter.device != device:
@@ -20,7 +28,11 @@ def replicate(model: nn.Module, parameters: Iterable[Tensor], transport: Transpo
         for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
             setattr(module, name, moved.get(buffer, buffer))
     with torch_internals.unguarded():
-        for tensor in filter(torch_internals.is_plain, (*parameters, *moved.values())):
+        tables = []
+        for weight in packed_weights:
+            packed.follow_parts(weight, device)
+            tables += bitsandbytes.tables_of(weight)
+        for tensor in filter(torch_internals.is_plain, (*parameters, *moved.values(), *tables)):
             values = dense(tensor.data)
             transport.broadcast(values, 0, "receiving the buffers")
             write_back(tensor, values)

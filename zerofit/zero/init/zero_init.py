@@ -17,7 +17,9 @@ from zerofit.comm.ordering.control import Control
 from zerofit.comm.transports.base import Transport
 from zerofit.device import CPU, Tier, allocate, dense, open_device, release_free_heap
 from zerofit.errors import RankError
-from zerofit.zero.guard import Guard, ShardedByInit, name_of, nan_like
+from zerofit.low_precision import packed
+from zerofit.low_precision.wrappers import is_wrapper
+from zerofit.zero.guard import Guard, ShardedByInit, is_making_a_parameter, name_of, nan_like
 from zerofit.zero.plan.layout import Layout
 from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.flat import Flat
@@ -97,8 +99,30 @@ class InitShards:
         self._give_number(parameter, next(self._counter))
         self._unsharded[parameter] = None
 
+    def add_alike(self, parameter: Tensor) -> None:
+        """Call it on every rank, with a parameter whose values all have. It is sharded at once, and nothing is sent.
+
+        It may be a packed weight. The caller ends with a `rendezvous`.
+        """
+        parts = list(packed.parts_of(parameter).values()) or [parameter] * self.can_take(parameter)
+        for part in parts:
+            self._give_number(part, next(self._counter))
+            layout, tier = Layout.of_one(part.numel(), self._transport.link.size), self._tier
+            store = self._tiers.new(layout.shard_size, part.dtype, tier)
+            own = part.detach().reshape(-1)[layout.shard(self._rank)]
+            store.load(tier)[: len(own)] = own
+            self._homes[part] = _Home(ShardedArray(layout, self._transport, store), 0)
+            part.data = nan_like(part)
+        self._guard.put_on([*parts, parameter] if parts else [])
+        if sum(part.nbytes for part in parts) > _WORTH_RETURNING:
+            release_free_heap()
+
+    @property
+    def _tier(self) -> Tier:
+        return "host" if self.offloads and self._device != CPU else "device"
+
     @contextmanager
-    def inheriting(self, flats: Iterable[Flat], engine: int) -> Iterator[None]:
+    def inheriting(self, flats: Iterable[Flat], packed_weights: Iterable[Tensor], engine: int) -> Iterator[None]:
         """Around closing a model whose units are resharded. Each rank keeps what it has, so nothing is sent."""
         homes: dict[Tensor, _Home] = {}
         for flat in flats:
@@ -113,16 +137,36 @@ class InitShards:
                 self._give_number(parameter, number)
                 self._homes[parameter] = home
                 self._guard.take_over(parameter)
+            for weight in packed_weights:
+                self._guard.take_over(weight)
 
     def hand_over(self, parameters: Iterable[Tensor]) -> None:
         """After a `rendezvous`, on all ranks: unshard those that are here, and make them ordinary again."""
-        for parameter in [parameter for parameter in parameters if parameter in self]:
+        for parameter in parameters:
             if parameter in self._homes:
                 self._unshard(parameter, keep=parameter not in self._unsharded)
-            self._guard.take_off([parameter])
+            self._forget(parameter)
+
+    def hand_over_later(self, parameters: Iterable[Tensor]) -> dict[Tensor, Callable[[Tensor], None]]:
+        """The same, but each that is in shards gets no values. Its function gathers them into a tensor, once."""
+        fillers: dict[Tensor, Callable[[Tensor], None]] = {}
+        for parameter in parameters:
+            if parameter in self._homes:
+                newer = parameter.detach() if parameter in self._unsharded else None
+                fillers[parameter] = functools.partial(_fill, [self._homes[parameter]], newer)
+            self._forget(parameter)
+        return fillers
+
+    def _forget(self, parameter: Tensor) -> None:
+        self._guard.take_off([parameter])
+        if parameter in self:
             del self._parameters[self._numbers.pop(parameter)]
             self._homes.pop(parameter, None)
             self._unsharded.pop(parameter, None)
+
+    def among(self, parameters: Iterable[Tensor]) -> list[Tensor]:
+        """Those that are here, with the parts of a packed weight in its place."""
+        return [part for each in parameters for part in packed.parts_of(each).values() or [each] if part in self]
 
     def give_own_values(self, parameters: Iterable[Tensor]) -> None:
         """`nn.Parameter(sharded)` makes a stand-in, and not a parameter with values."""
@@ -167,18 +211,24 @@ class InitShards:
 
     def _read(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         guard = self._guard
-        if name_of(function) == "detach":
+        if name_of(function) == "detach" and not (is_wrapper(args[0]) and is_making_a_parameter()):
             return guard.stand_in_for(args[0])
         tensors = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        used = {parameter for parameter in map(guard.parameter_behind, tensors) if parameter in self}
+        tensors = list(map(guard.parameter_behind, tensors))
+        used = set(self.among(tensors))
         if any(parameter not in self._unsharded for parameter in used):
             self._round(None, used, used)
 
         def real(leaf: Any) -> Any:
             return guard.parameter_behind(leaf).detach() if guard.is_stand_in(leaf) else leaf
 
-        args, kwargs = torch_internals.tree_map(real, (args, kwargs))
-        return function(*args, **kwargs)
+        wrappers = [tensor for tensor in tensors if is_wrapper(tensor) and guard.is_on(tensor)]
+        guard.take_off(wrappers)  # only for the call, since their parts come and go
+        try:
+            args, kwargs = torch_internals.tree_map(real, (args, kwargs))
+            return function(*args, **kwargs)
+        finally:
+            guard.put_on(wrappers)
 
     # Rounds
 
@@ -224,7 +274,7 @@ class InitShards:
         shard = allocate(layout.shard_size, parameter.dtype, self._device)
         array = ShardedArray(layout, self._transport, self._tiers.on_device(shard))
         array.scatter({0: 0}, {0: dense(parameter.detach())} if self._rank == 0 else {}, _ACTIVITY)
-        if self.offloads and self._device != CPU:
+        if self._tier == "host":
             array = ShardedArray(layout, self._transport, MemoryStore(self._tiers, array.store.load("host"), "host"))
         self._homes[parameter] = _Home(array, 0)
 
@@ -238,6 +288,14 @@ class InitShards:
                 was_received = not array.is_replicated
                 parameter.data = full.view(parameter.shape).to(parameter.device, parameter.dtype, copy=was_received)
                 self._unsharded[parameter] = None
+
+
+def _fill(homes: list[_Home], newer: Tensor | None, target: Tensor) -> None:
+    """The list is emptied, which frees the shard."""
+    array, position = homes.pop()
+    array.all_gather_into(target.view(-1), position, _ACTIVITY)
+    if newer is not None:
+        target.copy_(newer)
 
 
 def _is_viewed(parameter: Tensor) -> bool:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
+from zerofit.low_precision import wrappers
 from zerofit.zero.params.unsharder import Unsharder
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.storage.window import LastingView
@@ -37,6 +38,16 @@ class _SavedWeight(NamedTuple):
     shape: torch.Size
     strides: tuple[int, ...]
 
+
+class _SavedWrapper(NamedTuple):
+    """A tensor subclass around weights, such as a quantised weight or its transpose."""
+
+    outline: wrappers.Outline
+    inner: dict[str, Any]
+    """Each is a tensor, or what stands for one."""
+
+
+_Saved = _SavedView | _SavedWeight | _SavedWrapper
 
 _SavedHere = tuple[Tensor, int]
 """An activation with its version. A plain tuple, since a step makes thousands."""
@@ -174,15 +185,24 @@ class SavedWeights:
             if was_cached:
                 cast.saved = note
 
-    def _pack(self, tensor: Tensor) -> _SavedView | _SavedWeight | None:
+    def _pack(self, tensor: Tensor) -> _Saved | None:
         if type(tensor) is Tensor or type(tensor) is nn.Parameter:
             flat = self._unsharder.by_storage.get(torch_internals.storage_id(tensor))
             if flat and (ticket := flat.window.ticket):
                 return _SavedView(tensor.detach(), ticket, torch_internals.version_of(tensor), flat)
+        elif wrappers.is_wrapper(tensor):
+            outline, inner = wrappers.take_apart(tensor)
+            weights = {name: weight for name, each in inner.items() if (weight := self._pack(each))}
+            return _SavedWrapper(outline, inner | weights) if weights else None
         return self._note(tensor)
 
-    def _unpack(self, saved: _SavedView | _SavedWeight) -> Tensor:
+    def _unpack(self, saved: _Saved) -> Tensor:
         """Autograd's copy of the result retains the unit for as long as it lives."""
+        if isinstance(saved, _SavedWrapper):
+            inner = saved.inner.items()
+            return saved.outline.around(
+                {k: each if isinstance(each, Tensor) else self._unpack(each) for k, each in inner}
+            )
         with self._lock:
             self._ensure_call()
             if not isinstance(saved, _SavedView):

@@ -15,6 +15,7 @@ from zerofit.errors import ZerofitError
 from zerofit.zero.params.new_weights import NewWeights
 from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.params.writes import Writes
+from zerofit.zero.storage.fp8 import Fp8Gathers
 from zerofit.zero.storage.persistent import PersistentWeights
 from zerofit.zero.storage.views import Views
 from zerofit.zero.table import ParameterTable
@@ -45,11 +46,12 @@ class WeightSync:
         mesh: Mesh,
         transport: Transport,
         new_weights: NewWeights,
+        fp8_gathers: Fp8Gathers,
     ) -> None:
         """There are no `triggers` where weights are never resharded."""
         self._table, self._triggers, self._control, self._transport = table, triggers, control, transport
         self._unsharder = triggers.unsharder if triggers else None
-        self.new_weights = new_weights
+        self.new_weights, self._fp8_gathers = new_weights, fp8_gathers
         self._writes = Writes(table, mesh)
         self.persistent = PersistentWeights(table.flats)
         self._is_lent = False
@@ -102,6 +104,8 @@ class WeightSync:
             else:
                 for flat in self._table.flats:
                     flat.keep_writes()
+        may_be_written = any(report.written for report in reports.values())
+        self._fp8_gathers.refresh(self._table.refs if may_be_written else suspects)
         return {rank: received_like(message, report.message) for rank, report in reports.items()}
 
     @contextmanager
@@ -113,6 +117,7 @@ class WeightSync:
         for flat in self._table.flats:
             flat.after_writing()
         self.persistent.refresh(written := list(parameters))
+        self._fp8_gathers.refresh(written)
         with torch_internals.unguarded():
             # Autograd can then tell that a graph from before is stale.
             torch.autograd.graph.increment_version(written)
@@ -171,3 +176,4 @@ class WeightSync:
         self.new_weights.close()
         self._writes.close()
         self.persistent.close()
+        self._fp8_gathers.close()

@@ -17,6 +17,7 @@ from zerofit import torch_internals
 from zerofit.comm.ordering import signals
 from zerofit.comm.ordering.sequencer import CallKey, Sequencer
 from zerofit.errors import ZerofitError
+from zerofit.low_precision.wrappers import is_wrapper
 from zerofit.zero.guard import Guard, name_of
 from zerofit.zero.hooks import Handle, ModuleHook, Suspendable, WrappedMethod, takes_hooks, tensors_in
 from zerofit.zero.params.saved import SavedWeights
@@ -249,7 +250,7 @@ class Triggers:
             self._refuse(stand_ins or parameters)
         with self._lock, ExitStack() as exits:
             # An operation's other weights are held too, or unsharding one could reshard another.
-            for unit in dict.fromkeys(self._table.refs[parameter].unit for parameter in parameters):
+            for unit in dict.fromkeys(self._table.ref_under(parameter).unit for parameter in parameters):
                 self.unsharder.hold(unit)
                 exits.callback(unit.let_go)
                 if name in _RAW_ACCESS:
@@ -258,7 +259,7 @@ class Triggers:
                     self._sequencer.at_end(self._let_go_of_all)
             if torch.is_grad_enabled() and not self.saved.are_watched() and not name.endswith("__set__"):
                 # Other hooks may keep what they are given. A view retains the unit; a parameter does not.
-                views = {id(parameter): parameter.view_as(parameter) for parameter in parameters}
+                views = {id(each): each.view_as(each) for each in parameters if not is_wrapper(each)}
                 args, kwargs = torch_internals.tree_map(lambda leaf: views.get(id(leaf), leaf), (args, kwargs))
             return function(*args, **kwargs)
 
@@ -267,7 +268,7 @@ class Triggers:
         self._gives_stand_ins = True
 
     def _refuse(self, tensors: list[Tensor]) -> NoReturn:
-        name = self._table.refs[self._guard.parameter_behind(tensors[0])].name if tensors else "A parameter"
+        name = self._table.ref_under(self._guard.parameter_behind(tensors[0])).name if tensors else "A parameter"
         raise ZerofitError(
             f"{name} is sharded across the ranks, so its values are not here. Use it inside "
             "`with engine.gathered():` on all ranks, or take the weights from engine.full_state_dict()."

@@ -2,23 +2,27 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from zerofit.config.mesh import SHARD_AXES, Axes, MeshShape
 from zerofit.errors import ConfigError, ZerofitError
+from zerofit.low_precision import float8
 from zerofit.zero.plan.layout import ALIGNMENT, SECTOR, Layout, round_up
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.plan.split import Split
 from zerofit.zero.plan.units import find_units
 
 ON_DISK_MULTIPLE = SECTOR // 2
-"""In elements, so that a shard or a chunk of any dtype is a whole number of sectors."""
+"""In elements, so that a shard or a chunk of a floating-point type is a whole number of sectors."""
+
+Form = Literal["plain", "packed"] | torch.dtype
+"""Ordinary weights; parts of packed ones, whose bits nothing may change; or the FP8 type in which they can travel."""
 
 
 class FlatKind(NamedTuple):
@@ -27,11 +31,12 @@ class FlatKind(NamedTuple):
     dtype: torch.dtype
     trainable: bool
     is_split: bool
+    form: Form
 
 
 @dataclass(frozen=True)
 class FlatPlan:
-    parameters: dict[str, nn.Parameter]
+    parameters: dict[str, Tensor]
     layout: Layout
     dtype: torch.dtype
     trainable: bool
@@ -43,6 +48,7 @@ class FlatPlan:
     """Of all its parameters, or empty: what a tensor-parallel group does not split has flats of its own."""
     small: frozenset[int] = frozenset()
     """The positions of the parameters that are persistent, if the policy reshards weights."""
+    form: Form = "plain"
 
     @property
     def is_all_small(self) -> bool:
@@ -53,7 +59,7 @@ class FlatPlan:
         return sum(round_up(self.layout.sizes[position], ALIGNMENT) for position in self.small)
 
     def on_mesh(self, mesh: MeshShape, policy: Policy) -> "FlatPlan":
-        return replace(self, layout=_pack(list(self.layout.sizes), mesh.size(self.shard_axes), policy))
+        return replace(self, layout=_pack(list(self.layout.sizes), self.dtype, mesh.size(self.shard_axes), policy))
 
 
 @dataclass(frozen=True)
@@ -61,11 +67,14 @@ class UnitPlan:
     name: str
     module: nn.Module
     flats: tuple[FlatPlan, ...]
+    packed: Mapping[Tensor, list[Tensor]] = field(default_factory=dict)
+    """Its packed weights, each with the parts that stand for it in the flats."""
 
 
-def _pack(sizes: list[int], ranks: int, policy: Policy) -> Layout:
+def _pack(sizes: list[int], dtype: torch.dtype, ranks: int, policy: Policy) -> Layout:
     uses_disk = "disk" in (policy.state_tier, policy.weights_tier)
-    return Layout.pack(sizes, ranks, ON_DISK_MULTIPLE if uses_disk else ALIGNMENT)
+    on_disk = SECTOR if dtype.itemsize == 1 else ON_DISK_MULTIPLE
+    return Layout.pack(sizes, ranks, on_disk if uses_disk else ALIGNMENT)
 
 
 def _kept_in_fp32(model: nn.Module, policy: Policy) -> set[nn.Parameter]:
@@ -97,11 +106,11 @@ def _compute_dtypes(model: nn.Module, policy: Policy) -> dict[Tensor, torch.dtyp
     return dtypes
 
 
-def _small_parameters(model: nn.Module, policy: Policy, splits: Mapping[Tensor, Split]) -> set[Tensor]:
+def _small_parameters(model: nn.Module, policy: Policy, never: Container[Tensor]) -> set[Tensor]:
     small: set[Tensor] = set()
     room = math.inf if policy.persistence_limit is None else policy.persistence_limit
     for parameter in model.parameters():
-        if 0 < parameter.numel() <= min(policy.persistence_threshold, room) and parameter not in splits:
+        if 0 < parameter.numel() <= min(policy.persistence_threshold, room) and parameter not in never:
             small.add(parameter)
             room -= parameter.numel()
     return small
@@ -124,18 +133,25 @@ def plan_units(
                 f"{name} cannot be sharded over {sorted(axes)}. The units are {[unit.name for unit in units]}, and "
                 f"the axes {sorted(mesh.data_axes)}."
             )
-    plans, small = [], _small_parameters(model, policy, splits)
+    forms: dict[Tensor, Form] = {**float8.wire_dtypes(model)}
+    parts = {each for unit in units for weight, its in unit.packed.items() for each in (weight, *its)}
+    forms.update(dict.fromkeys(parts, "packed"))
+    dtypes |= {part: part.dtype for part in parts}
+    plans, small = [], _small_parameters(model, policy, never={*splits, *parts})
     for index, unit in enumerate(units):
-        by_kind: dict[FlatKind, dict[str, nn.Parameter]] = defaultdict(dict)
+        by_kind: dict[FlatKind, dict[str, Tensor]] = defaultdict(dict)
         for name, parameter in unit.parameters.items():
-            kind = FlatKind(dtypes[parameter], trains and parameter.requires_grad, parameter in splits)
+            trainable, form = trains and parameter.requires_grad, forms.get(parameter, "plain")
+            kind = FlatKind(dtypes[parameter], trainable, parameter in splits, form)
             by_kind[kind][name] = parameter
         axes, flats = shard_axes.get(unit.name, SHARD_AXES), []
         for kind, members in by_kind.items():
             own_splits: dict[Tensor, Split] = {p: splits[p] for p in members.values() if kind.is_split}
             sizes = [(splits[p].own_shape if kind.is_split else p.shape).numel() for p in members.values()]
-            layout = _pack(sizes, mesh.size(axes), policy)
+            layout = _pack(sizes, kind.dtype, mesh.size(axes), policy)
             positions = frozenset(position for position, each in enumerate(members.values()) if each in small)
-            flats.append(FlatPlan(members, layout, kind.dtype, kind.trainable, index, axes, own_splits, positions))
-        plans.append(UnitPlan(unit.name, unit.module, tuple(flats)))
+            flats.append(
+                FlatPlan(members, layout, kind.dtype, kind.trainable, index, axes, own_splits, positions, kind.form)
+            )
+        plans.append(UnitPlan(unit.name, unit.module, tuple(flats), unit.packed))
     return tuple(plans)

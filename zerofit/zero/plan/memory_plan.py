@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from zerofit.config.mesh import SHARD_AXES, Axes, MeshShape
 from zerofit.device import Tier
 from zerofit.ops import quantising
-from zerofit.zero.plan.flats import ON_DISK_MULTIPLE, FlatPlan, UnitPlan
+from zerofit.zero.plan.flats import ON_DISK_MULTIPLE, FlatPlan, Form, UnitPlan
 from zerofit.zero.plan.layout import round_up
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.plan.units import ROOT
@@ -37,6 +37,7 @@ class PoolKey(NamedTuple):
     dtype: torch.dtype
     trainable: bool
     is_split: bool
+    form: Form
     shard_axes: Axes
     owner: int | None
     """The index of a unit that has the pool to itself."""
@@ -59,6 +60,8 @@ class Plan:
     """Whether the transport needs a buffer to receive into, when it reduces."""
     per_host: int = 1
     """The data-parallel ranks on each host, where that is known."""
+    whole: Mapping[str, int] = field(default_factory=dict)
+    """By name, the bytes of the tensors that are in no flat, and so lie in full on every rank's device."""
 
     def flats(self) -> Iterator[FlatPlan]:
         return (flat for unit in self.units for flat in unit.flats)
@@ -84,8 +87,13 @@ class Plan:
         return replace(self, mesh=mesh, units=tuple(units))
 
     def quantises(self, flat: FlatPlan, what: Literal["weights", "gradients"]) -> bool:
-        asked = self.policy.quantises_weights if what == "weights" else self.policy.quantises_gradients
+        of_weights = self.policy.quantises_weights and flat.form == "plain"
+        asked = of_weights if what == "weights" else self.policy.quantises_gradients
         return asked and flat.layout.ranks > 1 and flat.dtype in quantising.DTYPES
+
+    def gathers_in_fp8(self, flat: FlatPlan) -> bool:
+        is_gathered = self.policy.reshards_weights and flat.layout.ranks > 1 and not flat.is_all_small
+        return is_gathered and isinstance(flat.form, torch.dtype)
 
     def all_reduces(self, flat: FlatPlan) -> bool:
         """Whether its gradient takes one all-reduce, and not a reduce-scatter with an all-gather in the step."""
@@ -104,7 +112,7 @@ class Plan:
 
     def pool_key(self, flat: FlatPlan, purpose: Purpose) -> PoolKey:
         owner = flat.unit if purpose in ("gather", "clean") and self.stays_unsharded(flat.unit) else None
-        return PoolKey(purpose, flat.dtype, flat.trainable, bool(flat.splits), flat.shard_axes, owner)
+        return PoolKey(purpose, flat.dtype, flat.trainable, bool(flat.splits), flat.form, flat.shard_axes, owner)
 
     def purposes_of(self, flat: FlatPlan) -> list[Purpose]:
         return [purpose for purpose, _ in self._borrowings(flat)]
@@ -167,10 +175,12 @@ class Plan:
         largest = max((_kept(flat, self.policy.shard_optimizer) for flat in self.flats()), default=1)
         return min(round_up(self.policy.chunk_size, ON_DISK_MULTIPLE), largest)
 
-    def bytes_by_kind(self, state_bytes: Mapping[Tensor, int]) -> Bytes:
+    def bytes_by_kind(self, state_bytes: Mapping[Tensor, float]) -> Bytes:
         """For one rank, given the bytes of optimizer state for each weight of each parameter."""
         policy, chunk_bytes = self.policy, 0
         total: Bytes = Counter()
+        if self.whole:
+            total["replicated", "device"] = sum(self.whole.values())
         for flat in self.flats():
             shards_weights = policy.shard_weights or policy.maps_weights
             total["weights", policy.weights_tier] += _kept(flat, shards_weights) * flat.dtype.itemsize
@@ -182,16 +192,16 @@ class Plan:
             total["gradients", policy.gradient_tier] += _kept(flat, policy.shard_gradients) * master.itemsize
             total["master", policy.state_tier] += _kept(flat, policy.shard_optimizer) * self._master_width(flat)
             widths = [state_bytes.get(parameter, 0) for parameter in flat.parameters.values()]
-            states = sum(width * size for width, size in zip(widths, flat.layout.sizes, strict=True))
+            states = int(sum(width * size for width, size in zip(widths, flat.layout.sizes, strict=True)))
             total["optimizer", policy.state_tier] += states // flat.layout.ranks if policy.shard_optimizer else states
-            chunk_bytes = max(chunk_bytes, self._chunk_bytes(flat, max(widths)))
+            chunk_bytes = max(chunk_bytes, self._chunk_bytes(flat, int(max(widths))))
         total["pool", "device"] += sum(pool.slots * pool.size * pool.dtype.itemsize for pool in self.pools().values())
         total["pool", "device"] += max(map(self._packing_bytes, self.flats()), default=0)
         total["pool", policy.host_tier] += RING_BUFFERS * sum(self.rings().values())
         total["pool", policy.update_tier] += chunk_bytes * self.chunk_size()
         return total
 
-    def unsharded_bytes(self, state_bytes: Mapping[Tensor, int]) -> int:
+    def unsharded_bytes(self, state_bytes: Mapping[Tensor, float]) -> int:
         policy = replace(self.policy, shard_optimizer=False, shard_gradients=False, shard_weights=False)
         by_kind = replace(self, policy=policy).bytes_by_kind(state_bytes)
         return sum(count for (kind, _), count in by_kind.items() if kind != "pool")
@@ -213,10 +223,12 @@ class Plan:
         return CHUNKS_IN_FLIGHT * sum(width for tier, width in arrays if tier != policy.update_tier) + widening
 
     def _packing_bytes(self, flat: FlatPlan) -> int:
-        """The int8 buffers of the gathers in flight, and of one reduction with its sum."""
+        """The 8-bit buffers of the gathers in flight, and of one reduction with its sum."""
         size, total = flat.layout.size, 0
         if self.quantises(flat, "weights"):
             total += (1 + self.policy.prefetch) * quantising.packed_bytes(size)
+        elif self.gathers_in_fp8(flat):
+            total += (1 + self.policy.prefetch) * size
         if flat.trainable and self.quantises(flat, "gradients"):
             near = self.adding_up_first
             total += 2 * quantising.packed_bytes(size // near) + 4 * flat.layout.shard_size

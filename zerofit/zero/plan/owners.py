@@ -5,9 +5,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from torch import Tensor
+from torch.optim import Optimizer
 
-from zerofit.optim.kinds import Reach, Reaches, cost_of_update, state_bytes
+from zerofit.optim import blockwise
+from zerofit.optim.kinds import Reach, Reaches, cost_of_update, state_bytes, steps_in_parts
 from zerofit.zero.plan.memory_plan import Bytes, Plan
+from zerofit.zero.plan.policy import Policy
 
 
 def balance(costs: Sequence[float], ranks: int) -> list[int]:
@@ -19,10 +22,17 @@ def balance(costs: Sequence[float], ranks: int) -> list[int]:
     return owners
 
 
+def goes_flat_by_flat(optimizer: Optimizer, policy: Policy) -> bool:
+    """Then only one flat's state leaves the disk at a time. And the full weights and gradients of all that a rank owns
+    would take more than low-bit state saves."""
+    return policy.state_tier == "disk" or (blockwise.is_blockwise(optimizer) and steps_in_parts(optimizer))
+
+
 def assign_owners(plan: Plan, reaches: Reaches) -> dict[Tensor, int]:
     """Each is an index in the group of the parameter's unit. Parameters that are left out belong to its first rank."""
+    weights = state_bytes(filter(blockwise.is_blockwise, reaches), bf16_moments=False)  # these are there to save memory
     costs = {
-        parameter: cost_of_update(optimizer, parameter.shape)
+        parameter: cost_of_update(optimizer, parameter.shape) * weights.get(parameter, 1)
         for optimizer, reach in reaches.items()
         if reach is Reach.TENSOR
         for group in optimizer.param_groups
@@ -44,11 +54,28 @@ def bytes_for_owning(plan: Plan, reaches: Reaches, index: int) -> Bytes:
     for optimizer, reach in reaches.items():
         if reach is Reach.ELEMENT or policy.state_tier == "disk" or (reach is Reach.MODEL and index):
             continue
+        if goes_flat_by_flat(optimizer, policy):
+            extra.update(_for_blockwise(plan, reaches, optimizer, index))
+            continue
         sharers: dict[Tensor, int] = {p: flat.layout.ranks for flat in plan.flats() for p in flat.parameters.values()}
         for parameter, state in state_bytes([optimizer], bf16_moments=False).items():
             ranks = sharers.get(parameter, plan.ranks)
             owners = 1 if reach is Reach.MODEL else ranks
             size, width = parameter.numel(), policy.master_dtype(parameter.dtype).itemsize
             extra["whole tensors", policy.update_tier] += 2 * width * size // owners
-            extra["optimizer", policy.state_tier] += state * size // owners - state * size // ranks
+            extra["optimizer", policy.state_tier] += int(state * size // owners - state * size // ranks)
     return extra
+
+
+def _for_blockwise(plan: Plan, reaches: Reaches, optimizer: Optimizer, index: int) -> Bytes:
+    """By the tensors that this rank really owns. Its state may be less than the plan's even share."""
+    policy, owners, widths = plan.policy, assign_owners(plan, reaches), state_bytes([optimizer], bf16_moments=False)
+    beyond_even, largest = 0.0, 0
+    for flat in (flat for flat in plan.flats() if flat.trainable):
+        its = [parameter for parameter in flat.parameters.values() if parameter in widths]
+        beyond_even += sum(widths[p] * p.numel() * ((owners[p] == index) - 1 / flat.layout.ranks) for p in its)
+        owned = sum(parameter.numel() for parameter in its if owners[parameter] == index)
+        largest = max(largest, owned * policy.master_dtype(flat.dtype).itemsize)
+    return Counter(
+        {("optimizer", policy.state_tier): int(beyond_even), ("whole tensors", policy.update_tier): 2 * largest}
+    )

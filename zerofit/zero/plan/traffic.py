@@ -42,6 +42,12 @@ def _collective(moves: Counter[Move], kind: Move, flat: FlatPlan, width: float) 
     moves[kind] += int((flat.layout.size - flat.layout.shard_size) * width)
 
 
+def _gathered_width(plan: Plan, flat: FlatPlan) -> float:
+    if plan.gathers_in_fp8(flat):
+        return 1
+    return _PACKED if plan.quantises(flat, "weights") else flat.dtype.itemsize
+
+
 def _weights(plan: Plan, traffic: Traffic, has_host_tier: bool) -> None:
     # Of the blocks that take turns, the last stays from its forward to its backward, and the first from its backward
     # to the next forward.
@@ -52,7 +58,7 @@ def _weights(plan: Plan, traffic: Traffic, has_host_tier: bool) -> None:
         for flat in (flat for flat in unit.flats if not flat.is_all_small):
             for moves in [traffic.per_pass] * per_pass + [traffic.once] * once:
                 shard = flat.layout.shard_size * flat.dtype.itemsize
-                _collective(moves, "gather", flat, _PACKED if plan.quantises(flat, "weights") else flat.dtype.itemsize)
+                _collective(moves, "gather", flat, _gathered_width(plan, flat))
                 _fetch(moves, plan.policy.weights_tier, shard, has_host_tier)
                 moves["rebinds"] += len(flat.parameters) - len(flat.small)
                 moves["copy"] += 3 * shard  # into the buffer, and after a forward pass back again
@@ -111,7 +117,7 @@ def _update(plan: Plan, flat: FlatPlan, traffic: Traffic, state: int) -> None:
         _collective(traffic.once, "gather", flat, flat.dtype.itemsize)
 
 
-def traffic_of(plan: Plan, state_bytes: Mapping[Tensor, int], *, has_host_tier: bool) -> Traffic:
+def traffic_of(plan: Plan, state_bytes: Mapping[Tensor, float], *, has_host_tier: bool) -> Traffic:
     traffic = Traffic(Counter(), Counter(), Counter())
     if plan.policy.reshards_weights:
         _weights(plan, traffic, has_host_tier)
@@ -119,7 +125,7 @@ def traffic_of(plan: Plan, state_bytes: Mapping[Tensor, int], *, has_host_tier: 
     for flat in plan.flats():
         if flat.trainable:
             _gradients(plan, flat, traffic, has_host_tier)
-            _update(plan, flat, traffic, max(state_bytes.get(p, 0) for p in flat.parameters.values()))
+            _update(plan, flat, traffic, int(max(state_bytes.get(p, 0) for p in flat.parameters.values())))
     return traffic
 
 

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from torch import nn
+from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
-from zerofit.zero.guard import ShardedByInit
+from zerofit.low_precision import bitsandbytes, packed
+from zerofit.zero.guard import ShardedByEngine, ShardedByInit
 from zerofit.zero.hooks import takes_hooks
 
 ROOT = 0
@@ -17,6 +18,8 @@ _LARGEST_SHARE = 1 / 4
 _SMALLEST_SHARE = 1 / 200
 # A block is left uncut up to this size, however few blocks there are.
 _LARGE_BLOCK = 1 << 24
+_LARGE_BUFFERS = 1 << 20
+_CODES_IN_BUFFERS = ("qweight", "weight_packed")
 
 Named = tuple[str, nn.Module]
 
@@ -25,7 +28,10 @@ Named = tuple[str, nn.Module]
 class UnitMembers:
     name: str
     module: nn.Module
-    parameters: dict[str, nn.Parameter] = field(default_factory=dict)
+    parameters: dict[str, Tensor] = field(default_factory=dict)
+    """With the parts of a packed weight in its place."""
+    packed: dict[Tensor, list[Tensor]] = field(default_factory=dict)
+    """The packed weights, each with its parts."""
 
 
 def _size(module: nn.Module) -> int:
@@ -69,17 +75,37 @@ def _blocks(name: str, module: nn.Module, total: int) -> Iterator[Named]:
 
 
 def is_managed(name: str, parameter: nn.Parameter) -> bool:
-    """Quantised weights and other special tensors stay replicated and untouched, if they are frozen."""
-    ordinary = type(parameter) is nn.Parameter or isinstance(parameter, ShardedByInit) or parameter.requires_grad
+    """Whether it goes into a flat as it is. A frozen special tensor is packed, or else stays whole and untouched."""
+    ordinary = (
+        type(parameter) is nn.Parameter
+        or isinstance(parameter, ShardedByInit | ShardedByEngine)
+        or parameter.requires_grad
+    )
+    ordinary = ordinary and not bitsandbytes.is_4bit(parameter)  # its codes may lie in a floating-point type
     numeric = parameter.is_complex() or (parameter.is_floating_point() and parameter.element_size() > 1)
     if ordinary and numeric and torch_internals.is_plain(parameter):
         return True
     if parameter.requires_grad:
         raise ZerofitError(
             f"{name} is a trainable {type(parameter).__name__} ({parameter.dtype}, {parameter.layout}), which "
-            "cannot be sharded. Make it a dense floating-point nn.Parameter, or freeze it."
+            "cannot be sharded. Make it a dense floating-point nn.Parameter, or freeze it. A tensor subclass can "
+            "train if it has FSDP2's all-gather methods, and wraps one tensor that has its values in full precision."
         )
     return False
+
+
+def whole_tensors(model: nn.Module) -> dict[str, int]:
+    """By name, the bytes of what no flat takes. Buffers count once they are more than tables and statistics."""
+    weights = [(n, p) for n, p in model.named_parameters() if not (is_managed(n, p) or packed.parts_of(p))]
+    buffers = {name: _bytes_of(buffer) for name, buffer in model.named_buffers()}
+    is_quantised = any(name.rpartition(".")[2] in _CODES_IN_BUFFERS for name in buffers)
+    are_large = is_quantised or sum(buffers.values()) >= _LARGE_BUFFERS
+    return {name: _bytes_of(weight) for name, weight in weights} | (buffers if are_large else {})
+
+
+def _bytes_of(tensor: Tensor) -> int:
+    parts = torch_internals.plain_parts(tensor).values() or [tensor]
+    return sum(part.numel() * part.element_size() for part in parts)
 
 
 def find_units(model: nn.Module) -> list[UnitMembers]:
@@ -105,4 +131,7 @@ def find_units(model: nn.Module) -> list[UnitMembers]:
     for name, parameter in model.named_parameters():
         if is_managed(name, parameter):
             owners[parameter].parameters[name] = parameter
+        elif parts := packed.parts_of(parameter):
+            owners[parameter].parameters |= {name + suffix: part for suffix, part in parts.items()}
+            owners[parameter].packed[parameter] = list(parts.values())
     return [unit for unit in units if unit.parameters or unit is units[ROOT]]

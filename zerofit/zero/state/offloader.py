@@ -8,6 +8,7 @@ from torch import Tensor
 from zerofit import torch_internals
 from zerofit.device import Tier, release_free_heap
 from zerofit.errors import ZerofitError
+from zerofit.low_precision.wrappers import is_wrapper
 from zerofit.zero.params.sync import WeightSync
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.state.sharded_state import ShardedState
@@ -90,8 +91,11 @@ class Offloader:
             return self._of_stores(stores)
         stores += [store for by_key in optimizer.stores.values() for store in by_key.values()]
         leaves = torch_internals.tree_leaves([entry for part in optimizer.reaches for entry in part.state.values()])
+        leaves += [part for leaf in leaves if is_wrapper(leaf) for part in torch_internals.plain_parts(leaf).values()]
         tensors = [leaf for leaf in leaves if type(leaf) is Tensor and leaf.dim() and torch_internals.is_plain(leaf)]
-        on_device = [tensor for tensor in tensors if tensor.device == self._state.device and tensor.numel()]
+        on_device = [
+            tensor for tensor in dict.fromkeys(tensors) if tensor.device == self._state.device and tensor.numel()
+        ]
         return [*self._of_stores(stores), *map(self._of_tensor, on_device)]
 
     def _of_stores(self, stores: list[Store]) -> list[Move]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from zerofit.comm.mesh import Mesh
 from zerofit.comm.ordering.control import Control, Message, received_like
+from zerofit.low_precision.wrappers import is_wrapper, with_parts
 from zerofit.zero.grads.reducer import Reducer
 from zerofit.zero.params.sync import WeightSync
 from zerofit.zero.plan.policy import Policy
@@ -126,7 +127,8 @@ class ShardedState:
         """`rounded` gives the compute weights in place of the master weights."""
         self.flush_weights("engine.full_state_dict()")
         module, keeps = self.table.module, self.rank == 0 or not rank0_only
-        left_out = {parameter for parameter in module.parameters() if exclude_frozen and not parameter.requires_grad}
+        left_out: set[Tensor] = {each for each in module.parameters() if exclude_frozen and not each.requires_grad}
+        left_out |= {part for weight in left_out for part in self.table.packed.get(weight, ())}
         values: dict[Tensor, Tensor] = {}
         for flat in self.table.flats:
             if left_out.issuperset(flat.parameters):
@@ -141,6 +143,8 @@ class ShardedState:
         for name, value in list(state.items()):
             if isinstance(value, Tensor) and value in left_out:
                 del state[name]
+            elif is_wrapper(value) and value in self.table.packed:
+                state[name] = with_parts(value, (values[part] for part in self.table.packed[value]))
             elif isinstance(value, Tensor):
                 state[name] = values[value] if value in values else value.detach().to("cpu", copy=True)
         return state

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from zerofit.optim.stepper import Operand, Stepper
+from zerofit.zero.plan.owners import goes_flat_by_flat
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.step.optimizer_state import OptimizerState
 from zerofit.zero.storage.accumulator import Accumulator
@@ -21,8 +22,8 @@ class FullTensorUpdate:
 
     def step(self, stepper: Stepper, selection: Selection, scale: float, *, idle: bool) -> None:
         """Call it on every rank. An `idle` one owns nothing, and does not call the optimizer."""
-        if self._policy.state_tier == "disk" and selection:
-            for flat, positions in selection.items():  # so that only one flat's state is in memory
+        if selection and goes_flat_by_flat(stepper.optimizer, self._policy):
+            for flat, positions in selection.items():
                 self._step(stepper, {flat: positions}, scale, idle)
         else:
             self._step(stepper, selection, scale, idle)

@@ -10,6 +10,7 @@ from torch.optim import Optimizer
 
 from zerofit import torch_internals
 from zerofit.device import CPU
+from zerofit.low_precision import wrappers
 from zerofit.optim.kinds import MOMENTS, Reach, Reaches
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.plan.owners import assign_owners
@@ -161,6 +162,8 @@ class OptimizerState:
         return torch_internals.tree_map(self._to_device, value)
 
     def _to_device(self, leaf: Any) -> Any:
+        if wrappers.is_wrapper(leaf) and leaf not in self._table:
+            return wrappers.with_parts(leaf, map(self._to_device, torch_internals.plain_parts(leaf).values()))
         if isinstance(leaf, Tensor):
             return leaf if leaf in self._table else leaf.to(self.device)
         if isinstance(attributes := getattr(leaf, "__dict__", None), dict) and not callable(leaf):
@@ -170,6 +173,9 @@ class OptimizerState:
 
     def _share_of(self, value: Tensor, ref: ParamRef, key: str, *, in_fragments: bool) -> Tensor | Stored:
         _, flat, position = ref
+        if wrappers.is_wrapper(value):
+            parts = torch_internals.plain_parts(value).values()
+            return wrappers.with_parts(value, (part.to(self.device, copy=True) for part in parts))
         if split := flat.splits[position]:
             value = split.take(value)
         if in_fragments and (fragment := flat.layout.fragment(position, flat.local)):

@@ -82,10 +82,14 @@ class ShardedArray:
         """A copy of one parameter's values. Nothing else travels."""
         if len(self.layout.sizes) == 1 and not self.is_replicated:
             return self.all_gather(activity)[self.layout.span(position)]
+        full = torch.empty(self.layout.sizes[position], dtype=self.dtype, device=self.store.compute_device)
+        return self.all_gather_into(full, position, activity)
+
+    def all_gather_into(self, full: Tensor, position: int, activity: str) -> Tensor:
+        """The same, into a tensor on the device, of any type."""
         # From the host, only this parameter's fragment is copied to the device.
         on_host = None if self.rounded else self.store.memory_in("host")
         values = self.load() if on_host is None else on_host
-        full = torch.empty(self.layout.sizes[position], dtype=self.dtype, device=self.store.compute_device)
         if self.is_replicated:
             return full.copy_(values[self.layout.span(position)])
         for rank in self.layout.holders(position):

@@ -11,6 +11,7 @@ from zerofit.comm.transports.base import Transport
 from zerofit.comm.transports.shared import SharedTransport
 from zerofit.device import Tier, allocate
 from zerofit.errors import ZerofitError
+from zerofit.zero.guard import nan_of
 from zerofit.zero.plan.flats import FlatPlan
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.storage.array import ShardedArray
@@ -21,6 +22,8 @@ from zerofit.zero.storage.window import Window
 
 Selection = dict["Flat", list[int]]
 """Some parameters, by their flats and their positions there."""
+Values = Mapping[Tensor, Tensor | Callable[[Tensor], None]]
+"""For some parameters, their first values; or a collective that writes them into a tensor, and so needs no copy."""
 
 
 class Flat:
@@ -38,7 +41,7 @@ class Flat:
         mesh: Mesh,
         transport: Transport,
         tiers: Tiers,
-        values: Mapping[Tensor, Tensor],
+        values: Values,
     ) -> None:
         """Call it on every rank. A parameter that is not in `values` starts from its own, as rank 0 has them."""
         self.plan, self.layout, self._mesh, self._tiers = plan, plan.layout, mesh, tiers
@@ -74,14 +77,17 @@ class Flat:
             master = tiers.holding(exact[self.local], exact.dtype, policy.state_tier)
             self.master = ShardedArray(self.layout, transport, master, rounded=weights)
 
-    def _receive(self, values: Mapping[Tensor, Tensor], dtype: torch.dtype) -> Tensor:
+    def _receive(self, values: Values, dtype: torch.dtype) -> Tensor:
         """Rank 0's values of the full flat, not yet rounded to the compute type."""
         exact = allocate(self.layout.size, dtype, self._tiers.device.compute).zero_()
         for position, parameter in enumerate(self.parameters):
-            own = values.get(parameter, parameter).detach()
-            if split := self.splits[position]:
-                own = scatter_parts(split, own, self._mesh, exact.device, self.names[position])
-            self.view(exact, position).copy_(own)
+            own, view = values.get(parameter, parameter), self.view(exact, position)
+            if not isinstance(own, Tensor):
+                own(view)
+            elif split := self.splits[position]:
+                view.copy_(scatter_parts(split, own.detach(), self._mesh, exact.device, self.names[position]))
+            else:
+                view.copy_(own.detach())
             parameter.grad = None
         self._mesh.broadcast(exact, 0, f"receiving {self.names[0]}", split=bool(self.plan.splits))
         return exact
@@ -93,7 +99,7 @@ class Flat:
             # A copy even in the same type: the broadcast may still hold `exact`, and would be counted among its users.
             self.bind(full := allocate(len(exact), dtype, exact.device).copy_(exact))
             return self._tiers.on_device(full[self.local])
-        nan = torch.full((), torch.nan, dtype=dtype, device=exact.device)
+        nan = nan_of(dtype, exact.device)
         self._nans = [nan.expand(self.shapes[position]) for position in self._viewed]
         self.unbind()
         return self._tiers.holding(exact[self.local], dtype, policy.weights_tier, is_weights=True)

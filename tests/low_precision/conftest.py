@@ -1,0 +1,1 @@
+from tests.compat.conftest import aliased  # noqa: F401

@@ -1,0 +1,183 @@
+"""Loading a quantised model in shards. The oracle is `from_pretrained` in one plain process."""
+
+import contextlib
+import gc
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.integrations.kit import STAGE_3, refusal, rewrite
+from tests.low_precision.kit import (
+    BITSANDBYTES,
+    base_model,
+    case_of,
+    logits_of,
+    packed_bytes,
+    quantise,
+    quiet,
+    settings_of,
+    train,
+)
+from tests.support.language_models import with_lora
+from tests.support.parity import Turn, assert_same_bits, assert_same_weights, sgd
+from tests.support.ranks import DEVICE, after_task, start
+from tests.support.transports import BOTH_KINDS, use_transport
+from zerofit.zero.init.zero_init import InitShards
+
+pytestmark = quiet
+LOADABLE, NF4 = [*BITSANDBYTES, "torchao int8"], "nf4, double"
+CASE = case_of(NF4)
+CONFIG = {"zero_optimization": STAGE_3["zero_optimization"], "gradient_clipping": 0}
+
+
+def pretrained(folder, form=None, **options):
+    from transformers import AutoModelForCausalLM
+
+    options |= {"quantization_config": settings_of(form)} if form else {}
+    return AutoModelForCausalLM.from_pretrained(folder, **options).train()
+
+
+def published(folder, form, *, is_packed, kind="llama", **options):
+    """Gives the folder, and the form that is still to be asked for."""
+    torch.manual_seed(0)
+    base_model(kind, **options).save_pretrained(folder / "plain")
+    if not is_packed:
+        return folder / "plain", form
+    pretrained(folder / "plain", form).save_pretrained(folder / "packed")
+    return folder / "packed", None
+
+
+def adapted(model):
+    """The adapter's values do not depend on how the base was loaded."""
+    model = with_lora(model, ["c_attn"] if model.config.model_type == "gpt2" else ["q_proj", "down_proj"])
+    torch.manual_seed(1)
+    for name, weight in [(name, each) for name, each in model.named_parameters() if each.requires_grad]:
+        layer = model.get_submodule(name.rpartition(".")[0])
+        layer.weight = torch.nn.Parameter(torch.randn(weight.shape).to(DEVICE) / 10)
+    return model
+
+
+def on_meta(folder, form=None):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(folder)
+    if form:
+        config.quantization_config = settings_of(form)
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config)
+
+
+def started(model, stage=3, **options):
+    config = CONFIG | {"zero_optimization": {"stage": stage}, "communication": use_transport(BOTH_KINDS[0])}
+    return start(model, config, **options)
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+@pytest.mark.parametrize("form", LOADABLE)
+def test_a_meta_model_is_read_and_quantised_as_from_pretrained_does(two, tmp_path, form, is_packed):
+    folder, form = published(tmp_path, form, is_packed=is_packed, kind="qwen2")
+    stage = 1 if is_packed and "torchao" not in str(form) else 3
+    trained = two.run(
+        lambda _: train(started(adapted(on_meta(folder, form)), stage, optimizer=sgd, weights=folder), CASE)
+    )
+    assert_same_weights(trained[1], train(adapted(pretrained(folder, form)), CASE, 2))
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_so_is_gpt2_whose_weights_are_transposed(two, tmp_path, is_packed):
+    folder, form = published(tmp_path, NF4, is_packed=is_packed, kind="gpt2")
+    logits = two.run(lambda _: logits_of(started(adapted(on_meta(folder, form)), weights=folder)))
+    torch.testing.assert_close(logits[1], logits_of(adapted(pretrained(folder, form))))
+
+
+@pytest.mark.parametrize("form", [NF4, "8-bit", "torchao int8", "torchao nf4"])
+def test_a_meta_model_may_have_its_quantised_layers_already(two, tmp_path, form):
+    folder, _ = published(tmp_path, form, is_packed=False)
+    logits = two.run(lambda _: logits_of(started(quantise(on_meta(folder), form), weights=folder)))
+    assert_same_bits(logits[1], logits_of(quantise(pretrained(folder), form)))
+
+
+def test_bad_input_is_refused_with_its_cause(two, tmp_path):
+    folder, _ = published(tmp_path, NF4, is_packed=True)
+
+    def refused(make, **options):
+        (error,) = set(two.run(lambda _: refusal(started, make(), **options)))
+        return error
+
+    assert "Add an adapter or freeze them" in refused(lambda: on_meta(folder), weights=folder)
+    assert "Pass `weights=`" in refused(lambda: quantise(on_meta(tmp_path / "plain"), NF4))
+    assert "Pass `weights=`" in refused(lambda: on_meta(tmp_path / "plain", NF4))
+    assert "other bits" in refused(lambda: quantise(on_meta(tmp_path / "plain"), "8-bit"), weights=folder)
+    rewrite(
+        folder, lambda state: {key: value for key, value in state.items() if "1.mlp.up_proj.weight.absmax" not in key}
+    )
+    assert "lacks model.layers.1.mlp.up_proj.weight.absmax" in refused(lambda: adapted(on_meta(folder)), weights=folder)
+
+
+def live_bytes():
+    with torch._C.DisableTorchFunctionSubclass():
+        tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and not each.is_meta]
+        plain = [each for each in tensors if not hasattr(each, "__tensor_flatten__")]
+        return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in plain}.values())
+
+
+def watch_loading():
+    """A list of the live bytes each time that a weight is about to be sharded, beyond those of now."""
+    gc.collect()
+    before, seen, add = live_bytes(), [], InitShards.add_alike
+
+    def watched(shards, weight):
+        if weight.numel() > 4000:
+            seen.append(live_bytes() - before)
+        add(shards, weight)
+
+    after_task(mock.patch.object(InitShards, "add_alike", watched))
+    return seen
+
+
+def test_reading_never_holds_more_than_a_share_and_a_weight(three, tmp_path):
+    folder, form = published(tmp_path, NF4, is_packed=False, hidden_size=256, num_hidden_layers=4)
+
+    def run(_rank):
+        model, seen = on_meta(folder, form), watch_loading()
+        started(model, weights=folder)
+        return seen
+
+    for seen in three.run(run):
+        assert len(seen) == 4 * 7 and max(seen) < 0.55 * packed_bytes(pretrained(folder, form))
+
+
+@pytest.mark.parametrize(
+    ("form", "is_packed"), [(NF4, False), ("fp4, stored as bf16", True), ("8-bit", True), ("torchao int8", False)]
+)
+def test_from_pretrained_under_the_deepspeed_layer_shards_as_it_reads(aliased, tmp_path, form, is_packed):
+    folder, form = published(tmp_path, form, is_packed=is_packed)
+    config = CONFIG | {"train_micro_batch_size_per_gpu": 2}
+
+    def run(_rank):
+        import deepspeed
+        import peft
+        from transformers.integrations import HfDeepSpeedConfig
+
+        keep, model = HfDeepSpeedConfig(config), pretrained(folder, form)
+        del keep
+        held = sum(weight.ds_tensor.numel() for weight in model.model.layers.parameters())
+        before = logits_of(model)
+        model = adapted(peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False))
+        engine, *_ = deepspeed.initialize(model=model, config=config, optimizer=sgd)
+        after_task(contextlib.ExitStack()).callback(engine.destroy)
+        for step in range(CASE.steps):
+            engine.backward(CASE.loss(engine, Turn(step, 0, engine.global_rank)))
+            engine.step()
+        trained = logits_of(engine)
+        engine.destroy()
+        return held, before, trained, logits_of(model)  # it keeps its weights, for the next engine
+
+    plain = pretrained(folder, form)
+    for held, before, trained, afterwards in aliased(2).run(run):
+        assert held == sum(weight.numel() for weight in plain.model.layers.parameters()) // 2
+        assert_same_bits(before, logits_of(plain))
+        assert_same_bits(afterwards, trained)
+    train(model := adapted(plain), CASE, 2)
+    torch.testing.assert_close(trained, logits_of(model), atol=1e-4, rtol=0)
