@@ -23,7 +23,7 @@ pytest: .venv/dev
 test-gpu: .venv/dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("torch sees no GPU.")'
 	$(BIN)/zerofit doctor | grep 'cuda kernels  ready' || { $(BIN)/zerofit doctor; exit 1; }
-	ZEROFIT_TEST_DEVICE=cuda $(BIN)/pytest -q --whole-matrix tests/checkpoint tests/comm tests/engine tests/integrations tests/ops/test_kernels.py tests/optim tests/parallel tests/tiling tests/training tests/zero
+	ZEROFIT_TEST_DEVICE=cuda $(BIN)/pytest -q --whole-matrix tests/checkpoint tests/comm tests/engine tests/integrations tests/low_precision tests/ops/test_kernels.py tests/optim tests/parallel tests/tiling tests/training tests/zero
 
 # RACE holds flags for the race, as in: make bench RACE="--device cuda --ranks 8"
 bench: .venv/bench
@@ -38,6 +38,7 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/host_time.py
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/long_sequences.py
+	$(BIN)/python benchmarks/qlora.py
 
 bench-autotune: .venv/dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/autotuning.py

@@ -11,6 +11,7 @@ PARTS = {
     "race": "a Llama of 1B parameters beside plain PyTorch, FSDP2 and DeepSpeed, and the kernels' bandwidth",
     "offload": "a Llama of 3B parameters on the host and on disk, beside FSDP2's CPU offload",
     "long": "the longest sequence on which a Llama of 1B parameters trains, with tiling and activation offload",
+    "quantised": "QLoRA and FP8 on a Llama of 1B parameters, beside plain PyTorch and FSDP2",
 }
 
 
@@ -39,7 +40,8 @@ def main() -> int:
     from gpu import longest, races, suite
 
     check.describe_the_machine()
-    {"tests": suite.run, "race": races.race, "offload": races.offload, "long": longest.run}[options.part](check)
+    parts = {"tests": suite.run, "race": races.race, "offload": races.offload, "long": longest.run}
+    (parts | {"quantised": races.quantised})[options.part](check)
     return check.finish()
 
 

@@ -112,3 +112,17 @@ def test_three_phases_of_trl_end_in_a_model_that_plain_transformers_loads(tmp_pa
     assert ran.stdout.count(f"{tmp_path / 'grpo'}: ") == 3
     heads = [AutoModelForCausalLM.from_pretrained(tmp_path / name).lm_head.weight for name in ("base", "sft", "dpo")]
     assert not any(before.equal(after) for before, after in itertools.pairwise(heads))
+
+
+@pytest.mark.slow
+def test_qlora_through_trl_resumes_on_other_ranks_and_ends_in_a_merged_model(tmp_path, zerofit_command):
+    from transformers import AutoModelForCausalLM
+
+    write_model(tmp_path / "base")
+    command = ["--as-deepspeed", "--no_local_rank", REPOSITORY / "examples/trl_qlora.py", "--model", tmp_path / "base"]
+    for ranks, options in ((2, ["--stop-at", 2]), (3, [])):
+        ran = zerofit_command("launch", "-n", ranks, *command, "--output", tmp_path / "out", "--steps", 3, *options)
+        assert ran.returncode == 0, ran.stderr
+    assert ran.stdout.count("'loss'") == 1 and ran.stdout.count(f"{tmp_path / 'out/merged'}: ") == 3
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "out/merged")
+    assert {str(weight.dtype) for weight in merged.parameters()} == {"torch.bfloat16"}

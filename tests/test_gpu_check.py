@@ -54,6 +54,14 @@ def test_offload_has_a_row_for_each_contestant(rehearse):
 
 
 @pytest.mark.slow
+def test_quantised_has_rows_for_qlora_and_fp8(rehearse):
+    code, report = rehearse("quantised")
+    assert code == 0 and [row.partition(",")[0] for row in rows_of(report)] == [*["QLoRA"] * 3, "FP8", "FP8", "bf16"], (
+        report
+    )
+
+
+@pytest.mark.slow
 def test_long_finds_longer_sequences_with_each_setting(rehearse):
     code, report = rehearse("long")
     lengths = [int(each.replace(",", "")) for each in re.findall(r"^\| [a-z, ]+ \| ([\d,]+) \|", report, re.MULTILINE)]

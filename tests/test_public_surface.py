@@ -86,8 +86,14 @@ def test_signatures_flags_and_config_keys_are_the_pinned_ones():
 
 
 def test_names_that_stored_files_refer_to_stay_where_they_are():
-    """Pickled models refer to the first two, and the script beside each checkpoint to the last."""
-    for name in ("zero.hooks:do_nothing", "parallel.checks:refuse_state_dict", "compat.zero_to_fp32:main"):
+    """Pickled models refer to all but the last, and the script beside each checkpoint to that."""
+    for name in (
+        "zero.hooks:do_nothing",
+        "low_precision.bitsandbytes:_new_state",
+        "low_precision.trainable:_Rewrapping",
+        "parallel.checks:refuse_state_dict",
+        "compat.zero_to_fp32:main",
+    ):
         module, function = name.split(":")
         assert getattr(importlib.import_module(f"zerofit.{module}"), function).__module__ == f"zerofit.{module}"
 

@@ -41,6 +41,8 @@ class Contestant:
     bf16_moments: bool = False
     config: dict[str, Any] = field(default_factory=dict)
     """Further keys for zerofit."""
+    change: Callable[[Any], Any] | None = None
+    """What is done to the model first."""
 
 
 @dataclass(frozen=True)
@@ -122,6 +124,28 @@ def zerofit(model: Any, contestant: Contestant) -> Step:
     return _engine_step(engine)
 
 
+def with_qlora(model: Any) -> Any:
+    import peft
+    from transformers import BitsAndBytesConfig
+
+    four_bits = BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=torch.bfloat16,
+    )
+    options = {"config": model.config, "state_dict": model.state_dict(), "dtype": torch.bfloat16}
+    quantised = type(model).from_pretrained(None, quantization_config=four_bits, **options)
+    return peft.get_peft_model(quantised, peft.LoraConfig(r=16, target_modules="all-linear")).train()
+
+
+def with_float8(model: Any) -> Any:
+    from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+    convert_to_float8_training(model.model, config=Float8LinearConfig(emulate=model.device.type == "cpu"))
+    return model
+
+
 def _flops_of_a_step(model: Any, batch: tuple[int, int]) -> int:
     """Six for each weight of a matrix product and each token, and the causal half of attention."""
     weights = sum(module.weight.numel() for module in model.modules() if isinstance(module, nn.Linear))
@@ -170,6 +194,7 @@ def measure(contestant: Contestant, workload: Workload) -> Result:
         model = LlamaForCausalLM(LlamaConfig(**workload.llama, tie_word_embeddings=True, use_cache=False))
         tokens = torch.randint(model.config.vocab_size, workload.batch)
     flops = _flops_of_a_step(model, workload.batch)
+    model = contestant.change(model) if contestant.change else model
     step = {f.__name__: f for f in (plain, fsdp2, deepspeed, zerofit)}[contestant.library](model, contestant)
     step = _within(workload.memory, step, device) if workload.memory else step
     print(f"set up in {time.perf_counter() - start:.1f} s", flush=True)

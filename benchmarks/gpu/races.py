@@ -1,4 +1,4 @@
-"""The parts `race` and `offload`: who runs on which model, and the tables."""
+"""The parts `race`, `offload` and `quantised`: who runs on which model, and the tables."""
 
 import functools
 import statistics
@@ -11,7 +11,7 @@ from measuring import table, with_spread
 
 from gpu import bandwidth
 from gpu.check import Check
-from gpu.contestants import Contestant, Result, Workload, measure
+from gpu.contestants import Contestant, Result, Workload, measure, with_float8, with_qlora
 from zerofit.config import load_config
 from zerofit.training.monitor.flops import peak_tflops
 
@@ -88,3 +88,22 @@ def offload(check: Check) -> None:
             Contestant("zerofit, optimizer on disk", "zerofit", zero=disk),
         ]
         _run(check, "Offload", contestants, _workload(check, LLAMA_3B, warm_up_steps=1, steps=3))
+
+
+def quantised(check: Check) -> None:
+    workload, stage_3 = _workload(check, LLAMA_1B, warm_up_steps=3, steps=9), {"stage": 3}
+    on_host = stage_3 | {"offload_param": {"device": "cpu", "pin_memory": True}}
+    qlora = [
+        Contestant("QLoRA, plain PyTorch", "plain", change=with_qlora),
+        Contestant("QLoRA, zerofit stage 3", "zerofit", zero=stage_3, change=with_qlora),
+        Contestant("QLoRA, zerofit, weights on the host", "zerofit", zero=on_host, change=with_qlora),
+    ]
+    _run(check, "QLoRA", qlora, workload)
+    # FP8 pays only where a compiler fuses its casts.
+    compiles, section = not check.rehearses, {"fp8": {"enabled": True, "emulate": check.rehearses}}
+    fp8 = [
+        Contestant("FP8, FSDP2", "fsdp2", compiles, change=with_float8),
+        Contestant("FP8, zerofit stage 3", "zerofit", compiles, stage_3, config=section),
+        Contestant("bf16, zerofit stage 3", "zerofit", compiles, stage_3),
+    ]
+    _run(check, "FP8, each block compiled", fp8, workload)

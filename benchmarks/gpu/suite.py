@@ -19,6 +19,7 @@ FOLDERS = [
     "compat",
     "engine",
     "integrations",
+    "low_precision",
     "ops/test_kernels.py",
     "optim",
     "parallel",

@@ -179,7 +179,8 @@ def test_its_full_state_dict_loads_into_a_plain_model(two, form):
         return engine.full_state_dict(), logits_of(engine)
 
     state, logits = two.run(run)[1]
-    assert state.keys() == (model := case.build()).state_dict().keys()
+    model = case.build()
+    assert state.keys() == model.state_dict().keys()
     model.load_state_dict(state, strict=False)  # a 4-bit layer takes none of its scales
     torch.testing.assert_close(logits_of(model), logits)
 

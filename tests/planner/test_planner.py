@@ -24,6 +24,7 @@ def stack():
 @pytest.fixture
 def plan(capsys):
     def run(model, *flags):
+        capsys.readouterr()  # what saving a model has printed
         code = main(["plan", "--model", str(model), *map(str, flags)])
         out, err = capsys.readouterr()
         return code, json.loads(out) if "--json" in flags else out + err

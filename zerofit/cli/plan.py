@@ -18,6 +18,7 @@ _HEADER = (
     "micro-|||master,||activa-|device|recom-|on|on|sent to|to other|to and from|".split("|"),
     "batch|weights|grads|optim.|pool|tions*|total*|puted*|host|disk|ranks|hosts|host, disk|fits".split("|"),
 )
+_COLUMNS = ("weights,replicated", "gradients", "master,optimizer", "pool,whole tensors,dequantised", "activations")
 _FOOTNOTE = """\
 GiB for each rank. The last four figures are the traffic of one optimizer step.
 * Estimated: activations are traced on fake tensors, and the totals include {runtime} for CUDA and NCCL, and the
@@ -48,6 +49,11 @@ def add_to(commands: Any) -> None:
     sample("--seq-len", type=arguments.count, metavar="N", help="tokens in a sample")
     sample("--input-shape", type=_shape, metavar="SHAPE", help="of a sample that is not tokens, as in 3x224x224")
     add("--config", type=Path, metavar="FILE", help="for the precision, optimizer and batch (default: bf16 and AdamW)")
+    add("--quantize", choices=("nf4", "int8"), help="the base, as bitsandbytes does (default: as its config says)")
+    add("--lora-rank", type=arguments.count, metavar="R", help="train LoRA adapters of this rank, and nothing else")
+    add(
+        "--lora-targets", nargs="+", default=(), metavar="NAME", help="as in q_proj v_proj (default: all linear layers)"
+    )
     add("--json", action="store_true", help="print JSON, in bytes")
     parser.set_defaults(run=_run)
 
@@ -63,10 +69,7 @@ def _cells(plain: "Row", recomputed: "Row") -> tuple[str, ...]:
     traffic = recomputed.traffic_per_step
     return (
         f"{plain.micro_batch} x {plain.accumulation}",
-        *(
-            of(*kinds.split(","))
-            for kinds in ("weights", "gradients", "master,optimizer", "pool,whole tensors", "activations")
-        ),
+        *(of(*kinds.split(",")) for kinds in _COLUMNS),
         *(_gib(*tier.values()) for tier in (plain.device, recomputed.device, recomputed.host, recomputed.disk)),
         _gib(traffic["network"], plain.sent_in_tensor_group),
         "?" if plain.sent_to_other_hosts is None else _gib(plain.sent_to_other_hosts),
@@ -114,6 +117,8 @@ def _run(options: argparse.Namespace) -> int:
         raise ZerofitError(
             f"--gpus-per-node {options.gpus_per_node} does not divide --world-size {options.world_size}."
         )
+    if options.lora_targets and not options.lora_rank:
+        raise ZerofitError("--lora-targets needs --lora-rank.")
     scenario = table.Scenario(
         model=options.model,
         ranks=options.world_size,
@@ -125,6 +130,9 @@ def _run(options: argparse.Namespace) -> int:
         ranks_per_host=options.gpus_per_node and min(options.gpus_per_node, options.world_size),
         tensor_sizes=tuple(dict.fromkeys(options.tensor_size)),
         over_gloo=options.backend == "gloo",
+        quantisation=options.quantize,
+        lora_rank=options.lora_rank,
+        lora_targets=tuple(options.lora_targets),
     )
     planned = table.make_table(scenario)
     print(json.dumps(dataclasses.asdict(planned), indent=1) if options.json else "\n".join(_lines(scenario, planned)))

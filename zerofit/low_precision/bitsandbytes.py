@@ -41,6 +41,14 @@ def quantise_like(weight: Any, values: Tensor) -> Tensor:
     return made.to(values.device)
 
 
+def quantise_without_values(weight: Any) -> None:
+    """On the meta device, where it only gets the shapes of its parts."""
+    if is_instance(weight, _MODULE, "Int8Params"):
+        weight.data, weight.SCB = weight.data.to(torch.int8), weight.data.new_empty(len(weight), dtype=torch.float32)
+    else:
+        weight._quantize(weight.device)
+
+
 def is_linear(layer: object) -> bool:
     return is_instance(layer, _MODULE, "Linear4bit") or is_instance(layer, _MODULE, "Linear8bitLt")
 

@@ -4,6 +4,7 @@ import importlib
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from zerofit.config import Config
 from zerofit.engine.step import precision
 from zerofit.errors import ZerofitError, summarize
 from zerofit.integrations.hugging_face.planning import model_from_config, takes_labels, unpacked_samples
+from zerofit.low_precision import bitsandbytes, packed
 from zerofit.zero.hooks import tensors_in
 from zerofit.zero.plan.memory_plan import Plan
 
@@ -44,6 +46,18 @@ def build_model(name: str) -> nn.Module:
         ) from None
 
 
+def compute_as_plain_layers(model: nn.Module) -> None:
+    """bitsandbytes' would not take the plain stand-ins for their weights."""
+    for layer in filter(bitsandbytes.is_linear, model.modules()):
+        vars(layer)["forward"] = MethodType(nn.Linear.forward, layer)
+
+
+def dequantised_bytes(plan: Plan) -> int:
+    """A product with a quantised weight makes a full copy of it."""
+    width = (plan.policy.compute_dtype or torch.float32).itemsize
+    return max((packed.shape_of(weight).numel() * width for unit in plan.units for weight in unit.packed), default=0)
+
+
 class _AttentionAsOnGpus(TorchFunctionMode):
     """With dropout the CPU keeps the whole matrix of attention, and a GPU does not."""
 
@@ -62,11 +76,16 @@ def _with_fake_tensors(plan: Plan) -> tuple[dict[str, Tensor], dict[Tensor, int]
     fakes: dict[str, Tensor] = {}
     unit_of: dict[Tensor, int] = {}
     for index, unit in enumerate(plan.units):
-        for flat in unit.flats:
+        for flat in (flat for flat in unit.flats if flat.form != "packed"):
             for name, parameter in flat.parameters.items():
                 shape = flat.splits[parameter].shape_of(0) if flat.splits else parameter.shape
                 fakes[name] = nn.Parameter(torch.empty(shape, dtype=flat.dtype), flat.trainable)
                 unit_of[fakes[name]] = index
+    quantised = {weight for unit in plan.units for weight in unit.packed}
+    for name, weight in model.named_parameters():
+        if weight in quantised:  # it saves for backward what a plain frozen weight does
+            values = torch.empty(packed.shape_of(weight), dtype=plan.policy.compute_dtype)
+            fakes[name] = nn.Parameter(values, requires_grad=False)
     others = {name: each for name, each in (*model.named_parameters(), *model.named_buffers()) if name not in fakes}
     return fakes | {name: torch.empty(each.shape, dtype=each.dtype) for name, each in others.items()}, unit_of
 

@@ -10,17 +10,19 @@ from zerofit.autotuning.candidates import Candidate, Sharding, with_sharding
 from zerofit.autotuning.cost_models.memory_model import activation_bytes
 from zerofit.config import Config
 from zerofit.config.loading import settings_of, validate
-from zerofit.engine.build import coverage
+from zerofit.engine.build import coverage, low_precision
 from zerofit.engine.build.long_sequences import LongSequences
 from zerofit.engine.build.sizing import Sizing
 from zerofit.engine.build.tensor_parallel import check_optimizers
 from zerofit.errors import ZerofitError, summarize
 from zerofit.integrations.hugging_face import tensor_parallel as hugging_face_plans
+from zerofit.integrations.hugging_face.planning import quantise, with_lora
+from zerofit.low_precision import packed
 from zerofit.optim.combined import parts_of
 from zerofit.optim.factory import build_optimizer
 from zerofit.optim.kinds import Reaches, reach_of, state_bytes
 from zerofit.parallel.plan import make_tensor_plan
-from zerofit.planner.fake_model import build_model
+from zerofit.planner.fake_model import build_model, compute_as_plain_layers, dequantised_bytes
 from zerofit.planner.passes import TracedPass, trace_passes
 from zerofit.zero.plan.memory_plan import BOUNCE_BYTES, RING_BUFFERS, Plan
 from zerofit.zero.plan.traffic import Move, leaving_the_host, traffic_of
@@ -53,6 +55,11 @@ class Scenario:
     tensor_sizes: tuple[int, ...] = ()
     """By default the config's."""
     over_gloo: bool = False
+    quantisation: str | None = None
+    """By default the model's own config says."""
+    lora_rank: int | None = None
+    lora_targets: tuple[str, ...] = ()
+    """By default all linear layers but the head."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +143,7 @@ def _rows(scenario: Scenario, sizing: Sizing, base: Plan, passes: Sequence[Trace
         tiers: dict[str, Counter[str]] = {tier: Counter() for tier in ("device", "host", "disk")}
         for (kind, tier), count in sizing.bytes_of(plan).items():
             tiers[tier][kind] += count
+        tiers["device"] += Counter(dequantised=dequantised_bytes(plan))
         traffic = traffic_of(plan, state_bytes(sizing.reaches, plan.policy.bf16_moments), has_host_tier=True)
         for micro, accumulation in _splits(scenario.config, scenario.ranks):
             moved, samples = {move: traffic.in_a_step(move, accumulation) for move in _MOVES}, micro * accumulation
@@ -207,8 +215,22 @@ def _with_tensor_size(config: Config, size: int) -> Config:
     return validate(settings_of(config) | {"tensor_parallel": section | {"size": size}}, config.source)
 
 
+def _model_of(scenario: Scenario) -> tuple[nn.Module, list[str]]:
+    """With notes."""
+    model = build_model(scenario.model)
+    notes = quantise(model, scenario.quantisation)
+    if scenario.lora_rank:
+        model = with_lora(model, scenario.lora_rank, scenario.lora_targets)
+    elif any(map(packed.parts_of, model.parameters())) and not hasattr(model, "peft_config"):
+        notes.append("Quantised weights are frozen, so this trains only the others. For QLoRA, add --lora-rank.")
+    low_precision.unwrap_trainable(model)
+    low_precision.convert_to_fp8(model, scenario.config, None)
+    compute_as_plain_layers(model)
+    return model, notes
+
+
 def make_table(scenario: Scenario) -> PlanTable:
-    model, config, notes = build_model(scenario.model), scenario.config, []
+    (model, notes), config = _model_of(scenario), scenario.config
     trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
     if not trainable:
         raise ZerofitError(f"--model {scenario.model} has no trainable parameter.")
@@ -223,7 +245,7 @@ def make_table(scenario: Scenario) -> PlanTable:
     found = [_rows_for(replace(scenario, config=each), model, reaches, notes) for each in configs]
     rows, is_counted = [row for its, _ in found for row in its], all(counted for _, counted in found)
     return PlanTable(
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
+        parameters=sum(packed.shape_of(parameter).numel() for parameter in model.parameters()),
         trainable_parameters=sum(parameter.numel() for parameter in trainable),
         rows=rows,
         recommended=min((row for row in rows if row.fits), key=_preference, default=None) if is_counted else None,

@@ -50,15 +50,16 @@ def pack_weights(
             shards.add_alike(weight)
 
 
-def unwrap_trainable(model: nn.Module, shards: InitShards) -> None:
+def unwrap_trainable(model: nn.Module, shards: InitShards | None = None) -> None:
     """Call it on every rank."""
     for weight, owners in _owners(model).items():
         if (values := trainable.values_in(weight)) is not None and (weight.requires_grad or float8.is_marker(weight)):
-            was_sharded = values in shards
-            shards.hand_over([values])
-            trainable.unwrap(weight, owners)
-            if was_sharded:
+            if shards is not None and values in shards:
+                shards.hand_over([values])
+                trainable.unwrap(weight, owners)
                 shards.add_alike(weight)
+            else:
+                trainable.unwrap(weight, owners)
 
 
 def convert_to_fp8(model: nn.Module, config: Config, device: torch.device | None) -> None:
