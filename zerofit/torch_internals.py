@@ -129,7 +129,8 @@ def plain_parts(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
         return {"": tensor}
     with unguarded():
         names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
-    return {f".{name}{suffix}": part for name in names for suffix, part in plain_parts(getattr(tensor, name)).items()}
+    inner = {name: each for name in names if isinstance(each := getattr(tensor, name), torch.Tensor)}  # not a mesh
+    return {f".{name}{suffix}": part for name in inner for suffix, part in plain_parts(inner[name]).items()}
 
 
 def tensor_without_memory(cls: type[Any], like: torch.Tensor, device: torch.device) -> Any:

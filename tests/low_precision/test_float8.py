@@ -133,6 +133,23 @@ def test_a_weight_that_another_layer_shares_is_gathered_in_full(two):
     assert_same_bits(trained(two, CASE.but(model=tied), 3), oracle(CASE.but(model=tied)))
 
 
+class ReadsItsLayer(nn.Module):
+    """As a Mamba mixer does."""
+
+    def __init__(self):
+        super().__init__()
+        self.called, self.read = nn.Linear(16, 16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        return self.called(x) @ self.read.weight
+
+
+def test_so_is_one_that_the_model_reads_itself(two):
+    model = functools.partial(converted, build=lambda: nn.Sequential(ReadsItsLayer(), ReadsItsLayer()))
+    case = Case(model, lambda model, _: model(Turn(0, 0, 0).floats(16, 16)).square().mean(), plain_sgd)
+    assert_same_bits(trained(two, case, 3), oracle(case))
+
+
 def test_it_resumes_on_another_number_of_ranks_and_exports_plain_weights(two, four, tmp_path):
     case = CASE.but(model=base_model, config=FP8, steps=3)
 

@@ -1,13 +1,15 @@
 """Loading a quantised model in shards. The oracle is `from_pretrained` in one plain process."""
 
 import contextlib
+import copy
 import gc
+from datetime import timedelta
 from unittest import mock
 
 import pytest
 import torch
 
-from tests.integrations.kit import STAGE_3, refusal, rewrite
+from tests.integrations.kit import STAGE_3, notices, refusal, rewrite
 from tests.low_precision.kit import (
     BITSANDBYTES,
     base_model,
@@ -149,7 +151,8 @@ def test_reading_never_holds_more_than_a_share_and_a_weight(three, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("form", "is_packed"), [(NF4, False), ("fp4, stored as bf16", True), ("8-bit", True), ("torchao int8", False)]
+    ("form", "is_packed"),
+    [(NF4, False), ("fp4, stored as bf16", True), ("8-bit", True), ("torchao int8", False), ("torchao int8", True)],
 )
 def test_from_pretrained_under_the_deepspeed_layer_shards_as_it_reads(aliased, tmp_path, form, is_packed):
     folder, form = published(tmp_path, form, is_packed=is_packed)
@@ -163,7 +166,7 @@ def test_from_pretrained_under_the_deepspeed_layer_shards_as_it_reads(aliased, t
         keep, model = HfDeepSpeedConfig(config), pretrained(folder, form)
         del keep
         held = sum(weight.ds_tensor.numel() for weight in model.model.layers.parameters())
-        before = logits_of(model)
+        before = logits_of(copy.deepcopy(model.to(DEVICE)))
         model = adapted(peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing=False))
         engine, *_ = deepspeed.initialize(model=model, config=config, optimizer=sgd)
         after_task(contextlib.ExitStack()).callback(engine.destroy)
@@ -181,3 +184,27 @@ def test_from_pretrained_under_the_deepspeed_layer_shards_as_it_reads(aliased, t
         assert_same_bits(afterwards, trained)
     train(model := adapted(plain), CASE, 2)
     torch.testing.assert_close(trained, logits_of(model), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("form", [NF4, "torchao int8"])
+def test_a_model_that_is_not_loaded_or_run_together_is_each_ranks_own_as_under_deepspeed(aliased, tmp_path, form):
+    folder, form = published(tmp_path, form, is_packed=False)
+
+    def run(rank):
+        from transformers.integrations import HfDeepSpeedConfig
+
+        said, keep = notices(), HfDeepSpeedConfig(CONFIG | {"train_micro_batch_size_per_gpu": 2})
+        judge = pretrained(folder, form)
+        logits = [logits_of(judge) for _ in range(1 + 2 * rank)][-1]
+        torch.distributed.barrier()
+        with mock.patch("zerofit.compat.quantised_loading.WAIT_FOR_THE_OTHERS", timedelta(seconds=0.2)):
+            for turn in range(2):  # as main_process_first() has it
+                alone = logits_of(pretrained(folder, form)) if turn == rank else None
+                logits = logits if alone is None else torch.stack([logits, alone])
+                torch.distributed.barrier()
+        del keep
+        return logits, " ".join(said)
+
+    for logits, said in aliased(2).run(run):
+        assert_same_bits(list(logits), [logits_of(pretrained(folder, form))] * 2)
+        assert "runs outside an engine" in said and "did not all begin to load" in said

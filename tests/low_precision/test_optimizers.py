@@ -169,3 +169,15 @@ def test_a_config_can_name_it(two):
 def test_torchaos_state_on_disk_is_refused_by_name(two, tmp_path):
     case = case_of("torchao.AdamW8bit", **offloading("nvme", "none", tmp_path))
     assert "cannot lie on disk" in two.run(lambda rank: refusal(started, case, 3, rank))[0]
+
+
+def test_torchaos_rate_stays_a_tensor_when_a_schedule_resumes(two, tmp_path):
+    case = case_of("torchao.AdamW8bit", scheduler={"type": "WarmupLR", "params": {"warmup_num_steps": 9}})
+
+    def run(rank):
+        train_engine(first := started(case, 3, rank), case, range(2))
+        first.save_checkpoint(tmp_path)
+        (second := started(case, 3, rank)).load_checkpoint(tmp_path)
+        return [train_engine(engine, case, range(2, 4)) for engine in (first, second)]
+
+    assert_same_bits(*two.run(run)[0])

@@ -9,10 +9,13 @@ from torch import nn
 
 from tests.integrations.kit import notices, refusal, slow
 from tests.low_precision.kit import (
+    base_model,
     case_of,
     every_form,
     logits_of,
+    loss_of,
     packed_bytes,
+    quantise,
     quiet,
     train,
     train_on,
@@ -24,6 +27,7 @@ from tests.support.ranks import DEVICE, start
 from tests.support.tiers import offloading, play_a_gpu
 from tests.support.transports import BOTH_KINDS
 from zerofit.low_precision import packed
+from zerofit.training.monitor.flops import FlopCount
 
 pytestmark = quiet
 LATE, NF4 = BOTH_KINDS[0], "nf4, double"
@@ -161,7 +165,7 @@ def test_outside_a_pass_it_is_refused_unless_gathered(two, form):
     def run(rank):
         engine = start_case(case, 3, rank, LATE)
         layer = engine.module.base_model.model.model.layers[1].mlp.up_proj
-        assert "up_proj" in repr(engine.module) and layer.weight.to(DEVICE) is layer.weight
+        assert "up_proj" in repr(engine.module.to(DEVICE))
         assert "is sharded across the ranks" in refusal(values, layer)
         with engine.gathered(layer):
             return values(layer)
@@ -199,6 +203,31 @@ def test_below_stage_3_the_model_can_be_copied_and_is_ordinary_afterwards(one):
         assert_same_bits(logits_of(model), expected)
 
     one.run(run)
+
+
+@every_form
+@pytest.mark.parametrize("stage", [2, 3])
+def test_a_needless_move_of_the_model_changes_nothing(two, tmp_path, form, stage):
+    case = case_of(form)
+
+    def run(rank):
+        (engine := start_case(case, stage, rank, LATE)).module.to(engine.device)
+        engine.save_checkpoint(tmp_path)
+        engine.load_checkpoint(tmp_path)
+        return train(engine, case)
+
+    assert_same_weights(two.run(run)[0], train(case.build(), case, 2))
+
+
+def test_the_monitor_counts_a_quantised_product_as_a_plain_one(one):
+    def flops(model):
+        count = FlopCount(engine := start(model, {}))
+        loss_of(engine, Turn(0, 0, 0))
+        count.remove()
+        return count.by_phase["forward"]
+
+    quantised, plain = one.run(lambda _: (flops(quantise(base_model(), NF4)), flops(base_model())))[0]
+    assert quantised == plain > 0
 
 
 class Unknown(nn.Parameter):

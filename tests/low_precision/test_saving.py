@@ -49,7 +49,11 @@ def test_without_the_frozen_weights_it_is_small_and_knows_its_base(two, three, t
         return logits_of(engine)
 
     def load(rank):
-        other = refusal(start_case(case, 3, rank + 1, LATE).load_checkpoint, tmp_path)
+        other = refusal((stranger := start_case(case, 3, rank + 1, LATE)).load_checkpoint, tmp_path)
+        with stranger.module.disable_adapter():  # a load that is not strict leaves its base as it is
+            before = logits_of(stranger)
+            stranger.load_checkpoint(tmp_path, load_module_strict=False, load_module_only=True)
+            assert_same_bits(logits_of(stranger), before)
         (engine := start_case(case, 2, rank, LATE)).load_checkpoint(tmp_path)
         return other, logits_of(engine)
 
@@ -130,8 +134,8 @@ def test_peft_loads_the_adapter_and_the_merged_model_is_the_one_that_peft_makes(
         return logits_of(engine), dict(engine.full_weights())
 
     logits, streamed = two.run(export)[1]
-    with_adapter = PeftModel.from_pretrained(pretrained(folder, form), tmp_path / "adapter").train()
-    torch.testing.assert_close(logits_of(with_adapter), logits)
+    loaded = PeftModel.from_pretrained(pretrained(folder, form), tmp_path / "adapter").train()
+    torch.testing.assert_close(logits_of(loaded), logits)
     expected = PeftModel.from_pretrained(dequantised(folder, form), tmp_path / "adapter").merge_and_unload()
     merged = pretrained(tmp_path / "merged")
     assert not packed.parts_of(next(merged.parameters())) and not hasattr(merged.config, "quantization_config")
@@ -141,13 +145,25 @@ def test_peft_loads_the_adapter_and_the_merged_model_is_the_one_that_peft_makes(
     assert json_in(tmp_path / "16 bits/config.json")["dtype"] == "bfloat16"
 
 
-@pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["lm_head"]}, {"targets": ["lm_head"]}])
+def with_adapter(model, kind=None, **options):
+    import peft
+
+    if kind:
+        return peft.get_peft_model(model, getattr(peft, kind)(target_modules=["v_proj"], **options))
+    return with_lora(model, **{"targets": ["v_proj"]} | options)
+
+
+ADAPTERS = [{"use_dora": True}, {"modules_to_save": ["lm_head"]}, {"targets": ["lm_head"]}]
+ADAPTERS += [{"kind": "OFTConfig", "oft_block_size": 8}, {"kind": "IA3Config", "feedforward_modules": []}]
+
+
+@pytest.mark.parametrize("options", ADAPTERS)
 @pytest.mark.parametrize("form", [None, NF4])
 def test_a_merged_model_computes_what_the_adapted_one_does(two, tmp_path, form, options):
     folder, _ = published(tmp_path, form, is_packed=False, tie_word_embeddings=True)
 
     def export(_rank):
-        engine = started(with_lora(pretrained(folder, form), **{"targets": ["v_proj"]} | options), optimizer=sgd)
+        engine = started(with_adapter(pretrained(folder, form), **options), optimizer=sgd)
         train(engine, CASE)
         engine.export(tmp_path / "merged", merge_adapters=True)
         error = refusal(engine.export, tmp_path / "no", merge_adapters=True, exclude_frozen_parameters=True)

@@ -73,7 +73,7 @@ def tables_of(weight: Any) -> list[Tensor]:
 def prepare(layer: Any, weight: Any, own: Callable[[Tensor], Tensor]) -> None:
     """Leaves one object for each part, which `own` gives, and keeps the layer from replacing it."""
     if (is_4bit(weight) or is_8bit(weight)) and getattr(type(weight).to, "__module__", None) == _MODULE:
-        weight.__class__ = _staying(type(weight))
+        weight.__class__ = _staying(weight.__class__)
     if is_4bit(weight):
         if getattr(weight.quant_state, "packing_format_for_cpu", False):
             layer.state_dict()  # which brings back the usual layout

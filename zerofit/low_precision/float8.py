@@ -1,6 +1,8 @@
 """torchao's float8 training: its layers keep their weights in full precision, and cast them for each product."""
 
 import dataclasses
+import functools
+import inspect
 import sys
 from fnmatch import fnmatchcase
 from typing import Any
@@ -14,6 +16,7 @@ from zerofit.instances import is_instance
 
 _MULTIPLE = 16
 """Of both sides of a matrix, for the GPU's FP8 products."""
+_AT_THE_START = ("__init__", "init_weights", "reset_parameters")
 
 
 def is_linear(layer: object) -> bool:
@@ -34,12 +37,26 @@ def _wire_dtype(layer: Any) -> torch.dtype | None:
     return cast.target_dtype if is_alike and not layer.config.round_scales_to_power_of_2 else None
 
 
+@functools.cache
+def _may_read_weight(parent: Any, child: str) -> bool:
+    """Whether one of its methods names both the child and a weight, as a Mamba mixer's and an adapter's do."""
+    methods = (each for cls in parent.__mro__ for name, each in vars(cls).items() if not name.endswith(_AT_THE_START))
+    codes = (getattr(inspect.unwrap(each), "__code__", None) for each in methods if inspect.isfunction(each))
+    return any(code and {child, "weight"} <= set(code.co_names) for code in codes)
+
+
 def wire_dtypes(model: nn.Module) -> dict[Tensor, torch.dtype]:
-    """For the weights that can be gathered in FP8. One that is tied to another kind of layer cannot."""
+    """For the weights that can be gathered in FP8. One that other code computes with as well cannot."""
     found: dict[Tensor, torch.dtype | None] = {}
+    read_directly = {
+        child
+        for parent in model.modules()
+        for name, child in parent.named_children()
+        if is_linear(child) and _may_read_weight(parent.__class__, name)
+    }
     for layer in model.modules():
         for name, weight in layer.named_parameters(recurse=False):
-            dtype = _wire_dtype(layer) if name == "weight" else None
+            dtype = _wire_dtype(layer) if name == "weight" and layer not in read_directly else None
             found[weight] = dtype if found.get(weight, dtype) == dtype else None
     return {weight: dtype for weight, dtype in found.items() if dtype}
 

@@ -1,5 +1,6 @@
 """Frozen quantised weights, whichever library made them. Their parts lie in flats like any other frozen weights."""
 
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -55,6 +56,12 @@ def quantise_like(weight: Any, values: Tensor) -> Tensor:
     return made
 
 
+def freeze(weight: Tensor) -> None:
+    """If it is a wrapper that has only quantised values. transformers makes one that it has read trainable."""
+    if _is_known_wrapper(weight) and trainable.values_in(weight) is None:
+        weight.requires_grad_(False)
+
+
 def _own(part: Tensor) -> Tensor:
     """Nothing else refers to it, so its memory is freed when it is pointed at a flat. A guarded part is so already."""
     return part.data if type(part) in (Tensor, nn.Parameter) else part
@@ -64,7 +71,7 @@ def _own_parts(wrapper: Tensor) -> None:
     for name, inner in wrappers.take_apart(wrapper)[1].items():
         if wrappers.is_wrapper(inner):
             _own_parts(inner)
-        else:
+        elif isinstance(inner, Tensor):
             setattr(wrapper, name, _own(inner))
 
 
@@ -81,6 +88,18 @@ def follow_parts(weight: Tensor, device: torch.device) -> None:
     bitsandbytes.move_tables(weight, device)
     if wrappers.is_wrapper(weight) and weight.device != device:
         weight.data = torch_internals.tensor_without_memory(type(weight), weight, device)
+
+
+def deep_copy(weight: Tensor, memo: dict[int, Any]) -> Tensor:
+    """Of one that wears a guard whose reader gives values. The copy has the weight's own class."""
+    if wrappers.is_wrapper(weight):
+        parts = (copy.deepcopy(part, memo) for part in parts_of(weight).values())
+        made: Tensor = memo.setdefault(id(weight), nn.Parameter(wrappers.with_parts(weight, parts), False))
+        return made
+    made = memo[id(weight)] = weight.data.clone().as_subclass(wrappers.class_of(weight))
+    own = {name: value for name, value in vars(weight).items() if not name.startswith("ds_")}  # it is not sharded
+    vars(made).update(copy.deepcopy(own, memo))
+    return made
 
 
 def shape_of(weight: Any) -> torch.Size:

@@ -25,6 +25,11 @@ class Outline(NamedTuple):
         return wrapper
 
 
+def class_of(tensor: Tensor) -> Any:
+    """Its own, also while it wears a guard."""
+    return vars(type(tensor)).get(WITHOUT_GUARD, type(tensor))
+
+
 def is_wrapper(value: Any) -> bool:
     return isinstance(value, Tensor) and hasattr(value, "__tensor_flatten__") and not torch_internals.is_plain(value)
 
@@ -33,11 +38,13 @@ def follows_fsdp2(tensor: Tensor) -> bool:
     return hasattr(tensor, "fsdp_pre_all_gather") and hasattr(tensor, "fsdp_post_all_gather")
 
 
-def take_apart(wrapper: Any) -> tuple[Outline, dict[str, Tensor]]:
+def take_apart(wrapper: Any) -> tuple[Outline, dict[str, Any]]:
+    """Not all that is inside need be a tensor."""
     with torch_internals.unguarded():
         names, context = wrapper.__tensor_flatten__()
-        cls = vars(type(wrapper)).get(WITHOUT_GUARD, type(wrapper))
-        return Outline(cls, context, wrapper.shape, wrapper.stride()), {name: getattr(wrapper, name) for name in names}
+        return Outline(class_of(wrapper), context, wrapper.shape, wrapper.stride()), {
+            name: getattr(wrapper, name) for name in names
+        }
 
 
 def with_parts(tensor: Tensor, parts: Iterator[Tensor]) -> Tensor:
@@ -45,7 +52,8 @@ def with_parts(tensor: Tensor, parts: Iterator[Tensor]) -> Tensor:
     if not is_wrapper(tensor):
         return next(parts)
     outline, inner = take_apart(tensor)
-    return outline.around({name: with_parts(each, parts) for name, each in inner.items()})
+    tensors = {name: with_parts(each, parts) for name, each in inner.items() if isinstance(each, Tensor)}
+    return outline.around(inner | tensors)
 
 
 def become(parameter: Tensor, other: Tensor) -> None:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -106,7 +107,10 @@ class Schedule(LRScheduler):
         self.last_epoch = state_dict[DEEPSPEEDS_POSITION] + 1 if is_deepspeeds else state_dict["last_epoch"]
         self._last_lr = self.get_lr()
         for group, rate in zip(self.optimizer.param_groups, self._last_lr, strict=True):
-            group["lr"] = rate
+            if isinstance(group["lr"], Tensor):  # as torchao's optimizers need it
+                group["lr"].fill_(rate)
+            else:
+                group["lr"] = rate
 
     def _settings_of(self, index: int) -> PerGroup:
         groups = self.optimizer.param_groups

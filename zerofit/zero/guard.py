@@ -1,8 +1,6 @@
 """The guard that a parameter wears while its values may not be on this rank."""
 
-import sys
 from collections.abc import Callable, Iterable
-from types import FrameType
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerofit import torch_internals
+from zerofit.low_precision import packed
 from zerofit.low_precision.wrappers import WITHOUT_GUARD, is_wrapper
 
 Reader = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -66,14 +65,6 @@ def nan_of(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.full((), torch.nan if is_inexact else 0, dtype=dtype, device=device)
 
 
-def is_making_a_parameter() -> bool:
-    """`nn.Parameter(p)` insists that `p.detach()` has the class of `p`, unless that was its own to begin with."""
-    frame: FrameType | None = sys._getframe()
-    while frame and frame.f_code is not nn.Parameter.__new__.__code__:
-        frame = frame.f_back
-    return frame is not None
-
-
 class ShardedByEngine:
     """The mark of a parameter that wears the guard of some engine."""
 
@@ -87,6 +78,8 @@ class PlainCopies:
 
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Any:
         # torch's own would give the copy this class.
+        if packed.parts_of(self):
+            return packed.deep_copy(self, memo)
         values = self.data.clone()
         copy = nn.Parameter(values, self.requires_grad) if isinstance(self, nn.Parameter) else values
         return memo.setdefault(id(self), copy)
@@ -162,10 +155,13 @@ class Guard:
         def intercept(_cls: type, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return self._intercept(function, tuple(args), kwargs or {})
 
-        # PEFT knows a quantised weight by the name and module of its class, whose own `to` would read the values.
-        name = f"Sharded{cls.__name__}" if cls in (Tensor, nn.Parameter) else cls.__name__
-        members = {"__torch_function__": classmethod(intercept), "to": Tensor.to, WITHOUT_GUARD: cls}
-        members |= {} if cls in (Tensor, nn.Parameter) else {"__module__": cls.__module__}
+        name = f"Sharded{cls.__name__}"
+        members: dict[str, Any] = {"__torch_function__": classmethod(intercept), WITHOUT_GUARD: cls}
+        if cls not in (Tensor, nn.Parameter):
+            # PEFT knows a quantised weight by the name and the module of its class.
+            name, members["__module__"] = cls.__name__, cls.__module__
+            # `model.to()` must not read it: its own `to` would, and torch makes anew what it takes for a wrapper.
+            members.update(to=Tensor.to, __tensor_unflatten__=property())
         guarded = type(name, (self._mark, cls), members)
         self._guarded[cls], self._plain[guarded] = guarded, cls
         return guarded

@@ -37,6 +37,7 @@ READS = {
     ".data": lambda model: model.head.weight.data,
     "tolist": lambda model: torch.tensor(model.head.weight.tolist()),
     "indexing": lambda model: model.head.weight[:],
+    "an operator's overload": lambda model: torch.ops.aten.clone.default(model.head.weight),
     "conversion": lambda model: model.head.weight.double().float(),
     "torch.tensor": lambda model: torch.tensor(model.head.weight),
     "as_tensor": lambda model: torch.as_tensor(model.head.weight, dtype=torch.float64).float(),

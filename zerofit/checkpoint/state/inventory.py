@@ -106,6 +106,10 @@ class Inventory:
             return self._table.ref_under(parameter).name.rpartition(".")[0]
         return self._table.unmanaged[parameter]
 
+    def packed_items(self) -> list[list[Item]]:
+        """For each quantised weight, those of its parts. The codes come first."""
+        return [[self.items[part] for part in parts] for parts in self._table.packed.values()]
+
     def packed_names(self) -> list[str]:
         return [name for item in self.items.values() if item.is_packed for name in item.names]
 

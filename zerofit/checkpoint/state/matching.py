@@ -42,6 +42,10 @@ def match(inventory: Inventory, manifest: Manifest, *, strict: bool, quiet: bool
         if len(keys) > 1:
             untied.append(" and ".join(item.names))
         (found.stored if keys[0] in manifest.tensors else found.left_out)[item] = keys[0]
+    # Scales are of no use without their codes, and quantising anew may give them other last bits.
+    idle = {item for codes, *scales in inventory.packed_items() if codes in found.left_out for item in scales}
+    found.left_out = {item: key for item, key in found.left_out.items() if item not in idle}
+    found.in_extra_state = [item for item in found.in_extra_state if item not in idle]
     problems = {
         "Missing from the checkpoint": missing,
         "Extra in the checkpoint": [name for name in saved if name not in mine and name != ALL_FROZEN],

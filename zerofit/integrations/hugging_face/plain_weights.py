@@ -172,7 +172,7 @@ def _unquantised(layer: Any) -> nn.Module:
     if bitsandbytes.is_linear(layer):
         layer.__class__ = nn.Linear
     elif is_tuner_layer(layer):
-        layer.fan_in_fan_out = False
+        layer.fan_in_fan_out, layer.quantization_backend = False, None
         if flavour in ("bnb", "torchao"):
             layer.__class__ = sys.modules[f"{package}.layer"].Linear
     plain: nn.Module = layer

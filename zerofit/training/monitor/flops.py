@@ -27,6 +27,8 @@ _PEAKS = {
     "L4": 121,
     "T4": 65,
 }
+# bitsandbytes' operators, which torch has no formulas for.
+_QUANTISED_PRODUCTS = ("gemm_4bit", "int8_scaled_mm", "int8_mixed_scaled_mm")
 
 
 def peak_tflops(config: Config, device: torch.device) -> float | None:
@@ -46,6 +48,8 @@ def _attention_flops(formula: Any, query_at: int, *args: Any, **kwargs: Any) -> 
 
 def _formula(operation: Any) -> Any:
     name = getattr(operation, "__name__", "").partition(".")[0]
+    if name in _QUANTISED_PRODUCTS:
+        return lambda first, *_, out_val, **__: 2 * first.shape[-1] * torch_internals.tree_leaves(out_val)[0].numel()
     if not re.match("_scaled_dot_product_.*attention", name):
         return flop_registry.get(getattr(operation, "overloadpacket", operation))
     # torch has none for the CPU's attention, which takes the same tensors as the GPU's.

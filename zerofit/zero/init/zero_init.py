@@ -19,7 +19,7 @@ from zerofit.device import CPU, Tier, allocate, dense, open_device, release_free
 from zerofit.errors import RankError
 from zerofit.low_precision import packed
 from zerofit.low_precision.wrappers import is_wrapper
-from zerofit.zero.guard import Guard, ShardedByInit, is_making_a_parameter, name_of, nan_like
+from zerofit.zero.guard import Guard, ShardedByInit, name_of, nan_like, nan_of
 from zerofit.zero.plan.layout import Layout
 from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.flat import Flat
@@ -112,8 +112,10 @@ class InitShards:
             own = part.detach().reshape(-1)[layout.shard(self._rank)]
             store.load(tier)[: len(own)] = own
             self._homes[part] = _Home(ShardedArray(layout, self._transport, store), 0)
-            part.data = nan_like(part)
-        self._guard.put_on([*parts, parameter] if parts else [])
+            part.data = nan_of(part.dtype, self._device).expand(part.shape)
+        if parts:
+            packed.follow_parts(parameter, self._device)
+            self._guard.put_on([*parts, parameter])
         if sum(part.nbytes for part in parts) > _WORTH_RETURNING:
             release_free_heap()
 
@@ -163,6 +165,7 @@ class InitShards:
             del self._parameters[self._numbers.pop(parameter)]
             self._homes.pop(parameter, None)
             self._unsharded.pop(parameter, None)
+            self._holds.pop(parameter, None)
 
     def among(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         """Those that are here, with the parts of a packed weight in its place."""
@@ -180,6 +183,12 @@ class InitShards:
         self._parameters[number], self._numbers[parameter] = parameter, number
 
     # Reading and writing
+
+    def keep_unsharded(self, parameters: Iterable[Tensor]) -> None:
+        """Until an engine takes them. It is one round, in which the other ranks serve or want the same."""
+        wanted = self.among(parameters)
+        self._round(None, wanted, set(wanted))
+        self._holds += Counter(wanted)
 
     @contextmanager
     def gathered(self, parameters: Iterable[Tensor], writer: int | None) -> Iterator[None]:
@@ -211,7 +220,7 @@ class InitShards:
 
     def _read(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         guard = self._guard
-        if name_of(function) == "detach" and not (is_wrapper(args[0]) and is_making_a_parameter()):
+        if name_of(function) == "detach":
             return guard.stand_in_for(args[0])
         tensors = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         tensors = list(map(guard.parameter_behind, tensors))

@@ -1,8 +1,11 @@
 """The uses of a parameter that its guard does not see: those that make a tensor from it."""
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from zerofit import torch_internals
@@ -35,3 +38,11 @@ class ConstructorWatch(TorchFunctionMode):
             if any(isinstance(each, self._mark) for each in (*given, *firsts)):
                 self._before_use()
         return function(*args, **kwargs)
+
+
+def is_making_a_parameter() -> bool:
+    """`nn.Parameter(p)` insists that `p.detach()` has the class of `p`, unless that was its own to begin with."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not nn.Parameter.__new__.__code__:
+        frame = frame.f_back
+    return frame is not None

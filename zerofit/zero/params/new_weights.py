@@ -18,8 +18,8 @@ from zerofit import torch_internals
 from zerofit.comm.link import Link
 from zerofit.comm.transports.base import Wait
 from zerofit.errors import RankError
-from zerofit.zero.guard import Guard, PlainCopies, is_making_a_parameter, name_of
-from zerofit.zero.params.constructors import ConstructorWatch
+from zerofit.zero.guard import Guard, PlainCopies, name_of
+from zerofit.zero.params.constructors import ConstructorWatch, is_making_a_parameter
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.unit import Unit
 

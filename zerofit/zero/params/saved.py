@@ -43,8 +43,8 @@ class _SavedWrapper(NamedTuple):
     """A tensor subclass around weights, such as a quantised weight or its transpose."""
 
     outline: wrappers.Outline
-    inner: dict[str, Any]
-    """Each is a tensor, or what stands for one."""
+    weights: "dict[str, _Saved]"
+    others: dict[str, Any]
 
 
 _Saved = _SavedView | _SavedWeight | _SavedWrapper
@@ -192,17 +192,17 @@ class SavedWeights:
                 return _SavedView(tensor.detach(), ticket, torch_internals.version_of(tensor), flat)
         elif wrappers.is_wrapper(tensor):
             outline, inner = wrappers.take_apart(tensor)
-            weights = {name: weight for name, each in inner.items() if (weight := self._pack(each))}
-            return _SavedWrapper(outline, inner | weights) if weights else None
+            weights = {
+                k: weight for k, each in inner.items() if isinstance(each, Tensor) and (weight := self._pack(each))
+            }
+            others = {name: each for name, each in inner.items() if name not in weights}
+            return _SavedWrapper(outline, weights, others) if weights else None
         return self._note(tensor)
 
     def _unpack(self, saved: _Saved) -> Tensor:
         """Autograd's copy of the result retains the unit for as long as it lives."""
         if isinstance(saved, _SavedWrapper):
-            inner = saved.inner.items()
-            return saved.outline.around(
-                {k: each if isinstance(each, Tensor) else self._unpack(each) for k, each in inner}
-            )
+            return saved.outline.around(saved.others | {k: self._unpack(each) for k, each in saved.weights.items()})
         with self._lock:
             self._ensure_call()
             if not isinstance(saved, _SavedView):
