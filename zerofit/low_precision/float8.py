@@ -1,7 +1,6 @@
 """torchao's float8 training: its layers keep their weights in full precision, and cast them for each product."""
 
 import dataclasses
-import functools
 import inspect
 import sys
 from fnmatch import fnmatchcase
@@ -37,8 +36,7 @@ def _wire_dtype(layer: Any) -> torch.dtype | None:
     return cast.target_dtype if is_alike and not layer.config.round_scales_to_power_of_2 else None
 
 
-@functools.cache
-def _may_read_weight(parent: Any, child: str) -> bool:
+def _may_read_weight(parent: type, child: str) -> bool:
     """Whether one of its methods names both the child and a weight, as a Mamba mixer's and an adapter's do."""
     methods = (each for cls in parent.__mro__ for name, each in vars(cls).items() if not name.endswith(_AT_THE_START))
     codes = (getattr(inspect.unwrap(each), "__code__", None) for each in methods if inspect.isfunction(each))
@@ -52,7 +50,7 @@ def wire_dtypes(model: nn.Module) -> dict[Tensor, torch.dtype]:
         child
         for parent in model.modules()
         for name, child in parent.named_children()
-        if is_linear(child) and _may_read_weight(parent.__class__, name)
+        if is_linear(child) and _may_read_weight(type(parent), name)
     }
     for layer in model.modules():
         for name, weight in layer.named_parameters(recurse=False):
