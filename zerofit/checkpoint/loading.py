@@ -188,6 +188,7 @@ class Load:
         """It may raise, so it comes first, and is undone if it does on any rank."""
         options, hyperparameters, saved = self._options, self._hyperparameters, self.record["extra_state"]
         extra = {name: value for name, value in self._inventory.extra.items() if portable(name) in saved}
+        # What goes with a 4-bit weight's scales is loaded only with them.
         left_out = {name for item in self._match.left_out if item.is_packed for name in item.names}
         extra = {
             name: each for name, each in extra.items() if portable(name).partition(".quant_state")[0] not in left_out

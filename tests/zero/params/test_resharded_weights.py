@@ -28,6 +28,10 @@ def through_a_file(thing):
     return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
 
 
+def through_an_overload(model):
+    return torch.ops.aten.clone.default(model.head.weight)
+
+
 READS = {
     "state_dict": lambda model: model.state_dict()["head.weight"],
     "print": lambda model: str(model.head.weight) and model.head.weight,
@@ -37,7 +41,7 @@ READS = {
     ".data": lambda model: model.head.weight.data,
     "tolist": lambda model: torch.tensor(model.head.weight.tolist()),
     "indexing": lambda model: model.head.weight[:],
-    "an operator's overload": lambda model: torch.ops.aten.clone.default(model.head.weight),
+    "an operator's overload": through_an_overload,
     "conversion": lambda model: model.head.weight.double().float(),
     "torch.tensor": lambda model: torch.tensor(model.head.weight),
     "as_tensor": lambda model: torch.as_tensor(model.head.weight, dtype=torch.float64).float(),

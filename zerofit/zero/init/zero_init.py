@@ -102,7 +102,7 @@ class InitShards:
     def add_alike(self, parameter: Tensor) -> None:
         """Call it on every rank, with a parameter whose values all have. It is sharded at once, and nothing is sent.
 
-        It may be a packed weight. The caller ends with a `rendezvous`.
+        It may be a packed weight. One of any other special kind is left as it is.
         """
         parts = list(packed.parts_of(parameter).values()) or [parameter] * self.can_take(parameter)
         for part in parts:
@@ -222,8 +222,8 @@ class InitShards:
         guard = self._guard
         if name_of(function) == "detach":
             return guard.stand_in_for(args[0])
-        tensors = [leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-        tensors = list(map(guard.parameter_behind, tensors))
+        leaves = torch_internals.tree_leaves((args, kwargs))
+        tensors = [guard.parameter_behind(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
         used = set(self.among(tensors))
         if any(parameter not in self._unsharded for parameter in used):
             self._round(None, used, used)
