@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.integrations.kit import STAGE_3, notices, refusal, rewrite
+from tests.integrations.kit import STAGE_3, lora, notices, refusal, rewrite, tensors_in
 from tests.low_precision.kit import (
     BITSANDBYTES,
     base_model,
@@ -21,6 +21,7 @@ from tests.low_precision.kit import (
     settings_of,
     train,
 )
+from tests.support.architectures import model_class, trained_model
 from tests.support.language_models import with_lora
 from tests.support.parity import Turn, assert_same_bits, assert_same_weights, sgd
 from tests.support.ranks import DEVICE, after_task, start
@@ -91,6 +92,28 @@ def test_so_is_gpt2_whose_weights_are_transposed(two, tmp_path, is_packed):
     folder, form = published(tmp_path, NF4, is_packed=is_packed, kind="gpt2")
     logits = two.run(lambda _: logits_of(started(adapted(on_meta(folder, form)), weights=folder)))
     torch.testing.assert_close(logits[1], logits_of(adapted(pretrained(folder, form))))
+
+
+@pytest.mark.parametrize("name", ["LlavaForConditionalGeneration", "MixtralForCausalLM"])
+def test_so_are_models_whose_files_are_converted_and_they_export_in_that_form(two, tmp_path, name):
+    """CLIP's init code, which the adapter's first values need, also draws the weights that are quantised."""
+    kind, folder = model_class(name), tmp_path / "base"
+    trained_model(name).save_pretrained(folder)
+
+    def run(_rank):
+        (config := kind.config_class.from_pretrained(folder)).quantization_config = settings_of(NF4)
+        with torch.device("meta"):
+            model = lora(target_modules=["q_proj"])(kind(config))
+        (engine := started(model, weights=folder)).export(tmp_path / "merged", merge_adapters=True)
+        return logits_of(engine)
+
+    logits = two.run(run)[1]
+    for model in (
+        kind.from_pretrained(folder, quantization_config=settings_of(NF4)),
+        kind.from_pretrained(tmp_path / "merged"),
+    ):
+        torch.testing.assert_close(logits, logits_of(model.train().to(DEVICE)), atol=1e-4, rtol=0)
+    assert tensors_in(tmp_path / "merged").keys() == tensors_in(folder).keys()
 
 
 @pytest.mark.parametrize("form", [NF4, "8-bit", "torchao int8", "torchao nf4"])

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from zerofit.errors import ZerofitError, some_of
 from zerofit.low_precision import packed
-from zerofit.low_precision.wrappers import is_wrapper
 
 
 def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -93,8 +92,9 @@ class InitialValues:
 
     @staticmethod
     def _on_meta(tensor: Tensor) -> Tensor:
-        like = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") if is_wrapper(tensor) else tensor
-        meta = torch.empty_like(like, device="meta")
+        if packed.parts_of(tensor):  # a parent's init code may draw values for it
+            return nn.Parameter(torch.empty(packed.shape_of(tensor), device="meta"), requires_grad=False)
+        meta = torch.empty_like(tensor, device="meta")
         return nn.Parameter(meta, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else meta
 
     def leave_the_meta_device(self) -> None:
