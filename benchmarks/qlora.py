@@ -84,7 +84,7 @@ def start(job: dict[str, Any]) -> Any:
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=torch.bfloat16,
-        bnb_4bit_quant_storage=torch.bfloat16 if name == "DeepSpeed" else torch.uint8,  # or it could not shard them
+        bnb_4bit_quant_storage=torch.bfloat16 if name == "DeepSpeed" else torch.uint8,  # that of its other weights
     )
 
     def adapted(model: Any) -> Any:

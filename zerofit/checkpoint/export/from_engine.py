@@ -14,19 +14,21 @@ from zerofit.checkpoint.export.recipes import Read
 from zerofit.checkpoint.export.writer import Export
 from zerofit.checkpoint.io.failures import checkpoint_error
 from zerofit.checkpoint.state.inventory import Describe, Inventory, portable
+from zerofit.comm.ordering.control import Control
 from zerofit.zero.state.sharded_state import ShardedState
 
-_CALL = "engine.export()"
+CALL = "engine.export()"
+NOT_EXPORTED = checkpoint_error("Nothing was exported.")
 
 
 def export_model(
     state: ShardedState, directory: Path, dtype: torch.dtype | None, exclude_frozen: bool, *, describe: Describe
 ) -> None:
     """Call it on every rank. Rank 0 writes."""
-    control, not_exported = state.control, checkpoint_error("Nothing was exported.")
-    state.flush_weights(_CALL)
+    control = state.control
+    state.flush_weights(CALL)
     export, batches = None, []
-    with control.raising_on_all_ranks(_CALL, not_exported):
+    with control.raising_on_all_ranks(CALL, NOT_EXPORTED):
         inventory = Inventory(state)
         items = {item.key: item for item in inventory.items.values()}
         if state.rank == 0:
@@ -37,11 +39,15 @@ def export_model(
             )
             export = Export(directory, source, dtype, exclude_frozen)
             batches = batches_of(([items[key] for key in keys] for keys in export.needs), state.table)
-    sharded = control.all_gather(_CALL, [[item.key for item in b.items if item.sharded] for b in batches])[0]
+    sharded = control.all_gather(CALL, [[item.key for item in b.items if item.sharded] for b in batches])[0]
     if not export:
         batches = [Batch(items=dict.fromkeys(items[key] for key in keys)) for keys in sharded]
-    readers = _readers(inventory, batches)
-    with control.raising_on_all_ranks(_CALL, not_exported):
+    write_while_gathering(control, export, _readers(inventory, batches))
+
+
+def write_while_gathering(control: Control, export: Export | None, readers: Iterator[Read]) -> None:
+    """Call it on every rank. Only the one that writes has an `export`."""
+    with control.raising_on_all_ranks(CALL, NOT_EXPORTED):
         try:
             if export:
                 export.write(readers)
