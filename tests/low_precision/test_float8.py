@@ -168,7 +168,7 @@ def test_it_resumes_on_another_number_of_ranks_and_exports_plain_weights(two, fo
     assert_same_bits(tensors_in(tmp_path / "model"), weights)
 
 
-def test_a_model_that_was_built_in_shards_can_be_converted(two):
+def test_a_model_that_was_built_in_shards_can_be_converted(aliased):
     def stack():
         return nn.Sequential(*(nn.Linear(16, 16) for _ in range(4)))
 
@@ -187,7 +187,7 @@ def test_a_model_that_was_built_in_shards_can_be_converted(two):
         config = {"zero_optimization": {"stage": 3}, "gradient_clipping": 0}
         return train_engine(start(converted(build=in_shards), config, optimizer=plain_sgd), case)
 
-    assert_same_bits(two.run(run)[1], oracle(case))
+    assert_same_bits(aliased(2).run(run)[1], oracle(case))
 
 
 def with_subclass(kind):
