@@ -40,8 +40,14 @@ def main() -> int:
     from gpu import longest, races, suite
 
     check.describe_the_machine()
-    parts = {"tests": suite.run, "race": races.race, "offload": races.offload, "long": longest.run}
-    (parts | {"quantised": races.quantised})[options.part](check)
+    parts = {
+        "tests": suite.run,
+        "race": races.race,
+        "offload": races.offload,
+        "long": longest.run,
+        "quantised": races.quantised,
+    }
+    parts[options.part](check)
     return check.finish()
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import gc
 from datetime import timedelta
 from unittest import mock
 
@@ -26,6 +25,7 @@ from tests.support.language_models import with_lora
 from tests.support.parity import Turn, assert_same_bits, assert_same_weights, sgd
 from tests.support.ranks import DEVICE, after_task, start
 from tests.support.transports import BOTH_KINDS, use_transport
+from tests.zero.plan.test_memory import live_tensor_bytes
 from zerofit.zero.init.zero_init import InitShards
 
 pytestmark = quiet
@@ -140,21 +140,13 @@ def test_bad_input_is_refused_with_its_cause(two, tmp_path):
     assert "lacks model.layers.1.mlp.up_proj.weight.absmax" in refused(lambda: adapted(on_meta(folder)), weights=folder)
 
 
-def live_bytes():
-    with torch._C.DisableTorchFunctionSubclass():
-        tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor) and not each.is_meta]
-        plain = [each for each in tensors if not hasattr(each, "__tensor_flatten__")]
-        return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in plain}.values())
-
-
 def watch_loading():
     """A list of the live bytes each time that a weight is about to be sharded, beyond those of now."""
-    gc.collect()
-    before, seen, add = live_bytes(), [], InitShards.add_alike
+    before, seen, add = live_tensor_bytes(), [], InitShards.add_alike
 
     def watched(shards, weight):
         if weight.numel() > 4000:
-            seen.append(live_bytes() - before)
+            seen.append(live_tensor_bytes(collect=False) - before)
         add(shards, weight)
 
     after_task(mock.patch.object(InitShards, "add_alike", watched))

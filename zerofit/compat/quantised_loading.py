@@ -22,10 +22,10 @@ import torch.distributed as dist
 from torch import nn
 
 from zerofit.errors import size_text
+from zerofit.integrations.hugging_face.quantising import METHODS
 from zerofit.low_precision import packed
 
 WAIT_FOR_THE_OTHERS = timedelta(seconds=60)
-_METHODS = ("bitsandbytes", "torchao")
 _loads: Counter[str] = Counter()
 _log = logging.getLogger("zerofit")
 
@@ -39,7 +39,7 @@ def adapt(modeling: ModuleType) -> None:
 
 def _may_be_sharded(model: nn.Module) -> bool:
     is_stage_3: bool = sys.modules["transformers.integrations.deepspeed"].is_deepspeed_zero3_enabled()
-    return is_stage_3 and getattr(model, "quantization_method", None) in _METHODS
+    return is_stage_3 and getattr(model, "quantization_method", None) in METHODS
 
 
 def _warm_up(original: Callable[..., None], model: nn.Module, *args: Any, **kwargs: Any) -> None:

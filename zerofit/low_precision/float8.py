@@ -73,14 +73,14 @@ def convert(model: nn.Module, section: Fp8Config, source: str, left_out: set[nn.
         raise ConfigError(f"{source}: `fp8` needs torchao. Install it with `pip install torchao`.") from None
     linears = {name: layer for name, layer in model.named_modules() if type(layer) is nn.Linear and name}
     for pattern in section.exclude:
-        if not any(fnmatchcase(name, pattern) for name, _ in model.named_modules()):
+        excluded = [module for name, module in model.named_modules() if fnmatchcase(name, pattern)]
+        if not excluded:
             raise ConfigError(
                 f'{source}: fp8.exclude: "{pattern}" matches no module. A pattern must match a whole name, such as '
                 f'"{next(reversed(linears), "")}"; * stands for any text.'
             )
-        excluded = (module for name, module in model.named_modules() if fnmatchcase(name, pattern))
         left_out = left_out | {inner for module in excluded for inner in module.modules()}
-    chosen = {layer for layer in linears.values() if layer not in left_out and _can_convert(layer)}
+    chosen = {name: layer for name, layer in linears.items() if layer not in left_out and _can_convert(layer)}
     if not chosen and not any(map(is_linear, model.modules())):
         raise ConfigError(
             f"{source}: `fp8` finds nothing to convert. It needs plain nn.Linear layers, other than the head, whose "
@@ -89,11 +89,11 @@ def convert(model: nn.Module, section: Fp8Config, source: str, left_out: set[nn.
     # The number of tokens is a side of one product in backward, and is whatever a batch has.
     recipe = Float8LinearConfig.from_recipe_name(section.recipe)
     recipe = dataclasses.replace(recipe, emulate=section.emulate, pad_inner_dim=True)
-    before = {name: layer for name, layer in linears.items() if layer in chosen}
-    convert_to_float8_training(model, module_filter_fn=lambda layer, _: layer in chosen, config=recipe)
-    for name, old in before.items():
+    to_convert = set(chosen.values())
+    convert_to_float8_training(model, module_filter_fn=lambda layer, _: layer in to_convert, config=recipe)
+    for name, old in chosen.items():
         layer: Any = model.get_submodule(name)
-        vars(layer).update({key: value for key, value in vars(old).items() if key not in ("_parameters", "config")})
+        vars(layer).update({key: value for key, value in vars(old).items() if key != "_parameters"})
         # Only now, since with this flag torchao would have made new parameters.
         layer.config = dataclasses.replace(recipe, enable_fsdp_float8_all_gather=section.recipe == "tensorwise")
 

@@ -51,11 +51,11 @@ class ParameterTable:
         """For a packed weight, that of its first part."""
         return self.refs[self.packed[tensor][0] if tensor in self.packed else tensor]
 
-    def is_sharded(self, tensor: Tensor) -> bool:
+    def is_sharded(self, tensor: object) -> bool:
         return tensor in self.refs or tensor in self.packed
 
     def __contains__(self, tensor: object) -> bool:
-        return tensor in self.refs or tensor in self.packed or tensor in self.unmanaged
+        return self.is_sharded(tensor) or tensor in self.unmanaged
 
     def sharded_among(self, things: Iterable[Any], call: str) -> list[Tensor]:
         """The sharded parameters of the modules, parameters and lists of those that a user passed to `call`."""

@@ -13,6 +13,7 @@ import zerofit
 from tests.support.parity import Case, Turn, adamw, every_stage, start_case, train_engine
 from tests.support.ranks import DEVICE
 from tests.support.transports import TRANSPORTS
+from zerofit.low_precision.wrappers import is_wrapper
 from zerofit.zero.storage.pool import Pool
 
 on_cpu = pytest.mark.skipif(DEVICE != "cpu", reason="a GPU's allocator is the pool")
@@ -47,9 +48,9 @@ def live_tensor_bytes(collect=True):
         gc.collect()
     with torch._C.DisableTorchFunctionSubclass():
         tensors = [t for t in gc.get_objects() if issubclass(type(t), torch.Tensor) and not t.is_meta]
-        storages = [
-            t.untyped_storage() for t in tensors if type(t).__name__ != "GradientPlaceholder" and not t.is_sparse
-        ]
+        # A placeholder and a quantised wrapper have no memory of their own.
+        with_memory = [t for t in tensors if type(t).__name__ != "GradientPlaceholder" and not is_wrapper(t)]
+        storages = [t.untyped_storage() for t in with_memory if not t.is_sparse]
     spans = sorted({(storage.data_ptr(), storage.nbytes()) for storage in storages}, key=lambda s: (s[0], -s[1]))
     total = end = 0
     for start, size in spans:  # some storages are windows on others

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,13 +15,18 @@ from zerofit.parallel.plan import TensorPlan
 from zerofit.zero.plan.memory_plan import Plan
 
 
+def _over_layers(sizes: Mapping[str, int]) -> Counter[str]:
+    """Added up by name, with a * for a layer's number."""
+    sums: Counter[str] = Counter()
+    for name, size in sizes.items():
+        sums[re.sub(r"\b\d+\b", "*", name)] += size
+    return sums
+
+
 def _left_out(model: nn.Module, among: Collection[Tensor], reached: Collection[Tensor]) -> tuple[float, str] | None:
-    """If that is most of the weights: their share, and the largest of them, with a * for a layer's number."""
+    """If that is most of the weights: their share, and the largest of them."""
     total = sum(parameter.numel() for parameter in among)
-    sizes: Counter[str] = Counter()
-    for name, parameter in model.named_parameters():
-        if parameter in among and parameter not in reached:
-            sizes[re.sub(r"\b\d+\b", "*", name)] += parameter.numel()
+    sizes = _over_layers({name: p.numel() for name, p in model.named_parameters() if p in among and p not in reached})
     if 2 * sizes.total() <= total:
         return None
     return sizes.total() / total, some_of([f"{name} ({size / total:.0%})" for name, size in sizes.most_common()], 3)
@@ -38,9 +43,7 @@ def of_tensor_plan(model: nn.Module, plan: TensorPlan, config: Config) -> Iterat
 
 
 def of_sharding(plan: Plan, config: Config) -> Iterator[str]:
-    sizes: Counter[str] = Counter()
-    for name, size in plan.whole.items():
-        sizes[re.sub(r"\b\d+\b", "*", name)] += size
+    sizes = _over_layers(plan.whole)
     if sizes and plan.policy.shard_weights:
         largest = some_of([f"{name} ({size:,} bytes)" for name, size in sizes.most_common()])
         yield (

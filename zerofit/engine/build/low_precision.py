@@ -37,15 +37,14 @@ def pack_weights(
     may_shard = zero.stage == 3 or "stage" in zero.unfilled
     names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
     for weight, ((layer, _), *_) in _owners(model).items():
-        is_read = stored is not None and weight in stored.to_pack
-        if stored and is_read:
+        if stored and weight in stored.to_pack:
             wrappers.become(weight, stored.take_packed(weight, device))
         elif packed.is_still_to_quantise(weight):
             if weight.is_meta:
                 raise ZerofitError(f"{names[weight]} is quantised and on the meta device. Pass `weights=` that has it.")
             weight.to(device)  # which quantises it, as model.to(device) would have
         packed.prepare(layer, weight)
-        if is_read and may_shard:
+        if may_shard and stored and weight in stored.to_pack:
             shards.offloads = zero.offload_param.device != "none"
             shards.add_alike(weight)
 

@@ -15,7 +15,7 @@ from zerofit.low_precision import bitsandbytes, packed, wrappers
 Quantiser = Callable[[Tensor], Tensor]
 """From a weight's values on their device, as an unquantised file has them."""
 
-_METHODS = ("bitsandbytes", "torchao")
+METHODS = ("bitsandbytes", "torchao")
 
 
 def asked_for(model: Any) -> Any:
@@ -27,7 +27,7 @@ def asked_for(model: Any) -> Any:
 
 def is_known(settings: Any) -> bool:
     method = settings.get("quant_method") if isinstance(settings, dict) else getattr(settings, "quant_method", None)
-    return method in _METHODS
+    return method in METHODS
 
 
 def change_layers(model: Any, settings: Any) -> dict[Tensor, Quantiser]:
@@ -48,29 +48,32 @@ def change_layers(model: Any, settings: Any) -> dict[Tensor, Quantiser]:
     except Exception as error:
         raise ZerofitError(f"transformers cannot use the model's quantization_config. {summarize(error)}") from None
     quantisers: dict[Tensor, Quantiser] = {}
+    new_layers: dict[nn.Module, nn.Module] = {}
     for name, weight in plain.tensors.items():
         if isinstance(weight, nn.Parameter) and quantizer.param_needs_quantization(plain.skeleton, name):
             path = name.rpartition(".")[0]
             weight.requires_grad_(False)
-            if bitsandbytes.is_linear(layer := plain.skeleton.get_submodule(path)):
-                _put_in_place(model, unwrapped(model.get_submodule(path)), layer)
-            else:
+            if not bitsandbytes.is_linear(new := plain.skeleton.get_submodule(path)):
                 quantisers[weight] = _torchao_quantiser(quantizer.quantization_config)
+            elif not bitsandbytes.is_linear(old := unwrapped(model.get_submodule(path))):
+                new_layers.setdefault(old, new)
+    _put_in_place(model, new_layers)
     model.is_quantized, model.quantization_method = True, plain.skeleton.quantization_method
     model.hf_quantizer = quantizer
     quantizer.postprocess_model(model)
     return quantisers
 
 
-def _put_in_place(model: nn.Module, old: Any, new: Any) -> None:
-    if bitsandbytes.is_linear(old):
-        return
-    weight, new.weight.data = old.weight, torch.empty_like(new.weight, dtype=old.weight.dtype)
-    wrappers.become(weight, new.weight)
-    new.weight, new.bias, new.training = weight, old.bias, old.training
+def _put_in_place(model: nn.Module, new_layers: dict[Any, Any]) -> None:
+    """Each takes the place and the parameters of the layer that is its key."""
+    for old, new in new_layers.items():
+        weight, new.weight.data = old.weight, torch.empty_like(new.weight, dtype=old.weight.dtype)
+        wrappers.become(weight, new.weight)
+        new.weight, new.bias, new.training = weight, old.bias, old.training
     for parent in list(model.modules()):
-        for name in [name for name, child in parent.named_children() if child is old]:
-            setattr(parent, name, new)
+        for name, child in list(parent.named_children()):
+            if child in new_layers:
+                setattr(parent, name, new_layers[child])
 
 
 def _torchao_quantiser(settings: Any) -> Quantiser:

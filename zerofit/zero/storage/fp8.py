@@ -30,11 +30,9 @@ class Fp8Gathers:
     @torch.no_grad()
     def refresh(self, written: Collection[Tensor]) -> None:
         """Call it on every rank. It takes one small all-reduce for each group of ranks."""
-        stale = (
-            dict.fromkeys(self._flats[parameter] for parameter in written if parameter in self._flats)
-            if self._flats
-            else {}
-        )
+        if not self._flats:
+            return
+        stale = dict.fromkeys(self._flats[parameter] for parameter in written if parameter in self._flats)
         for transport in dict.fromkeys(flat.transport for flat in stale):
             flats = [flat for flat in stale if flat.transport is transport]
             mine = torch.cat([_largest_in_shard(flat) for flat in flats])
