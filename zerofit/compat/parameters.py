@@ -85,7 +85,7 @@ def _shard_of(parameter: Tensor) -> Tensor | None:
     """This rank's fragment. A block is cut evenly and not each parameter, so it may be empty."""
     if not is_zero_param(parameter):
         return None
-    parameter = next(iter(packed.parts_of(parameter).values()), parameter)
+    parameter = packed.parts_or_itself(parameter)[0]
     state = state_with(parameter)
     if not state or parameter not in state.table.refs:
         return Registry.of(held_world()).init_shards.held_of(parameter).detach().view(-1)

@@ -27,6 +27,11 @@ def parts_of(weight: Tensor) -> dict[str, Tensor]:
     return parts if all(part.is_contiguous() for part in parts.values()) else {}
 
 
+def parts_or_itself(weight: Tensor) -> list[Tensor]:
+    """The tensors that have its values: its parts if it is packed, with the codes first, and else itself."""
+    return list(parts_of(weight).values()) or [weight]
+
+
 def is_still_to_quantise(weight: Tensor) -> bool:
     """Whether it is of a quantised class, but has no codes yet."""
     if type(weight) is nn.Parameter or weight.requires_grad:

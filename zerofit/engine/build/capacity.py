@@ -57,7 +57,7 @@ def capacity_of(sizing: Sizing, config: Config, world: World, device: Device, ne
     model, reaches = sizing.model, sizing.reaches
     # What the model and the optimizer hold already is freed as it is sharded.
     state = (value for optimizer in reaches for entry in optimizer.state.values() for value in entry.values())
-    parts = [part for weight in model.parameters() for part in packed.parts_of(weight).values() or [weight]]
+    parts = [part for weight in model.parameters() for part in packed.parts_or_itself(weight)]
     held = [*parts, *(parameter.grad for parameter in model.parameters()), *state]
     init_shards = Registry.of(world).init_shards
     dense = [init_shards.held_of(each) for each in held if isinstance(each, Tensor) and not each.is_sparse]

@@ -169,7 +169,7 @@ class InitShards:
 
     def among(self, parameters: Iterable[Tensor]) -> list[Tensor]:
         """Those that are here, with the parts of a packed weight in its place."""
-        return [part for each in parameters for part in packed.parts_of(each).values() or [each] if part in self]
+        return [part for each in parameters for part in packed.parts_or_itself(each) if part in self]
 
     def give_own_values(self, parameters: Iterable[Tensor]) -> None:
         """`nn.Parameter(sharded)` makes a stand-in, and not a parameter with values."""
