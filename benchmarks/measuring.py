@@ -60,34 +60,47 @@ def resident_bytes(pid: int) -> int:
     return 1024 * sum(int(field[1]) for field in fields if field[0] in ("Pss_Anon:", "Pss_Shmem:"))
 
 
+class Peak:
+    """The most memory that is used from now on. CUDA counts it; on the CPU a thread calls `read` every so often."""
+
+    def __init__(self, device: torch.device, read: Callable[[], int], seconds: float) -> None:
+        self._device, self._peak, self._done = device, 0, threading.Event()
+        self._sampler = threading.Thread(target=self._sample, args=(read, seconds))
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            self._sampler.start()
+
+    def _sample(self, read: Callable[[], int], seconds: float) -> None:
+        while not self._done.wait(seconds):
+            self._peak = max(self._peak, read())
+
+    def stop(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated()
+        self._done.set()
+        self._sampler.join()
+        return self._peak
+
+
 class PeakMemory:
     """The peak of all ranks' memory together. On the CPU, rank 0 samples it, which slows the steps."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._peak, self._done = device, 0, threading.Event()
-        self._pids = [os.getpid()] * dist.get_world_size()
-        self._sampler = threading.Thread(target=self._sample)
+        self._device = device
+        self._peak: Peak | None = None
 
     def start(self) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-            return
-        dist.all_gather_object(self._pids, os.getpid())
-        self._sampler.start()
-
-    def _sample(self) -> None:
-        while dist.get_rank() == 0 and not self._done.wait(0.01):
-            self._peak = max(self._peak, sum(map(resident_bytes, self._pids)))
+        pids = [0] * dist.get_world_size()
+        if self._device.type == "cpu":
+            dist.all_gather_object(pids, os.getpid())
+        if self._device.type == "cuda" or dist.get_rank() == 0:
+            self._peak = Peak(self._device, lambda: sum(map(resident_bytes, pids)), 0.01)
 
     def stop(self) -> int:
-        if self._device.type == "cuda":
-            total = torch.tensor(torch.cuda.max_memory_allocated(), device=self._device)
-            dist.all_reduce(total)
-            return int(total)
-        self._done.set()
-        self._sampler.join()
-        dist.barrier()
-        return self._peak
+        total = torch.tensor(self._peak.stop() if self._peak else 0, device=self._device)
+        dist.all_reduce(total)
+        return int(total)
 
 
 def alternate(functions: dict[str, Callable[[], object]], repeats: int) -> dict[str, list[float]]:

@@ -10,14 +10,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from measuring import MIB, finish_job, join_job, publish, run_job, synchronize, table
+from measuring import MIB, Peak, finish_job, join_job, publish, run_job, synchronize, table
 
 from zerofit import torch_internals
 from zerofit.device import release_free_heap
@@ -47,22 +46,8 @@ def used_bytes(device: torch.device) -> int:
     return 1024 * int(re.findall(r"RssAnon:\s+(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-class Peak:
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._peak, self._done = device, 0, threading.Event()
-        if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats()
-        self._sampler = threading.Thread(target=self._sample)
-        self._sampler.start()
-
-    def _sample(self) -> None:
-        while not self._done.wait(0.002):
-            self._peak = max(self._peak, used_bytes(self._device))
-
-    def stop(self) -> int:
-        self._done.set()
-        self._sampler.join()
-        return torch.cuda.max_memory_allocated() if self._device.type == "cuda" else self._peak
+def peak_from_now(device: torch.device) -> Peak:
+    return Peak(device, lambda: used_bytes(device), 0.002)
 
 
 def live_bytes() -> int:
@@ -135,14 +120,14 @@ def measure_on_a_rank() -> None:
     from transformers import LlamaForCausalLM  # noqa: F401
 
     __import__("deepspeed" if job["contestant"] == "DeepSpeed" else "zerofit.api")
-    before, peak, began = used_bytes(device), Peak(device), time.perf_counter()
+    before, peak, began = used_bytes(device), peak_from_now(device), time.perf_counter()
     engine = start(job)
     measured = {"loading": peak.stop() - before, "loading seconds": time.perf_counter() - began}
     torch.manual_seed(dist.get_rank())
     tokens, seconds, losses = torch.randint(1000, (1, job["tokens"])).to(device), [], []
     for step in range(STEPS + 1):
         if step == STEPS:  # its sampler would slow the others
-            peak = Peak(device)
+            peak = peak_from_now(device)
         dist.barrier()
         began = time.perf_counter()
         loss = engine(input_ids=tokens, labels=tokens, use_cache=False).loss
