@@ -13,8 +13,9 @@ from zerofit.engine.engine import insides_of
 from zerofit.low_precision import packed
 
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 3}
+NF4 = "nf4, double"
 BITSANDBYTES = {
-    "nf4, double": {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
+    NF4: {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
     "fp4, stored as bf16": {"load_in_4bit": True, "bnb_4bit_quant_storage": torch.bfloat16},
     "8-bit": {"load_in_8bit": True},
 }

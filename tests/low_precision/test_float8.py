@@ -25,17 +25,17 @@ from tests.support.parity import (
     start_case,
     train_engine,
     train_plain,
+    train_sharded,
 )
 from tests.support.ranks import DEVICE, after_task, start
 from tests.support.tiers import offloading, play_a_gpu
-from tests.support.transports import BOTH_KINDS, LateTransport
+from tests.support.transports import LATE, LateTransport
 from zerofit import torch_internals
 from zerofit.compat import deepspeed
 from zerofit.engine.engine import insides_of
 from zerofit.zero.plan.traffic import traffic_of
 
 pytestmark = quiet
-LATE = BOTH_KINDS[0]
 FP8 = {"fp8": {"enabled": True, "emulate": True}}
 
 
@@ -65,26 +65,22 @@ def oracle(case, ranks=1):
     }
 
 
-def trained(ranks, case, stage, transport=LATE):
-    return ranks.run(lambda rank: train_engine(start_case(case, stage, rank, transport), case))[-1]
-
-
 @every_stage
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 def test_a_converted_model_trains_to_the_bit(two, recipe, stage, transport):
     case = CASE.but(model=functools.partial(converted, recipe))
-    assert_same_bits(trained(two, case, stage, transport), oracle(case))
+    assert_same_bits(train_sharded(two, case, stage, transport), oracle(case))
 
 
 def test_so_it_does_with_a_batch_for_each_rank(two):
     case = CASE.but(loss=loss_of, steps=1, accumulation=2, clip=0.5)
-    assert_same_weights(trained(two, case, 3), oracle(case, 2))
+    assert_same_weights(train_sharded(two, case, 3, LATE), oracle(case, 2))
 
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise_with_gw_hp"])
 def test_the_config_converts_all_but_the_head(two, recipe):
     case = CASE.but(model=base_model, config={"fp8": FP8["fp8"] | {"recipe": recipe}} | RECOMPUTED)
-    assert_same_bits(trained(two, case, 3), oracle(CASE.but(model=functools.partial(converted, recipe))))
+    assert_same_bits(train_sharded(two, case, 3, LATE), oracle(CASE.but(model=functools.partial(converted, recipe))))
 
 
 def count_gathers():
@@ -130,7 +126,7 @@ def test_a_weight_that_another_layer_shares_is_gathered_in_full(two):
         model.model.embed_tokens.weight = model.model.layers[0].self_attn.q_proj.weight
         return model
 
-    assert_same_bits(trained(two, CASE.but(model=tied), 3), oracle(CASE.but(model=tied)))
+    assert_same_bits(train_sharded(two, CASE.but(model=tied), 3, LATE), oracle(CASE.but(model=tied)))
 
 
 class ReadsItsLayer(nn.Module):
@@ -147,7 +143,7 @@ class ReadsItsLayer(nn.Module):
 def test_so_is_one_that_the_model_reads_itself(two):
     model = functools.partial(converted, build=lambda: nn.Sequential(ReadsItsLayer(), ReadsItsLayer()))
     case = Case(model, lambda model, _: model(Turn(0, 0, 0).floats(16, 16)).square().mean(), plain_sgd)
-    assert_same_bits(trained(two, case, 3), oracle(case))
+    assert_same_bits(train_sharded(two, case, 3, LATE), oracle(case))
 
 
 def test_it_resumes_on_another_number_of_ranks_and_exports_plain_weights(two, four, tmp_path):

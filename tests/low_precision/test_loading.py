@@ -11,6 +11,7 @@ import torch
 from tests.integrations.kit import STAGE_3, lora, notices, refusal, rewrite, tensors_in
 from tests.low_precision.kit import (
     BITSANDBYTES,
+    NF4,
     base_model,
     case_of,
     logits_of,
@@ -24,12 +25,12 @@ from tests.support.architectures import model_class, trained_model
 from tests.support.language_models import with_lora
 from tests.support.parity import Turn, assert_same_bits, assert_same_weights, sgd
 from tests.support.ranks import DEVICE, after_task, start
-from tests.support.transports import BOTH_KINDS, use_transport
+from tests.support.transports import LATE, use_transport
 from tests.zero.plan.test_memory import live_tensor_bytes
 from zerofit.zero.init.zero_init import InitShards
 
 pytestmark = quiet
-LOADABLE, NF4 = [*BITSANDBYTES, "torchao int8"], "nf4, double"
+LOADABLE = [*BITSANDBYTES, "torchao int8"]
 CASE = case_of(NF4)
 CONFIG = {"zero_optimization": STAGE_3["zero_optimization"], "gradient_clipping": 0}
 
@@ -72,7 +73,7 @@ def on_meta(folder, form=None):
 
 
 def started(model, stage=3, **options):
-    config = CONFIG | {"zero_optimization": {"stage": stage}, "communication": use_transport(BOTH_KINDS[0])}
+    config = CONFIG | {"zero_optimization": {"stage": stage}, "communication": use_transport(LATE)}
     return start(model, config, **options)
 
 
@@ -80,11 +81,13 @@ def started(model, stage=3, **options):
 @pytest.mark.parametrize("form", LOADABLE)
 def test_a_meta_model_is_read_and_quantised_as_from_pretrained_does(two, tmp_path, form, is_packed):
     folder, form = published(tmp_path, form, is_packed=is_packed, kind="qwen2")
-    stage = 1 if is_packed and "torchao" not in str(form) else 3
-    trained = two.run(
-        lambda _: train(started(adapted(on_meta(folder, form)), stage, optimizer=sgd, weights=folder), CASE)
-    )
-    assert_same_weights(trained[1], train(adapted(pretrained(folder, form)), CASE, 2))
+
+    def trained(stage):
+        return train(started(adapted(on_meta(folder, form)), stage, optimizer=sgd, weights=folder), CASE)
+
+    expected = train(adapted(pretrained(folder, form)), CASE, 2)
+    for weights in two.run(lambda _: [trained(stage) for stage in ((1, 3) if is_packed else (3,))])[1]:
+        assert_same_weights(weights, expected)
 
 
 @pytest.mark.parametrize("is_packed", [False, True])

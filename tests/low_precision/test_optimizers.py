@@ -23,11 +23,10 @@ from tests.support.parity import (
 )
 from tests.support.ranks import after_task
 from tests.support.tiers import offloading, play_a_gpu
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import LATE
 from zerofit import torch_internals
 
 pytestmark = quiet
-LATE = BOTH_KINDS[0]
 
 
 def layers():

@@ -9,6 +9,7 @@ from torch import nn
 
 from tests.integrations.kit import notices, refusal, slow
 from tests.low_precision.kit import (
+    NF4,
     base_model,
     case_of,
     every_form,
@@ -25,12 +26,11 @@ from tests.support.language_models import RECOMPUTED, TILING
 from tests.support.parity import Turn, assert_same_bits, assert_same_weights, every_stage, start_case
 from tests.support.ranks import DEVICE, start
 from tests.support.tiers import offloading, play_a_gpu
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import LATE
 from zerofit.low_precision import packed
 from zerofit.training.monitor.flops import FlopCount
 
 pytestmark = quiet
-LATE, NF4 = BOTH_KINDS[0], "nf4, double"
 
 
 @every_form

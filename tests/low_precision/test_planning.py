@@ -8,7 +8,7 @@ from tests.low_precision.kit import case_of, quiet, train
 from tests.low_precision.test_loading import pretrained, published
 from tests.planner.test_planner import plan, row_of  # noqa: F401
 from tests.support.ranks import start
-from tests.support.transports import BOTH_KINDS, use_transport
+from tests.support.transports import LATE, use_transport
 
 pytestmark = quiet
 CONFIG = {"bf16": {"enabled": True}, "optimizer": {"type": "AdamW8bit"}, "zero_optimization": {"stage": 3}}
@@ -29,7 +29,7 @@ def test_it_knows_the_bytes_of_qlora(two, plan, tmp_path, form, is_packed, flags
 
         model = peft.get_peft_model(pretrained(folder, form), peft.LoraConfig(r=32, target_modules="all-linear"))
         counts = model.get_nb_trainable_parameters()
-        train(engine := start(model, CONFIG | {"communication": use_transport(BOTH_KINDS[0])}), case_of(form))
+        train(engine := start(model, CONFIG | {"communication": use_transport(LATE)}), case_of(form))
         return counts, {row.kind: row.measured for row in engine.memory_report().rows}
 
     (counts, measured), planned = two.run(run)[0], row_of(answer, 3)["device"]

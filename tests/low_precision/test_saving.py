@@ -7,17 +7,16 @@ import pytest
 import torch
 
 from tests.integrations.kit import export_with_command, json_in, refusal, tensors_in
-from tests.low_precision.kit import case_of, every_form, logits_of, quiet, train
+from tests.low_precision.kit import NF4, case_of, every_form, logits_of, quiet, train
 from tests.low_precision.test_loading import LOADABLE, adapted, on_meta, pretrained, published, started
 from tests.support.language_models import with_lora
 from tests.support.parity import adamw, assert_same_bits, assert_same_weights, sgd, start_case
 from tests.support.ranks import DEVICE
 from tests.support.tiers import offloading
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import LATE
 from zerofit.low_precision import packed
 
 pytestmark = quiet
-LATE, NF4 = BOTH_KINDS[0], "nf4, double"
 CASE = case_of(NF4)
 
 

@@ -20,12 +20,11 @@ from tests.support.parity import (
 )
 from tests.support.ranks import after_task, start
 from tests.support.tiers import offloading, play_a_gpu
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import BOTH_KINDS, LATE
 from zerofit import ConfigError
 from zerofit.comm.transports.base import Transport
 from zerofit.config import load_config
 
-LATE = BOTH_KINDS[0]
 IN_PAIRS = {"zero_optimization": {"shard_size": 2}}
 
 

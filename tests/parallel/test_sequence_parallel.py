@@ -34,7 +34,7 @@ from tests.support.parity import (
 )
 from tests.support.ranks import DEVICE, start
 from tests.support.tiers import offloading, play_a_gpu
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import BOTH_KINDS, LATE
 from zerofit import fit
 from zerofit.parallel.sequence.heads import Heads
 from zerofit.parallel.sequence.split import Split
@@ -42,7 +42,7 @@ from zerofit.planner.fake_group import PlannedSequenceGroup
 from zerofit.training import evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-LATE, TURN, HALVES = BOTH_KINDS[0], Turn(0, 0, 0), {"sequence_parallel_size": 2}
+TURN, HALVES = Turn(0, 0, 0), {"sequence_parallel_size": 2}
 
 
 @every_stage

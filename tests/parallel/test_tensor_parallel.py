@@ -25,13 +25,12 @@ from tests.support.parity import (
     train_plain,
 )
 from tests.support.ranks import DEVICE, Raised, after_task, start
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import BOTH_KINDS, LATE
 from tests.zero.test_user_hooks import centralise, hooked, normalise_rows
 from zerofit import ConfigError, ZerofitError
 from zerofit.parallel.group import TensorGroup
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-LATE = BOTH_KINDS[0]
 MLP = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 even_stack = partial(Stack, block=partial(Block, hidden=20))
 

@@ -11,6 +11,7 @@ from zerofit.comm.world import World
 TRANSPORTS = ["pairwise", "late", "shared"] if DEVICE == "cpu" else ["nccl"]
 # The first two differ only inside the transport, so most tests take the one that GPUs get.
 BOTH_KINDS = TRANSPORTS[-2:]
+LATE = BOTH_KINDS[0]
 
 
 def _same_bits(a, b):

@@ -34,11 +34,11 @@ from tests.support.parity import (
     train_sharded,
 )
 from tests.support.ranks import start
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import LATE
 from zerofit import tiling
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-LATE, TURN = BOTH_KINDS[0], Turn(0, 0, 0)
+TURN = Turn(0, 0, 0)
 
 
 @every_stage

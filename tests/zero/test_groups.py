@@ -24,7 +24,7 @@ from tests.support.parity import (
     train_plain,
 )
 from tests.support.ranks import after_task, start
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import LATE
 from tests.zero.step.test_full_tensors import LayerwiseSGD
 from zerofit import ZerofitError
 from zerofit.config.mesh import MeshShape
@@ -37,7 +37,6 @@ AXES = {
 }
 ROWS = {"zero_optimization": {"shard_size": 2}}
 CASE = Case(optimizer=adamw, accumulation=2, clip=0.25, config=ROWS)
-LATE = BOTH_KINDS[0]
 
 
 def use_groups(axes=AXES):

@@ -14,11 +14,10 @@ from tests.parallel.test_tensor_parallel import MLP, even_stack, split
 from tests.support.models import Stack, TiedLanguageModel, next_token_loss
 from tests.support.parity import Case, Turn, assert_same_weights, every_stage, start_case, train_engine, train_plain
 from tests.support.tiers import offloading, play_a_gpu
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import LATE
 from zerofit import ZerofitError
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-LATE = BOTH_KINDS[0]
 RECOMPUTED = {"activation_checkpointing": {"enabled": True}}
 GPT = Case(TiedLanguageModel, next_token_loss, accumulation=2)
 

@@ -25,13 +25,13 @@ from tests.support.parity import (
 )
 from tests.support.ranks import DEVICE, after_task
 from tests.support.tiers import play_a_gpu
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import LATE
 from zerofit import Engine, torch_internals
 from zerofit.engine.engine import insides_of
 from zerofit.zero.storage import pages
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-LATE, TURN = BOTH_KINDS[0], Turn(0, 0, 0)
+TURN = Turn(0, 0, 0)
 every_device = pytest.mark.parametrize("device", ["cpu", "nvme"])
 
 

@@ -18,14 +18,13 @@ from tests.support.parity import (
     train_plain,
 )
 from tests.support.ranks import after_task
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import LATE
 from tests.zero import test_diverging_ranks
 from tests.zero.params import test_autograd
 from zerofit import RankError
 from zerofit.comm.transports.base import Transport
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-LATE = BOTH_KINDS[0]
 IN_PAIRS = {"zero_optimization": {"shard_size": 2}}
 
 

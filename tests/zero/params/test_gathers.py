@@ -19,14 +19,13 @@ from tests.support.parity import (
 )
 from tests.support.ranks import DEVICE, after_task
 from tests.support.tiers import offloading, play_a_gpu
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import LATE
 from tests.zero import test_diverging_ranks
 from tests.zero.params import test_autograd
 from zerofit.zero.plan.traffic import traffic_of
 from zerofit.zero.storage.pool import Pool
 from zerofit.zero.unit import Unit
 
-LATE = BOTH_KINDS[0]
 RECOMPUTED = {"activation_checkpointing": {"enabled": True}}
 
 

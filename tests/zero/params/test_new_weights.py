@@ -22,11 +22,10 @@ from tests.support.parity import (
     train_sharded,
 )
 from tests.support.ranks import DEVICE, after_task
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import LATE
 from zerofit.comm.transports.base import Transport
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-LATE = BOTH_KINDS[0]
 CASE = Case(steps=2)
 gathering_stages = pytest.mark.parametrize("stage", [1, 2])
 

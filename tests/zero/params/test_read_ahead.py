@@ -8,12 +8,11 @@ import torch
 from tests.support.parity import Turn, assert_same_weights, squares, start_case, train_engine, train_plain
 from tests.support.ranks import DEVICE, after_task
 from tests.support.tiers import offloading, play_a_gpu
-from tests.support.transports import BOTH_KINDS
+from tests.support.transports import LATE
 from tests.zero.storage.test_offload import WIDE
 from zerofit.device import Transfer
 from zerofit.zero.storage.swap import SwapFile
 
-LATE = BOTH_KINDS[0]
 DEEP = WIDE.but(model=lambda: WIDE.model(depth=6))
 
 
