@@ -39,6 +39,7 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/long_sequences.py
 	$(BIN)/python benchmarks/qlora.py
+	$(BIN)/python benchmarks/experts.py
 
 bench-autotune: .venv/dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/autotuning.py

@@ -35,6 +35,12 @@ def run_job(script: str, job: dict[str, Any], environment: dict[str, str], under
         return measured
 
 
+def behind_a_link(gbit: int | None) -> list[str]:
+    """For `run_job`: a network namespace, whose loopback carries this much for all ranks together."""
+    limit = f"tc qdisc add dev lo root tbf rate {gbit}gbit burst 256kb latency 200ms" if gbit else "true"
+    return ["unshare", "--net", "--map-root-user", "sh", "-c", f'ip link set lo up && {limit} && exec "$@"', "sh"]
+
+
 def join_job() -> tuple[dict[str, Any], torch.device]:
     job, device = json.loads(sys.argv[1]), torch.device("cpu")
     if job["device"] == "cuda":

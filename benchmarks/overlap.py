@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from contestant import LIBRARIES
-from measuring import finish_job, join_job, publish, run_job, table, with_spread
+from measuring import behind_a_link, finish_job, join_job, publish, run_job, table, with_spread
 from torch import Tensor, nn
 
 LAYERS, WIDTH = 12, 1024
@@ -79,11 +79,6 @@ def measure_on_a_rank() -> None:
         seconds.append(time.perf_counter() - start)
     torch.distributed.barrier()
     finish_job(job, {"seconds": seconds[WARM_UP:]})
-
-
-def behind_a_link(gbit: int | None) -> list[str]:
-    limit = f"tc qdisc add dev lo root tbf rate {gbit}gbit burst 256kb latency 200ms" if gbit else "true"
-    return ["unshare", "--net", "--map-root-user", "sh", "-c", f'ip link set lo up && {limit} && exec "$@"', "sh"]
 
 
 def main() -> None:

@@ -177,10 +177,11 @@ def inside_autograd() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def is_about_to_accumulate() -> bool:
-    """In a hook on a leaf: whether the gradient is for its `.grad`. torch.autograd.grad runs such hooks too."""
+def is_about_to_accumulate(accumulator: torch.autograd.graph.Node | None = None) -> bool:
+    """Whether a leaf's gradient is for its `.grad`. In a hook on it, which torch.autograd.grad runs too, no node is
+    needed."""
     try:
-        return bool(torch._C._will_engine_execute_node(torch._C._current_autograd_node()))
+        return bool(torch._C._will_engine_execute_node(accumulator or torch._C._current_autograd_node()))
     except RuntimeError:  # its answer for what torch.autograd.grad was asked for
         return False
 

@@ -1,4 +1,4 @@
-"""Tiling and sequence parallelism on every architecture in transformers: plain PyTorch's step, or a refusal by name."""
+"""Tiling, sequence and expert parallelism on every architecture in transformers: a plain step, or a refusal by name."""
 
 import pytest
 import torch
@@ -14,6 +14,7 @@ SETTINGS = {
     "tiling.loss": {"tiling": {"loss": True, "loss_tile_size": 3}},
     "tiling.mlp": {"tiling": {"mlp": True, "mlp_tile_size": 3}},
     "sequence_parallel_size": {"sequence_parallel_size": 2},
+    "expert_parallel": {"expert_parallel": {"size": 2}},
 }
 # Sinks for attention; latent attention with shared experts; images that attend both ways.
 SERVED = ["GptOssForCausalLM", "DeepseekV3ForCausalLM", "Gemma3ForConditionalGeneration"]
@@ -69,7 +70,13 @@ def refusal_or_check(two, name, key):
 @pytest.mark.parametrize("key", SETTINGS)
 @pytest.mark.parametrize("name", [SERVED[0], *map(slow, SERVED[1:])])
 def test_these_are_served(two, name, key):
-    assert refusal_or_check(two, name, key) is None
+    refusal = refusal_or_check(two, name, key)
+    assert refusal is None or (name.startswith("Gemma3") and "finds no experts" in refusal)
+
+
+@pytest.mark.parametrize("name", ["Llama4ForCausalLM", "DbrxForCausalLM"])
+def test_experts_with_an_interface_of_their_own_are_served(two, name):
+    assert refusal_or_check(two, name, "expert_parallel") is None
 
 
 @pytest.mark.slow

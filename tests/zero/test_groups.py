@@ -94,9 +94,9 @@ def test_harder_cases_match_at_stage_3(four, case):
 
 def test_new_axis_needs_only_its_size_and_the_units_that_use_it(four):
     def run(rank):
-        shape = MeshShape(replicate=1, expert=2, shard=2, tensor=1)
+        shape = MeshShape(replicate=1, other=2, shard=2, tensor=1)
         after_task(mock.patch("zerofit.config.schema.shape_of_mesh", return_value=shape))
-        use_groups({"blocks.3": frozenset({"expert", "shard"})})
+        use_groups({"blocks.3": frozenset({"other", "shard"})})
         return train_engine(start_case(CASE, 3, rank, LATE), CASE)
 
     assert_all_match(four.run(run), CASE)

@@ -99,6 +99,11 @@ class Load:
         if "imported_from" in self.record and (options.optimizer or options.scheduler):
             fit_to_engine(manifest, self.record, hyperparameters, name_of, loads_optimizer=bool(optimizer))
         self._swaps_experts = hyperparameters.swaps_experts(manifest.optimizer, name_of) if optimizer else None
+        if self._swaps_experts and state.mesh.shape.expert > 1:
+            raise CheckpointError(
+                "It trained the experts with AdamW, where this config has Muon, and such a run cannot go on under "
+                "expert_parallel. Remove that section, or pass load_optimizer_states=False."
+            )
         with hyperparameters.swapping_experts(self._swaps_experts, keep=False):
             entry = hyperparameters.entry(name_of) if optimizer else None
             hyperparameters.check(manifest, entry, scheduler=options.scheduler)

@@ -33,7 +33,7 @@ def _implied_ranks(config: "Config") -> int:
 
     total, micro, accumulation = (getattr(config, key) for key in BATCH_KEYS)
     shard_size = config.zero_optimization.shard_size
-    fewest = shard_size if isinstance(shard_size, int) else 1
+    fewest = shard_size if isinstance(shard_size, int) else config.expert_parallel.size
     fewest //= math.gcd(fewest, config.sequence_parallel_size)
     data_parallel = max(1, total // (micro * accumulation)) if total and micro and accumulation else fewest
     return int(data_parallel * config.ranks_per_batch)

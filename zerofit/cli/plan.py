@@ -23,7 +23,7 @@ _FOOTNOTE = """\
 GiB for each rank. The last four figures are the traffic of one optimizer step.
 * Estimated: activations are traced on fake tensors, and the totals include {runtime} for CUDA and NCCL, and the
   allocator's slack. "recomputed" is the total with every block recomputed. Activations that are offloaded, or sent in
-  a tensor-parallel or sequence-parallel group, are traced too. All else is the engine's own plan."""
+  a tensor-, sequence- or expert-parallel group, are traced too. All else is the engine's own plan."""
 
 
 def _shape(text: str) -> tuple[int, ...]:

@@ -91,6 +91,10 @@ class World:
     def add_up(self, values: torch.Tensor, activity: str) -> list[float]:
         """The sums over all ranks, for which the host waits for the device."""
         self.transport.all_reduce(values, activity)
+        return self.to_host(values, activity)
+
+    def to_host(self, values: torch.Tensor, activity: str) -> list[Any]:
+        """A collective's result. If a rank has died meanwhile it raises, where `tolist` would wait in silence."""
         if self.device.type == "cuda" and self.size > 1:
             self.link.wait_for_device(torch.cuda.current_stream(self.device).record_event().query, activity)
         return values.tolist()

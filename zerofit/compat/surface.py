@@ -118,7 +118,7 @@ _INSTEAD = {
     "compress quantiz": "Compress or quantise the exported weights with a tool for that, such as torchao.",
     "onebit zoadam": 'Use AdamW or Lamb, with "zero_quantized_gradients" for less traffic.',
     "pipe": "Use stage 3 for a model that does not fit one device.",
-    "moe": "Write the experts as ordinary modules: ranks may route differently at every stage.",
+    "moe": "Write the experts as stacked weights, and name their module in expert_parallel.modules.",
     "sequence ulysses": "Use the config's sequence_parallel_size and `tiling`.",
     "transformer sparse_attention": "Use torch's scaled_dot_product_attention or flex_attention, and `compile`.",
     "estimate_zero stage3 stage_1_and_2": "`zerofit plan` estimates the memory of each stage.",

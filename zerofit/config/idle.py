@@ -13,9 +13,9 @@ from zerofit.config.activations import RecomputationConfig, TilingConfig
 from zerofit.config.compiling import CompileConfig
 from zerofit.config.monitors import FileSinkConfig, FlopsConfig, MonitorConfig, WandbConfig
 from zerofit.config.offload import AioConfig, OffloadConfig
-from zerofit.config.parallel import TensorParallelConfig
+from zerofit.config.parallel import ExpertParallelConfig, TensorParallelConfig
 from zerofit.config.precision import AutocastConfig, Fp16Config
-from zerofit.config.section import Kind, Section, is_comment, kind_of
+from zerofit.config.section import Kind, Section, is_comment, is_off, kind_of
 from zerofit.config.zero import ZeroConfig, lowest_stage
 
 Data = dict[str, Any]
@@ -43,6 +43,7 @@ def set_aside(data: Data) -> list[IdleKey]:
     return [
         *_typeless(data),
         *_switched_off(data),
+        *_experts(data),
         *_loss_scale(data),
         *_offload(data),
         *_activations(data),
@@ -107,6 +108,18 @@ def _switched_off(data: Data) -> Iterator[IdleKey]:
     if sized and sized.size == 1 and not lacks_size:
         keys = _all_but(TensorParallelConfig, "size")
         yield from _unread(data, "tensor_parallel", TensorParallelConfig, keys, "the tensor-parallel size is 1")
+
+
+def _experts(data: Data) -> Iterator[IdleKey]:
+    section = data.get("expert_parallel")
+    if is_off(section):
+        data.pop("expert_parallel", None)
+        for key, value in section.items() if isinstance(section, Mapping) else ():
+            if not (is_off(value) or is_comment(key)):
+                yield IdleKey(f"expert_parallel.{key}", "the section is not enabled")
+    elif (sized := ExpertParallelConfig.peek(section, "size", "autoep_size")) and sized.size == 1:
+        keys = ["modules"] * ("size" in sized.model_fields_set)
+        yield from _unread(data, "expert_parallel", ExpertParallelConfig, keys, "the expert-parallel size is 1")
 
 
 def _loss_scale(data: Data) -> Iterator[IdleKey]:

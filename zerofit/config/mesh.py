@@ -10,8 +10,10 @@ from zerofit.errors import ConfigError
 Axes = frozenset[str]
 """They name a group: the ranks that differ only along these axes."""
 
-SHARD_AXES: Axes = frozenset({"shard"})
+SHARD_AXES: Axes = frozenset({"shard", "expert"})
 """A unit is sharded over these, unless it names others."""
+EXPERT_AXES: Axes = frozenset({"expert"})
+"""Along these, ranks have different experts. So a unit's experts are sharded over its other axes only."""
 TENSOR_AXES: Axes = frozenset({"tensor"})
 """Along these, ranks get the same batch. Along all others they get different ones, and gradients are averaged."""
 BATCH_AXES: Axes = frozenset({"batch"})
@@ -38,8 +40,8 @@ class MeshShape:
         self.data_axes = self.axes - TENSOR_AXES
 
     def size(self, axes: Iterable[str]) -> int:
-        """The ranks in each group along these axes."""
-        return math.prod(self.sizes[axis] for axis in axes)
+        """The ranks in each group along these axes. One that the mesh lacks has the size 1."""
+        return math.prod(self.sizes.get(axis, 1) for axis in axes)
 
     def index(self, rank: int, axes: Axes) -> int:
         """Where the rank stands in its group along these axes."""
@@ -57,6 +59,10 @@ class MeshShape:
             groups[self.index(rank, self.axes - axes)].append(rank)
         return list(groups.values())
 
+    def allows_smaller_shard(self, size: int) -> bool:
+        """Whether the same ranks can shard in several groups of this size."""
+        return 0 < size < self.data_parallel and not self.data_parallel % size and not size % self.expert
+
     @functools.cached_property
     def shard(self) -> int:
         return self.size(SHARD_AXES)
@@ -64,6 +70,10 @@ class MeshShape:
     @functools.cached_property
     def tensor(self) -> int:
         return self.size(TENSOR_AXES)
+
+    @functools.cached_property
+    def expert(self) -> int:
+        return self.size(EXPERT_AXES)
 
     @functools.cached_property
     def data_parallel(self) -> int:
@@ -79,6 +89,11 @@ class MeshShape:
         return MeshShape(batch=self.batches, sequence=self.sequence_size, tensor=self.tensor)
 
 
+def divisors(number: int) -> str:
+    """For an error that lists the sizes that would do."""
+    return ", ".join(str(size) for size in range(1, number + 1) if not number % size)
+
+
 def data_parallel_size(ranks: int, tensor: int, sequence: int = 1) -> int:
     """How many different batches the ranks get."""
     if ranks % tensor:
@@ -87,16 +102,20 @@ def data_parallel_size(ranks: int, tensor: int, sequence: int = 1) -> int:
             f"of {tensor} ranks."
         )
     if ranks // tensor % sequence:
-        sizes = [str(size) for size in range(1, ranks // tensor + 1) if not ranks // tensor % size]
         what = f"{ranks} ranks" if tensor == 1 else f"{ranks // tensor} tensor-parallel groups"
         raise ConfigError(
-            f"sequence_parallel_size ({sequence}) does not divide the {what}. Use one of {', '.join(sizes)}."
+            f"sequence_parallel_size ({sequence}) does not divide the {what}. Use one of {divisors(ranks // tensor)}."
         )
     return ranks // tensor // sequence
 
 
 def shape_of_mesh(
-    ranks: int, tensor: int, shard_size: int | str | None, ranks_per_host: int | None, sequence: int = 1
+    ranks: int,
+    tensor: int,
+    shard_size: int | str | None,
+    ranks_per_host: int | None,
+    sequence: int = 1,
+    expert: int = 1,
 ) -> MeshShape:
     """Neighbouring ranks share a host, so the axes with the most traffic come last."""
     data_parallel = data_parallel_size(ranks, tensor, sequence) * sequence
@@ -111,9 +130,13 @@ def shape_of_mesh(
     else:
         shard = shard_size or data_parallel
     if data_parallel % shard:
-        sizes = [str(size) for size in range(1, data_parallel + 1) if not data_parallel % size]
         raise ConfigError(
             f"zero_optimization.shard_size ({shard}) does not divide the {data_parallel} data-parallel ranks. "
-            f"Use one of {', '.join(sizes)}."
+            f"Use one of {divisors(data_parallel)}."
         )
-    return MeshShape(sequence, replicate=data_parallel // shard, shard=shard, tensor=tensor)
+    if shard % expert:
+        ranks_named = f"the {shard} ranks" + (" of zero_optimization.shard_size" if shard < data_parallel else "")
+        raise ConfigError(
+            f"expert_parallel.size ({expert}) does not divide {ranks_named}. Use one of {divisors(shard)}."
+        )
+    return MeshShape(sequence, replicate=data_parallel // shard, shard=shard // expert, expert=expert, tensor=tensor)

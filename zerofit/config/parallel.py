@@ -1,10 +1,10 @@
-"""The `tensor_parallel` section."""
+"""The `tensor_parallel` and `expert_parallel` sections."""
 
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
-from zerofit.config.section import BadKey, Section, Whole, any_case, hint, refused
+from zerofit.config.section import BadKey, Count, Patterns, Section, Whole, any_case, hint, refused, unmet
 
 Style = Literal[
     "colwise",
@@ -18,6 +18,10 @@ Style = Literal[
 ]
 STYLES: tuple[str, ...] = get_args(Style)
 OLDER_STYLES = {"colwise_rep": "colwise_gather_output", "rowwise_rep": "rowwise_split_input"}
+_OWN_ROUTER = "The model's own router chooses and weighs the experts."
+_OWN_EXPERTS = "The model's own experts run; transformers' `experts_implementation` chooses their kernels."
+_FOUND = "Hugging Face's experts are found, and `modules` names any others."
+_ALL_TO_ALL = "Tokens travel in torch's all-to-all."
 _USE_A_PLAN = "Write the modules and their styles in `plan`."
 
 
@@ -48,4 +52,60 @@ class TensorParallelConfig(Section):
     def _has_a_size(self) -> "TensorParallelConfig":
         if (self.plan or self.sequence_parallel) and not {"size"} & {*self.model_fields_set, *self.unfilled}:
             raise BadKey("size", None, "Add it: the other keys do nothing without it.")
+        return self
+
+
+class ExpertParallelConfig(Section):
+    size: Count = Field(
+        1,
+        description="Ranks that divide each layer's experts between them.",
+        validation_alias=AliasChoices("size", "autoep_size"),
+    )
+    modules: Patterns | None = Field(
+        None, description="Name patterns of the modules that hold the experts; by default a Hugging Face model's."
+    )
+    enabled: bool = Field(True, description="`false` switches the section off.")
+    preset_model: Any = hint(_FOUND)
+    moe_layer_pattern: Any = hint(_FOUND)
+    expert_pattern: Any = hint(_FOUND)
+    router_pattern: Any = hint(_FOUND)
+    expert_w1: Any = hint(_FOUND)
+    expert_w2: Any = hint(_FOUND)
+    expert_w3: Any = hint(_FOUND)
+    num_experts_attr: Any = hint(_FOUND)
+    top_k_attr: Any = hint(_FOUND)
+    has_shared_experts: Any = hint(_FOUND)
+    shared_experts_pattern: Any = hint(_FOUND)
+    shared_experts_gate_pattern: Any = hint(_FOUND)
+    use_grouped_mm: Any = hint(_OWN_EXPERTS)
+    disable_triton_grouped_mm: Any = hint(_OWN_EXPERTS)
+    combine_impl: Any = hint(_OWN_EXPERTS)
+    row_weighting_impl: Any = hint(_OWN_EXPERTS)
+    gate_up_impl: Any = hint(_OWN_EXPERTS)
+    overlap_weight_grad: Any = hint(_OWN_EXPERTS)
+    deferred_dw_flush_period: Any = hint(_OWN_EXPERTS)
+    deferred_dw_rows_per_expert: Any = hint(_OWN_EXPERTS)
+    comm_backend: Any = hint(_ALL_TO_ALL)
+    comm_num_sm: Any = hint(_ALL_TO_ALL)
+    comm_qp_margin: Any = hint(_ALL_TO_ALL)
+    comm_max_tokens_per_rank: Any = hint(_ALL_TO_ALL)
+    async_split_plan: Any = hint(_ALL_TO_ALL)
+    skip_recompute_combine: Any = hint(_ALL_TO_ALL)
+    validate_folding_routing: Any = hint(_ALL_TO_ALL)
+    top_k: Any = unmet(_OWN_ROUTER, harmless="auto")
+    score_func: Any = unmet(_OWN_ROUTER, harmless="auto")
+    score_apply: Any = unmet(_OWN_ROUTER, harmless="auto")
+    routed_scaling_factor: Any = unmet(_OWN_ROUTER, harmless="auto")
+    route_scale: Any = unmet(_OWN_ROUTER, harmless=1)
+    route_norm: Any = unmet(_OWN_ROUTER)
+    num_expert_groups: Any = unmet(_OWN_ROUTER)
+    num_limited_groups: Any = unmet(_OWN_ROUTER)
+    expert_activation: Any = unmet(_OWN_EXPERTS)
+    load_balance_coeff: Any = refused("Use the model's own auxiliary loss, as with `output_router_logits`.")
+    expert_tensor_parallel_size: Any = refused("Stage 3 shards an expert that outgrows a device.", harmless=1)
+
+    @model_validator(mode="after")
+    def _has_a_size(self) -> "ExpertParallelConfig":
+        if self.modules and not {"size"} & {*self.model_fields_set, *self.unfilled}:
+            raise BadKey("size", None, "Add it: `modules` does nothing without it.")
         return self

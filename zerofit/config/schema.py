@@ -18,7 +18,7 @@ from zerofit.config.monitors import FileSinkConfig, FlopsConfig, MonitorConfig, 
 from zerofit.config.offload import AioConfig
 from zerofit.config.older import modernised
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
-from zerofit.config.parallel import TensorParallelConfig
+from zerofit.config.parallel import ExpertParallelConfig, TensorParallelConfig
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp8Config, Fp16Config
 from zerofit.config.section import BadKey, Count, Real, Section, any_case, hint, is_off, refused, unmet
 from zerofit.config.tuning import AutotuningConfig
@@ -78,6 +78,7 @@ class Config(Section):
     scheduler: SchedulerConfig | None = Field(None, description="Used unless one is passed to `initialize`.")
     zero_optimization: ZeroConfig = ZeroConfig()
     tensor_parallel: TensorParallelConfig = TensorParallelConfig()
+    expert_parallel: ExpertParallelConfig = ExpertParallelConfig()
     sequence_parallel_size: Count = Field(
         1, description="Ranks that get the same batch, and split each of its sequences between them."
     )
@@ -113,7 +114,7 @@ class Config(Section):
     disable_allgather: Any = hint("Weights are always all-gathered.")
     disable_python_gc: Any = hint("Call gc.disable() in the script.")
     seq_parallel_communication_data_type: Any = hint("communication_data_type sets the type in which gradients travel.")
-    use_data_before_expert_parallelism: Any = hint("Experts are sharded like any other weights.")
+    use_data_before_expert_parallelism: Any = hint("Neighbouring ranks form an expert-parallel group.")
     vocabulary_size: Any = hint("It is read from the model.")
     allgather_size: Any = hint("Weights travel one block at a time.")
     pipeline: Any = unmet(f"DeepSpeed reads it for a PipelineModule alone. {_USE_STAGE_3}")
@@ -126,7 +127,6 @@ class Config(Section):
     datastates_ckpt: Any = refused("Use checkpoint.background.")
     eigenvalue: Any = refused(_REMOVE)
     elasticity: Any = refused("Every checkpoint loads on any number of ranks. " + _REMOVE)
-    expert_parallel: Any = refused(_USE_STAGE_3, harmless={"autoep_size": 1})
     graph_harvesting: Any = refused("Use `compile`.")
     hybrid_engine: Any = refused("model.generate() works at every stage. " + _REMOVE)
     nebula: Any = refused("Use checkpoint.background.")
@@ -188,10 +188,17 @@ class Config(Section):
         groups = {
             "tensor_parallel.size": self.tensor_parallel.size,
             "sequence_parallel_size": self.sequence_parallel_size,
+            "expert_parallel.size": self.expert_parallel.size,
         }
         for key in (key for key, size in groups.items() if size > 1 and self.splits_batches):
             fix = 'A micro-batch size of "auto" cannot go with it: a group cannot tell that one rank ran out of memory.'
             raise BadKey(key, groups[key], fix)
+        others = {
+            "tensor_parallel": self.tensor_parallel.size > 1,
+            "zero_quantized_gradients": self.zero_optimization.zero_quantized_gradients,
+        }
+        for key in (key for key, is_on in others.items() if is_on and self.expert_parallel.size > 1):
+            raise BadKey("expert_parallel.size", self.expert_parallel.size, f"It cannot go with {key}. Remove one.")
         return self
 
     @property
@@ -227,7 +234,7 @@ class Config(Section):
     def mesh_shape(self, ranks: int, ranks_per_host: int | None) -> MeshShape:
         try:
             sizes = self.tensor_parallel.size, self.zero_optimization.shard_size
-            return shape_of_mesh(ranks, *sizes, ranks_per_host, self.sequence_parallel_size)
+            return shape_of_mesh(ranks, *sizes, ranks_per_host, self.sequence_parallel_size, self.expert_parallel.size)
         except ConfigError as error:
             raise ConfigError(f"{self.source}: {error}") from None
 

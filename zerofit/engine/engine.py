@@ -362,6 +362,10 @@ class Engine(nn.Module):
     def reload_states(self) -> None:
         self._model().offloader.reload()
 
+    def tokens_per_expert(self) -> dict[str, Tensor]:
+        """Under expert parallelism, by layer: how many tokens this rank has sent to each expert in training so far."""
+        return self._changes.experts.tokens_per_expert() if self._changes.experts else {}
+
     def memory_report(self) -> MemoryReport:
         return memory_report(self._model())
 

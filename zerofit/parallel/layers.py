@@ -53,7 +53,7 @@ def _linear(place: Place, forward: Forward, input: Tensor) -> Any:
 class SplitLayers:
     def __init__(self, model: nn.Module, plan: TensorPlan, group: TensorGroup) -> None:
         self._plan, self._group, self._exits = plan, group, ExitStack()
-        self._parts = PartGuard({p: name for name, p in model.named_parameters() if p in plan.splits})
+        self._parts = PartGuard(model, plan.splits, "leave that layer out of tensor_parallel.plan")
         self._entered: _Entered | None = None
         """Inputs that the running module's layers share, so that their gradients are added up once."""
         self._head_that_keeps: nn.Module | None = None

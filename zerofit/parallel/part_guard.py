@@ -6,22 +6,19 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
-from zerofit.zero.guard import Guard, name_of
+from zerofit.zero.guard import Guard, Part, name_of
+from zerofit.zero.plan.split import Split
 
 # Beside torch's pointwise operators, these give a part of what they would give for the whole, or say nothing of it.
 _PART_FOR_PART = set(
     """data detach clone contiguous copy zero fill to cpu cuda float half bfloat16 double type_as truediv isfinite
     data_ptr untyped_storage storage_offset repr format deepcopy reduce_ex share_memory""".split()
 )
-
-
-class _Part:
-    __slots__ = ()
 
 
 @functools.cache
@@ -39,11 +36,16 @@ def _works_on_a_part(function_name: str) -> bool:
 class PartGuard:
     """What works element by element is right on a part, and its result is a part again. Any other use raises."""
 
-    def __init__(self, names: Mapping[Tensor, str]) -> None:
-        self._guard, self._thread = Guard(_Part), threading.local()
+    def __init__(self, model: nn.Module, splits: Mapping[Tensor, Split], advice: str) -> None:
+        """`advice` ends the error."""
+        names: dict[Tensor, str] = {
+            parameter: name for name, parameter in model.named_parameters() if parameter in splits
+        }
+        self._group, self._advice = next((split.group_name for split in splits.values()), ""), advice
+        self._guard, self._thread = Guard(Part), threading.local()
         self._names: Any = WeakIdKeyDictionary(names)
         self._guard.set_reader(self._read)
-        self._guard.put_on(names)
+        self._guard.put_on(each for each in names if not isinstance(each, Part))  # an earlier engine's guard stays
 
     def in_own_layer(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._thread.is_in_layer = True
@@ -57,12 +59,11 @@ class PartGuard:
             if getattr(self._thread, "is_in_layer", False):
                 return function(*args, **kwargs)
             leaves = torch_internals.tree_leaves((args, kwargs))
-            name = next((self._names.get(leaf) for leaf in leaves if isinstance(leaf, _Part)), None)
+            name = next((self._names.get(leaf) for leaf in leaves if isinstance(leaf, Part)), None)
             if not _works_on_a_part(called := name_of(function)):
                 raise ZerofitError(
-                    f"{name or 'This weight'} is split over a tensor-parallel group, and {called.partition('.')[0]} "
-                    "would get only this rank's part. Call its layer, use engine.full_tensor() between steps, or "
-                    "leave that layer out of tensor_parallel.plan."
+                    f"{name or 'This weight'} is split over {self._group}, and {called.partition('.')[0]} would get "
+                    f"only this rank's part. Call its layer, use engine.full_tensor() between steps, or {self._advice}."
                 )
             result = function(*args, **kwargs)
             for part in torch_internals.tree_leaves(result):

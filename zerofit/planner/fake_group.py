@@ -1,13 +1,15 @@
 """Groups and an offload for the planner. Their moves have the right shapes, and count the bytes they would take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from zerofit.parallel.expert.route import Counts, ExpertGroup
 from zerofit.parallel.group import Axis, Placement, TensorGroup
 from zerofit.parallel.sequence.split import SequenceGroup
 from zerofit.zero.storage.pages import Pages, page_sizes
@@ -53,6 +55,59 @@ class PlannedSequenceGroup(SequenceGroup):
     def exchange(self, sent: Tensor, sent_sizes: Sequence[int], sizes: Sequence[int]) -> Tensor:
         self.sent += sum(sent_sizes[1:]) * sent.element_size()
         return sent.new_empty(sum(sizes))
+
+
+class PlannedExpertGroup(ExpertGroup):
+    """Each token chooses its experts at random. With no other rank to wait for, it is also their `Order`."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.index, self.sent = size, 0, 0
+        self._operations: list[Any] = []
+
+    def all_gather(self, message: Any) -> list[Any]:
+        return [message]
+
+    def count(self, pairs: Tensor, k: int, experts: int) -> Counts:
+        tokens, misses = pairs.shape[1], math.comb(experts - experts // self.size, k) / math.comb(experts, k)
+        rows = [round(tokens * (1 - misses))] * self.size
+        return Counts(rows, rows, tokens * k)
+
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        self.sent += rows[sent[0] :].nbytes
+        return rows.new_empty(sum(received), *rows.shape[1:])
+
+    def register(self, operation: Any) -> int:
+        self._operations.append(operation)
+        return len(self._operations) - 1
+
+    def request(self, number: int) -> None:
+        self._operations[number].issue(True)
+
+
+class PlannedExpertWeights:
+    """The trace's stand-ins, which are never resharded."""
+
+    def __init__(self, _name: str, module: nn.Module) -> None:
+        self._module = module
+
+    @contextmanager
+    def held(self, accumulators: Sequence[Any] = ()) -> Iterator[list[Tensor]]:
+        yield self.gather()
+
+    def gather(self) -> list[Tensor]:
+        return [parameter.detach() for parameter in self._module.parameters()]
+
+    def gradient_factor(self) -> float:
+        return 1.0
+
+    def add_gradients(self, gradients: Sequence[Tensor | None], factor: float) -> None:
+        """No other rank has any."""
+
+    def note_backward(self) -> None:
+        """Nothing is reduced."""
+
+    def exchanging(self) -> AbstractContextManager[None]:
+        return nullcontext()
 
 
 class PlannedPages(Pages):

@@ -11,10 +11,18 @@ from zerofit.engine.blocks.changes import ModuleChanges
 from zerofit.engine.blocks.input_offload import InputOffload
 from zerofit.engine.blocks.recomputation import RecomputationOptions
 from zerofit.engine.build.long_sequences import LongSequences
+from zerofit.parallel.expert.layers import ExpertLayers
+from zerofit.parallel.expert.plan import ExpertPlan
 from zerofit.parallel.layers import SplitLayers
 from zerofit.parallel.plan import TensorPlan
 from zerofit.phases import Phases
-from zerofit.planner.fake_group import PlannedGroup, PlannedPages, PlannedSequenceGroup
+from zerofit.planner.fake_group import (
+    PlannedExpertGroup,
+    PlannedExpertWeights,
+    PlannedGroup,
+    PlannedPages,
+    PlannedSequenceGroup,
+)
 from zerofit.planner.fake_model import trace_activations
 from zerofit.tiling.tiles import only_two_tiles
 from zerofit.zero.plan.memory_plan import Plan
@@ -27,13 +35,20 @@ class TracedPass:
     activations: Activations | None = None
     sent: float = 0
     """Inside its tensor-parallel and sequence-parallel groups."""
+    sent_to_experts: int = 0
     offloaded: int = 0
     moved: int = 0
     """To where they are offloaded, and back."""
 
 
 def trace_passes(
-    plan: Plan, tensor_plan: TensorPlan, long: LongSequences, shape: tuple[int, ...], *, tokens: bool
+    plan: Plan,
+    tensor_plan: TensorPlan,
+    expert_plan: ExpertPlan,
+    long: LongSequences,
+    shape: tuple[int, ...],
+    *,
+    tokens: bool,
 ) -> tuple[TracedPass, TracedPass]:
     config, blocks = long.config, [unit.module for unit in plan.units[1:]]
 
@@ -41,13 +56,15 @@ def trace_passes(
         tensor, pages = PlannedGroup(config.tensor_parallel.size), PlannedPages()
         sequence, section = PlannedSequenceGroup(config.sequence_parallel_size), config.activation_checkpointing
         offload = None if section.offload.device == "none" else InputOffload(pages, Phases())
-        tiles = only_two_tiles() if tensor.size == 1 else nullcontext()  # with a group, each tile sends
+        experts, cpu = PlannedExpertGroup(config.expert_parallel.size), torch.device("cpu")
+        tiles = only_two_tiles() if tensor.size == experts.size == 1 else nullcontext()  # with a group, each tile sends
         with closing(ModuleChanges(long.model, blocks, RecomputationOptions.of(config, offload))) as changes, tiles:
             changes.add_split_layers(SplitLayers(long.model, tensor_plan, tensor))
-            long.apply(changes, sequence, torch.device("cpu"))
+            changes.add_experts(ExpertLayers(expert_plan, experts, experts, PlannedExpertWeights, cpu))
+            long.apply(changes, sequence, cpu)
             recomputed = changes.recompute(float(recomputes))
             activations = trace_activations(plan, config, shape, tokens=tokens, recomputed=recomputed)
-        return TracedPass(activations, tensor.sent + sequence.sent, pages.nbytes, pages.moved)
+        return TracedPass(activations, tensor.sent + sequence.sent, experts.sent, pages.nbytes, pages.moved)
 
     plain = trace(recomputes=False)
     if _changes_recomputation(config):
@@ -58,4 +75,5 @@ def trace_passes(
 def _changes_recomputation(config: Config) -> bool:
     """Otherwise one trace shows both."""
     section = config.activation_checkpointing
-    return section.keep != "none" or section.offload.device != "none" or config.tiling.mlp
+    runs_by_itself_again = config.tiling.mlp or config.expert_parallel.size > 1
+    return section.keep != "none" or section.offload.device != "none" or runs_by_itself_again

@@ -11,6 +11,7 @@ from zerofit.autotuning.cost_models.memory_model import activation_bytes
 from zerofit.config import Config
 from zerofit.config.loading import settings_of, validate
 from zerofit.engine.build import coverage, low_precision
+from zerofit.engine.build.expert_parallel import plan_experts
 from zerofit.engine.build.long_sequences import LongSequences
 from zerofit.engine.build.sizing import Sizing
 from zerofit.engine.build.tensor_parallel import check_optimizers
@@ -25,7 +26,7 @@ from zerofit.parallel.plan import make_tensor_plan
 from zerofit.planner.fake_model import build_model, compute_as_plain_layers, dequantised_bytes
 from zerofit.planner.passes import TracedPass, trace_passes
 from zerofit.zero.plan.memory_plan import BOUNCE_BYTES, RING_BUFFERS, Plan
-from zerofit.zero.plan.traffic import Move, leaving_the_host, traffic_of
+from zerofit.zero.plan.traffic import BetweenHosts, Move, traffic_of
 
 USUAL_SETTINGS = {"bf16": {"enabled": True}, "optimizer": {"type": "AdamW"}}
 # CUDA's context, the libraries' workspaces and NCCL's buffers.
@@ -84,7 +85,7 @@ class Row:
     sent_to_other_hosts: int | None
     """Of the first of those."""
     sent_in_tensor_group: int
-    """Activations, also in a sequence-parallel group, beside the first of those: an estimate."""
+    """Activations, also in a sequence-parallel or expert-parallel group, beside the first of those: an estimate."""
     fits: bool
 
     @property
@@ -119,10 +120,8 @@ def _splits(config: Config, ranks: int) -> list[tuple[int, int]]:
 def _shardings(sizing: Sizing, config: Config) -> list[Sharding]:
     """Beside the config's own groups, those of one host."""
     shape, per_host = sizing.mesh_shape(config), (sizing.ranks_per_host or 0) // config.tensor_parallel.size
-    sizes = [size for size in dict.fromkeys((shape.shard, per_host)) if 0 < size < shape.data_parallel]
-    grouped = (
-        replace(each, shard_size=size) for size in sizes if not shape.data_parallel % size for each in _SHARDINGS
-    )
+    sizes = filter(shape.allows_smaller_shard, dict.fromkeys((shape.shard, per_host)))
+    grouped = (replace(each, shard_size=size) for size in sizes for each in _SHARDINGS)
     return [*_SHARDINGS, *(each for each in grouped if each.stage and not each.uses_disk)]
 
 
@@ -144,7 +143,9 @@ def _rows(scenario: Scenario, sizing: Sizing, base: Plan, passes: Sequence[Trace
         for (kind, tier), count in sizing.bytes_of(plan).items():
             tiers[tier][kind] += count
         tiers["device"] += Counter(dequantised=dequantised_bytes(plan))
-        traffic = traffic_of(plan, state_bytes(sizing.reaches, plan.policy.bf16_moments), has_host_tier=True)
+        widths = state_bytes(sizing.reaches, plan.policy.bf16_moments)
+        traffic = traffic_of(plan, widths, has_host_tier=True)
+        between_hosts = BetweenHosts(plan, widths, per_host) if per_host else None
         for micro, accumulation in _splits(scenario.config, scenario.ranks):
             moved, samples = {move: traffic.in_a_step(move, accumulation) for move in _MOVES}, micro * accumulation
             for recomputes, traced in zip((False, True), passes, strict=True):
@@ -152,6 +153,7 @@ def _rows(scenario: Scenario, sizing: Sizing, base: Plan, passes: Sequence[Trace
                 device, offloaded = {**tiers["device"], **in_pass}, Counter(activations=traced.offloaded * micro)
                 bounce = Counter(activations=RING_BUFFERS * BOUNCE_BYTES * bool(traced.offloaded))
                 host = {**tiers["host"], **+(bounce if to_disk else offloaded)}
+                to_experts = traced.sent_to_experts * samples
                 fits_host = sum(host.values()) <= (scenario.host_memory or 2**63)
                 yield Row(
                     stage=sharding.stage,
@@ -170,8 +172,8 @@ def _rows(scenario: Scenario, sizing: Sizing, base: Plan, passes: Sequence[Trace
                         "host": moved["host"] + traced.moved * samples,
                         "disk": moved["disk"] + traced.moved * samples * to_disk,
                     },
-                    sent_to_other_hosts=leaving_the_host(plan, moved, per_host) if per_host else None,
-                    sent_in_tensor_group=int(traced.sent * samples),
+                    sent_to_other_hosts=between_hosts.in_a_step(accumulation, to_experts) if between_hosts else None,
+                    sent_in_tensor_group=int(traced.sent * samples) + to_experts,
                     fits=sum(device.values()) <= scenario.device_memory and fits_host,
                 )
 
@@ -191,17 +193,18 @@ def _rows_for(scenario: Scenario, model: nn.Module, reaches: Reaches, notes: lis
     tensor_plan = make_tensor_plan(model, config.tensor_parallel, 0, hugging_face_plans)
     check_optimizers(tensor_plan, reaches, config)
     notes += [note for note in coverage.of_tensor_plan(model, tensor_plan, config) if note not in notes]
+    expert_plan = plan_experts(model, config, reaches, scenario.ranks, 0)
     sizing = Sizing(
         model,
         reaches,
         scenario.ranks,
         needs_inbox=scenario.over_gloo,
         ranks_per_host=scenario.ranks_per_host,
-        splits=tensor_plan.splits,
+        splits={**tensor_plan.splits, **expert_plan.splits},
     )
     plan, long, passes = sizing.plan(config), LongSequences.of(model, config), (TracedPass(), TracedPass())
     try:
-        passes = trace_passes(plan, tensor_plan, long, scenario.sample_shape, tokens=scenario.takes_tokens)
+        passes = trace_passes(plan, tensor_plan, expert_plan, long, scenario.sample_shape, tokens=scenario.takes_tokens)
     except Exception as error:
         why = summarize(error).splitlines()[0]
         notes.append(f"Activations are NOT counted, because the model did not run on fake tensors. {why}")

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
+from zerofit.parallel.early_save import save_early
 from zerofit.tiling.gradients import GradientSums, leaves_of
 
 PerToken = Callable[..., Tensor]
@@ -102,20 +103,6 @@ class _Surroundings:
             yield
 
 
-class _Save(torch.autograd.Function):
-    """Saves the inputs before any tile runs. The recomputation of a block stops at the last tensor that the block
-    saves, and so leaves out an MLP at its end, which would else run three times."""
-
-    @staticmethod
-    def forward(context: Any, anchor: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-        context.save_for_backward(*(each.detach() for each in inputs))
-        return anchor.new_empty(0)
-
-    @staticmethod
-    def backward(_context: Any, _gradient: Tensor) -> tuple[None, None]:
-        return None, None
-
-
 class _Recomputed(torch.autograd.Function):
     """Gives an output that has been made already its place in the graph."""
 
@@ -150,7 +137,7 @@ class _Recomputed(torch.autograd.Function):
 @torch.compiler.disable
 def map_tiles(function: PerToken, inputs: Sequence[Tensor], size: int) -> Tensor:
     """`function(*inputs)`. Backward runs each tile again."""
-    saved = _Save.apply(torch.empty(0, device=inputs[0].device, requires_grad=True), inputs)
+    saved = save_early(inputs, torch.empty(0, device=inputs[0].device, requires_grad=True))
     surroundings, tokens, first_node = _Surroundings(inputs[0]), len(inputs[0]), torch_internals.next_node_number()
     output, leaves = None, dict[Tensor, Any]()
     # This graph only shows which weights are used, and saves nothing.

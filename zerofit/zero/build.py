@@ -12,7 +12,7 @@ from zerofit.comm.ordering.control import Control
 from zerofit.comm.transports.base import Transport
 from zerofit.comm.transports.shared import SharedTransport
 from zerofit.comm.world import World
-from zerofit.config.mesh import SHARD_AXES
+from zerofit.config.mesh import EXPERT_AXES, SHARD_AXES
 from zerofit.device import release_free_heap
 from zerofit.low_precision.wrappers import is_wrapper
 from zerofit.ops.kernels import Kernels
@@ -147,13 +147,14 @@ class ModelBuilder:
     def _shard_weights(self, unit: UnitPlan, values: InitialValues) -> list[Flat]:
         """One unit at a time, so that a model which starts without values is never in memory in full."""
         parameters = [parameter for flat in unit.flats for parameter in flat.parameters.values()]
+        splits = {parameter: split for flat in unit.flats for parameter, split in flat.splits.items()}
         init_shards = self._registry.init_shards
-        init_shards.hand_over(
-            [*(split for flat in unit.flats for split in flat.splits), *filter(is_wrapper, unit.packed)]
-        )
+        init_shards.hand_over([*splits, *filter(is_wrapper, unit.packed)])
         in_shards = init_shards.hand_over_later(parameters)
         with self._world.refusing_on_all_ranks() if values.has_work else nullcontext():
-            made: Values = {**in_shards, **values.values_for(parameters, makes_them=self._world.rank == 0)}
+            parts = values.parts_for(splits, reads_them=self._mesh.is_original(EXPERT_AXES))
+            others = values.values_for((p for p in parameters if p not in parts), makes_them=self._world.rank == 0)
+        made: Values = {**in_shards, **parts, **others}
         kind = MappedFlat if self._policy.maps_weights else Flat
         flats = [
             kind(flat, self._policy, self._mesh, self._transport_of(flat), self._tiers, made) for flat in unit.flats

@@ -71,6 +71,12 @@ class ShardedByEngine:
     __slots__ = ()
 
 
+class Part:
+    """The mark of this rank's part of a split weight (parallel/part_guard.py)."""
+
+    __slots__ = ()
+
+
 class PlainCopies:
     """For the mark of tensors whose values can be had, so that they can be copied."""
 
@@ -133,8 +139,8 @@ class Guard:
     def is_on(self, value: Any) -> bool:
         return type(value) in self._plain
 
-    def stand_in_for(self, tensor: Tensor) -> Tensor:
-        stand_in = nn.Parameter(nan_like(tensor), requires_grad=False)
+    def stand_in_for(self, tensor: Tensor, shape: tuple[int, ...] | None = None) -> Tensor:
+        stand_in = nn.Parameter(nan_of(tensor.dtype, tensor.device).expand(shape or tensor.shape), requires_grad=False)
         self.put_on([stand_in])
         self._stand_ins[stand_in] = self.parameter_behind(tensor)
         return stand_in

@@ -158,7 +158,7 @@ class ShardedModel:
             # Not for a plain loss.backward(): after an error, its ranks would not leave the pass together.
             if reduces and self.reducer.averager.overlaps and not torch_internals.inside_autograd():
                 exits.enter_context(self.reducer.averaging())
-            if reduces or any(model.plan.policy.shard_gradients for model in models):
+            if reduces or any(model.plan.policy.shard_gradients or model.mesh.shape.expert > 1 for model in models):
                 # The key has all that decides the order of this pass's collectives, so equal keys share a schedule.
                 unsharded = [model.triggers.unsharder.unsharded() for model in models if model.triggers]
                 key = CallKey(f"engine {self.number} backward", f"{sequencer.path} {unsharded} {reduces}")
@@ -249,7 +249,7 @@ class ShardedModel:
     def _update(self, updater: Updater, selection: Selection, scale: float) -> None:
         units = self.table.units
         updated = [flat.parameters[position] for flat, positions in selection.items() for position in positions]
-        past_part_guards = torch_internals.unguarded() if self.mesh.shape.tensor > 1 else nullcontext()
+        past_part_guards = torch_internals.unguarded() if self.table.has_parts else nullcontext()
         with self.weight_sync.writing(updated), self.weight_sync.guards_off(), past_part_guards:
             for wait in [wait for unit in units for wait in unit.prepare_update(selection)]:
                 wait()

@@ -41,6 +41,7 @@ class ParameterTable:
         }
         self.packed = {weight: parts for unit in units for weight, parts in unit.packed.items()}
         """Each with its parts, which are in `refs`. A wrapper itself is not."""
+        self.has_parts = any(flat.plan.splits for flat in self.flats)
         self.persistent = {flat.parameters[position] for flat in self.flats for position in flat.persistent}
         self.unmanaged: dict[Tensor, str] = {
             parameter: name for name, parameter in self.module.named_parameters() if not self.is_sharded(parameter)

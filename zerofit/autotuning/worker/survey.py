@@ -85,7 +85,7 @@ def _shard_sizes(base: Config, spec: TrialSpec, sizing: Sizing) -> list[int | No
         *spec.shard_sizes,
         *(base.autotuning.candidates.shard_size or ()),
     ]
-    return [None, *(size for size in sizes if 0 < size < shape.data_parallel and not shape.data_parallel % size)]
+    return [None, *filter(shape.allows_smaller_shard, sizes)]
 
 
 def survey(

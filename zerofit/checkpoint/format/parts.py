@@ -1,4 +1,4 @@
-"""A tensor that was saved in tensor-parallel parts, or is wanted in them.
+"""A tensor that was saved in tensor- or expert-parallel parts, or is wanted in them.
 
 A part is stored as a tensor of its own, under a key such as `model/w#8x6/8/3:6`: of a tensor of shape 8x6, seen as a
 matrix of 8 rows, the columns 3 to 6. So a part can be read from a full tensor, or from parts of any other size.

@@ -19,6 +19,7 @@ from zerofit.checkpoint.format.manifest import MANIFEST, Damaged, Manifest, Piec
 from zerofit.checkpoint.format.parts import Block, Part, blocks_of
 from zerofit.checkpoint.format.tensor_file import bytes_of, dtype_named
 from zerofit.errors import CheckpointError
+from zerofit.zero.plan.split import Split
 from zerofit.zero.state.windows import Extent
 
 # Small enough to stay in the cache between being read and being hashed.
@@ -136,9 +137,20 @@ class Reader:
 
     def tensor(self, key: str) -> Tensor:
         """All of it, verified."""
-        self.verify(key)
-        values = torch.empty(self.entry(key).shape, dtype=dtype_named(self.entry(key).dtype), device="cpu")
-        self.read_into(key, 0, values.view(-1))
+        return self.part(None, key)
+
+    def verify_part(self, split: Split | None, key: str) -> None:
+        if split:
+            self.verify(split.key_of(key), 0, split.own_shape.numel())
+        else:
+            self.verify(key)
+
+    def part(self, split: Split | None, key: str) -> Tensor:
+        """This rank's, verified."""
+        self.verify_part(split, key)
+        stored = self.entry(key)
+        values = torch.empty(split.own_shape if split else stored.shape, dtype=dtype_named(stored.dtype), device="cpu")
+        self.read_into(split.key_of(key) if split else key, 0, values.view(-1))
         return values
 
     def record(self, rank: int) -> dict[str, Any]:

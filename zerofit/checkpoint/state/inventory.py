@@ -96,7 +96,7 @@ class Inventory:
         return {name: item.spec for item in self.items.values() for name in item.names}
 
     def shape_of(self, tensor: Tensor) -> Sequence[int]:
-        """The full one, where tensor parallelism has left a part of it."""
+        """The full one, where tensor or expert parallelism has left a part of it."""
         return self.items[tensor].spec.shape if tensor in self.items else tensor.shape
 
     def name_of(self, parameter: Tensor) -> str:

@@ -1,5 +1,6 @@
 """The optimizer's state for each parameter, by name, so that it can move between ranks and tiers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,11 @@ def add_state(contents: Contents, state: OptimizerState, inventory: Inventory, t
         _, flat, position = ref
         name, entries = inventory.name_of(ref.parameter), optimizer.state.get(ref.parameter)
         if not entries or not flat.is_original:
+            continue
+        if not in_fragments and (split := flat.splits[position]):  # Muon's momentum, for this rank's experts
+            described[name] = {kind: {"$tensor": f"optimizer/{kind}/{name}"} for kind in entries}
+            for kind, value in entries.items():
+                contents.add_tensor(split.key_of(f"optimizer/{kind}/{name}"), value)
             continue
         if not in_fragments:
             described[name] = contents.encode(dict(entries), f"the optimizer's state of {name}", type(optimizer))
@@ -66,10 +72,9 @@ class SavedState:
                     self._keys.setdefault((ref.flat, kind), {})[ref.position] = value["$tensor"]
 
     def verify(self) -> None:
-        for holding, entries in self._saved:
-            decode(
-                entries, self._reader.entry if holding.in_fragments else self._reader.verify, type(holding.optimizer)
-            )
+        for (optimizer, ref, in_fragments), entries in self._saved:
+            verify = functools.partial(self._reader.verify_part, ref.flat.splits[ref.position])
+            decode(entries, self._reader.entry if in_fragments else verify, type(optimizer))
         for (flat, _), keys in self._keys.items():
             self._reader.verify_extents(KeyedStore.of_array(flat, flat.master, keys).extents)
 
@@ -91,7 +96,8 @@ class SavedState:
         for (optimizer, ref, in_fragments), encoded in self._saved:
             if not encoded:
                 continue
-            entries = decode(encoded, str if in_fragments else self._reader.tensor, type(optimizer))
+            read = functools.partial(self._reader.part, ref.flat.splits[ref.position])
+            entries = decode(encoded, str if in_fragments else read, type(optimizer))
             for kind, value in entries.items():
                 if ref.position in self._keys.get((ref.flat, kind), ()):
                     entries[kind] = state.entry_in(arrays[ref.flat, kind].store, ref.flat, ref.position)

@@ -11,6 +11,7 @@ from zerofit.config.activations import count_recomputed
 from zerofit.config.compiling import CompileConfig
 from zerofit.engine.blocks.compiling import compiler_for
 from zerofit.engine.blocks.recomputation import Recomputation, RecomputationOptions
+from zerofit.parallel.expert.layers import ExpertLayers
 from zerofit.parallel.layers import SplitLayers
 from zerofit.tiling.modules import TiledModule
 from zerofit.zero.hooks import Handle, ModuleHook, WrappedMethod, takes_hooks
@@ -27,6 +28,7 @@ class ModuleChanges:
         self._tiled_mlps: dict[nn.Module, TiledModule] = {}
         self._fraction = 0.0
         self._split_layers: SplitLayers | None = None
+        self.experts: ExpertLayers | None = None
         if not options.are_usual and takes_hooks(root):
             self.add(root.register_forward_pre_hook(ModuleHook(self._take_over, boundary=True)))
 
@@ -46,6 +48,10 @@ class ModuleChanges:
         self._split_layers = split_layers
         self.add(split_layers)
 
+    def add_experts(self, experts: ExpertLayers) -> None:
+        self.experts = experts
+        self.add(experts)
+
     def tile(self, mlps: dict[str, nn.Module], norms: dict[str, nn.Module], size: int | None) -> None:
         def tiled(name: str, module: nn.Module, forward: Callable[..., Any]) -> TiledModule:
             return self._tiled_mlps.setdefault(module, TiledModule(name, module, size, forward))
@@ -64,11 +70,14 @@ class ModuleChanges:
         fraction, compiler = self._fraction, compiler_for(section)
         self._remove(self._recomputing)
         self._remove(self._tiled_norms)  # a compiled norm keeps only its input
+        experts = self.experts.modules if self.experts else set()
         for block in self._blocks or [self._root]:
             if self._split_layers:
                 self._split_layers.compile(block, compiler)
             else:
-                inner = [module.forward for module in block.modules() if module in self._tiled_mlps]
+                inner = [
+                    module.forward for module in block.modules() if module in self._tiled_mlps or module in experts
+                ]
                 self.add(WrappedMethod(block, "forward", functools.partial(_compiled, compiler, inner)))
         for mlp in () if self._split_layers else self._tiled_mlps.values():
             mlp.compile(compiler)
@@ -88,7 +97,7 @@ class ModuleChanges:
     def close(self) -> None:
         for handles in (self._recomputing, self._tiled_norms, self._tiled_mlps):
             handles.clear()
-        self._split_layers = None
+        self._split_layers = self.experts = None
         while self._handles:
             self._handles.pop().remove()
         if self.offload:

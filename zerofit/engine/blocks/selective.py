@@ -12,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint
 from zerofit import torch_internals
 from zerofit.config.activations import Kept
 from zerofit.engine.notices import say_once
+from zerofit.parallel.expert.local import is_running_experts
 from zerofit.tiling.tiles import is_in_tile
 
 _ATTENTION = r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention\w*|_?flash_attn\w*_(forward|fwd)"
@@ -46,8 +47,9 @@ class _OnlyKept(torch_internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        runs_by_itself_again = is_in_tile() or is_running_experts()
         # To leave out one that draws random numbers would shift those of all later ones.
-        if not _matches(self._kept, operation) or is_in_tile() or _has_dropout(operation, args, kwargs):
+        if not _matches(self._kept, operation) or runs_by_itself_again or _has_dropout(operation, args, kwargs):
             return operation(*args, **kwargs)
         result = self._cache.__torch_dispatch__(operation, types, args, kwargs)
         self.has_attention |= _matches("attention", operation)

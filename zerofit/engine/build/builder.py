@@ -19,7 +19,7 @@ from zerofit.engine.blocks.compiling import check_backend
 from zerofit.engine.blocks.input_offload import InputOffload
 from zerofit.engine.blocks.memory_formats import ChannelsLastInput, channels_last_convolutions
 from zerofit.engine.blocks.recomputation import RecomputationOptions
-from zerofit.engine.build import coverage, low_precision, placement, tensor_parallel
+from zerofit.engine.build import coverage, expert_parallel, low_precision, placement, tensor_parallel
 from zerofit.engine.build.capacity import Capacity, capacity_of
 from zerofit.engine.build.checks import check_model, check_ranks_agree, check_takes_hooks
 from zerofit.engine.build.long_sequences import LongSequences, open_pages
@@ -42,6 +42,7 @@ from zerofit.ops.kernels import Kernels, load_kernels, ops_are_off
 from zerofit.ops.toolchain import OpUnavailable
 from zerofit.optim.combined import parts_of
 from zerofit.optim.kinds import Reach, reach_of
+from zerofit.parallel.expert.plan import ExpertPlan
 from zerofit.parallel.plan import TensorPlan, make_tensor_plan
 from zerofit.parallel.sequence.split import SequenceGroup
 from zerofit.zero.build import ModelBuilder, Optimization
@@ -95,6 +96,7 @@ class _Prepared:
     """With its stage."""
     plan: Plan
     tensor_plan: TensorPlan
+    expert_plan: ExpertPlan
     optimization: Optimization | None
     values: InitialValues
     tiers: Tiers
@@ -135,6 +137,7 @@ def _prepare(
     notices += coverage.of_tensor_plan(model, tensor_plan, config)
     long_sequences = LongSequences.of(model, config)
     reaches = {part: reach_of(part) for part in parts_of(optimizer)} if optimizer else {}
+    expert_plan = expert_parallel.plan_experts(model, config, reaches, world.size, world.rank)
     sizing = Sizing(
         model,
         reaches,
@@ -144,7 +147,7 @@ def _prepare(
         can_share=world.device.type == "cpu",
         needs_inbox=world.transport.needs_inbox,
         ranks_per_host=neighbours if hosts_are_alike else None,
-        splits=tensor_plan.splits,
+        splits={**tensor_plan.splits, **expert_plan.splits},
         shard_axes=shard_axes,
     )
     for part, reach in reaches.items():
@@ -175,7 +178,7 @@ def _prepare(
         pages = None
         if config.activation_checkpointing.offload.device != "none":
             pages = open_pages(config, open_device(world.device))  # with streams of its own, since it has a thread
-    return _Prepared(config, plan, tensor_plan, optimization, values, tiers, long_sequences, pages)
+    return _Prepared(config, plan, tensor_plan, expert_plan, optimization, values, tiers, long_sequences, pages)
 
 
 def _change_modules(
@@ -191,7 +194,11 @@ def _change_modules(
             tensor_parallel.split_layers(
                 model.table.module, prepared.tensor_plan, model.mesh, model.world.device, changes
             )
-    prepared.long_sequences.apply(changes, SequenceGroup(model.mesh.sequence), model.world.device)
+    sequence_group = SequenceGroup(model.mesh.sequence)
+    if prepared.expert_plan.layers:
+        order = expert_parallel.split_experts(model, prepared.expert_plan, config, changes)
+        sequence_group = SequenceGroup(model.mesh.sequence, order.serve_sequence_group)
+    prepared.long_sequences.apply(changes, sequence_group, model.world.device)
     if config.compile and config.compile.is_on:
         changes.compile(config.compile)
     section = config.activation_checkpointing

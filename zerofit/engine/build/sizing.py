@@ -53,7 +53,7 @@ class Sizing:
         state_tier, weights_tier = self._tier(zero.optimizer_offload), self._tier(zero.offload_param)
         quantises_weights = zero.zero_quantized_weights and zero.stage >= 3
         quantises = quantises_weights or zero.zero_quantized_gradients
-        is_one_group = self.mesh_shape(config).shard == self.ranks > 1 and not self.shard_axes
+        is_one_group = self.mesh_shape(config).shard == self.ranks > 1 and not (self.shard_axes or self.splits)
         can_share = self.can_share and is_one_group and weights_tier == "device" and not quantises
         return Policy(
             shard_optimizer=zero.stage >= 1 or has_owners,

@@ -2,8 +2,9 @@
 
 import copy
 import importlib.util
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from torch import Tensor
@@ -31,6 +32,16 @@ class Conversion:
         if isinstance(made, tuple):  # early releases of transformers 5 give the errors too
             made = made[0]
         return {name: values[0] if isinstance(values, list) else values for name, values in made.items()}
+
+    def narrowed(self, count: int, span: range) -> "Conversion | None":
+        """For some of `count` experts, where each has keys of its own. None if they do not."""
+        by_pattern = defaultdict(list)
+        for key, pattern in self.keys.items():
+            by_pattern[pattern].append(key)
+        if any(len(keys) != count for keys in by_pattern.values()):
+            return None
+        kept = {keys[expert] for keys in by_pattern.values() for expert in span}
+        return replace(self, keys={key: pattern for key, pattern in self.keys.items() if key in kept})
 
 
 @dataclass

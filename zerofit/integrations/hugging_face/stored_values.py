@@ -17,6 +17,7 @@ from zerofit.integrations.hugging_face.plain_model import pretrained_models, unw
 from zerofit.integrations.hugging_face.quantised import Quantisation, Scale, dequantise, module_of
 from zerofit.integrations.hugging_face.quantising import is_known, quantisers_of
 from zerofit.low_precision import bitsandbytes
+from zerofit.zero.plan.split import Split
 
 _SAMPLE = 1 << 16
 
@@ -125,10 +126,24 @@ class StoredValues:
                 self._check_tie(first, other, values[tensor], made[other.conversion][other.name])
         return values
 
+    def read_part(self, tensor: Tensor, split: Split) -> Tensor:
+        """A file has a key for each expert, or stacks like the model's. For any other layout it reads all experts."""
+        conversion, name, *_ = self._match.origins[tensor][0]
+        count, span = split.shape[0], split.span(split.index)
+        scales = [self._scales[key].key for key in conversion.keys if key in self._scales]
+        part = None
+        if narrowed := conversion.narrowed(count, span):
+            part = self._convert(narrowed)[name]
+        elif all(self._file.stand_ins[key].shape[:1] == (count,) for key in (*conversion.keys, *scales)):
+            part = self._convert(conversion, slice(span.start, span.stop))[name]
+        return part if part is not None and part.shape == split.own_shape else split.take(self.read([tensor])[tensor])
+
     @torch.no_grad()
-    def _convert(self, conversion: Conversion) -> dict[str, Tensor]:
+    def _convert(self, conversion: Conversion, rows: slice | None = None) -> dict[str, Tensor]:
         scales = {key: self._scales[key] for key in conversion.keys if key in self._scales}
         stored = self._file.read([*conversion.keys, *(scale.key for scale in scales.values())])
+        if rows:  # the files are mapped, so no other rows are read
+            stored = {key: values[rows] for key, values in stored.items()}
         for key, scale in scales.items():
             stored[key] = dequantise(stored[key], stored[scale.key], scale.block)
         return conversion.apply(stored)

@@ -12,19 +12,23 @@ from zerofit.comm.transports.base import Transport
 from zerofit.errors import ZerofitError
 from zerofit.parallel.group import TensorGroup
 from zerofit.parallel.lazy import Lazy
+from zerofit.zero.hooks import do_nothing
 
 _TAG = 2
 
 
 class SequenceGroup:
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, before_collective: Callable[[], None] = do_nothing) -> None:
         self.transport, self.size, self.index = transport, transport.link.size, transport.link.rank
+        self._before_collective = before_collective
 
     def exchange(self, sent: Tensor, sent_sizes: Sequence[int], sizes: Sequence[int]) -> Tensor:
+        self._before_collective()
         return self.transport.exchange(sent, sent_sizes, sizes, "moving activations in its sequence-parallel group")
 
     def check_in_step(self, what: str) -> None:
         """On the host. NCCL would pair a gather that one rank makes alone with whatever the others send next."""
+        self._before_collective()
         link, words = self.transport.link, torch.full((self.size, 1), zlib.crc32(what.encode()), device="cpu")
         sends, receives = [(peer, words[self.index]) for peer in link.peers], [(at, words[at]) for at in link.peers]
         link.wait(link.post(sends, receives, _TAG, what), what)

@@ -15,6 +15,8 @@ _FORMATS = {
     "tokens_per_second": "{:,.0f} tokens/s",
     "tflops_per_device": "{:.3g} TFLOPS per device",
     "mfu": "MFU {:.1%}",
+    "experts/imbalance": "busiest expert {:.2f}x the mean",
+    "experts/rank_imbalance": "busiest rank {:.2f}x",
 }
 _UNREMARKABLE = {"loss_scale": 1, "skipped_steps": 0}
 

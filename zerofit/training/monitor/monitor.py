@@ -20,6 +20,7 @@ from zerofit import torch_internals
 from zerofit.engine import Engine
 from zerofit.training.monitor import deepspeed_tags
 from zerofit.training.monitor.console import lines_of
+from zerofit.training.monitor.expert_load import ExpertLoad
 from zerofit.training.monitor.flops import FlopCount, peak_tflops
 from zerofit.training.monitor.sinks import Record, Sink, Write, openers_of, warn_of_failure
 from zerofit.training.monitor.stopwatch import PARTS, Stopwatch
@@ -44,6 +45,7 @@ class Monitor:
         self._flop_count: FlopCount | None = None
         self._flops_per_unit: float | None = None
         self._trace: ProfilerTrace | None = None
+        self._expert_load = ExpertLoad(engine)
         config, section = engine.config, engine.config.monitor
         breaks_down = config.wall_clock_breakdown or config.memory_breakdown
         self._print_every = config.steps_per_print or (section.every_steps if breaks_down else None)
@@ -195,6 +197,7 @@ class Monitor:
             }
             if peak := peak_tflops(self._config, engine.device):
                 record["mfu"] = record["tflops_per_device"] / peak
+        record |= self._expert_load.take()
         memory = _memory_of(engine) if self._records or self._config.memory_breakdown else {}
         return record | (_breakdown([rank["times"] for rank in ranks]) if times else {}) | memory
 

@@ -35,7 +35,7 @@ class Averager:
             accumulator: replicas
             for unit in units
             for flat, accumulator in unit.accumulators.items()
-            if (replicas := mesh.replicas(flat.plan.shard_axes)).link.size > 1
+            if (replicas := mesh.replicas(flat.plan.axes)).link.size > 1
         }
         self.overlaps = overlaps and bool(self._replicas)
         self._forwards: Counter[Unit] = Counter()

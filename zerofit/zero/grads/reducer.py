@@ -12,6 +12,7 @@ from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
 from zerofit.comm.ordering.control import Control
 from zerofit.comm.ordering.sequencer import Sequencer
+from zerofit.config.mesh import TENSOR_AXES
 from zerofit.zero.grads.accumulate_hooks import AccumulateHooks
 from zerofit.zero.grads.averager import Averager
 from zerofit.zero.grads.history import History
@@ -135,9 +136,13 @@ class Reducer:
     def _before_gradient(self, _gradient: Tensor) -> None:
         """Before autograd touches `.grad`, where it must find None, and before the user's hooks."""
         if self._rescale is None and torch_internals.is_about_to_accumulate():
-            with self._sequencer.threads.lock:  # each device has a thread
-                if self._rescale is None:
-                    self.on_plain_backward()
+            self.ensure_receiving()
+
+    def ensure_receiving(self) -> None:
+        """Inside a backward pass that gives the model a gradient."""
+        with self._sequencer.threads.lock:  # each device has a thread
+            if self._rescale is None:
+                self.on_plain_backward()
 
     def _on_gradient(self, ref: ParamRef, parameter: Tensor) -> None:
         with torch_internals.unguarded():
@@ -153,14 +158,22 @@ class Reducer:
             self._request(ref.unit)
 
     def _add(self, ref: ParamRef, gradient: Tensor, factor: float) -> None:
+        if ref.flat in self.accumulators:  # an engine without an optimizer has none
+            self.backward_reached(ref.unit)
+            self._accumulate(ref, gradient, factor)
+
+    def add_for_others(self, ref: ParamRef, gradient: Tensor, factor: float) -> None:
+        """From another rank's backward pass, which also requests the unit's next reduction."""
+        if accumulator := self.accumulators.get(ref.flat):
+            self._accumulate(ref, gradient, factor)
+            accumulator.is_awaited = True
+
+    def _accumulate(self, ref: ParamRef, gradient: Tensor, factor: float) -> None:
         unit, flat, position = ref
-        if flat not in self.accumulators:  # an engine without an optimizer
-            return
-        self.backward_reached(unit)
         if self._in_flight is unit and not self._shards_gradients:
             self.wait()  # the reduction is still reading this very buffer
         # A unit whose group is not the usual one adds up more or fewer ranks. This gives all totals one scale.
-        factor *= self._mesh.shape.shard / flat.layout.ranks
+        factor *= self._mesh.shape.shard / self._mesh.shape.size(flat.plan.axes - TENSOR_AXES)
         gradient = gradient.detach()
         if unit in self.averager.closed:
             self._late.append((ref, gradient, factor))

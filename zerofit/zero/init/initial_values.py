@@ -1,20 +1,23 @@
 """Gives a model its values one unit at a time: from a weights file, or, on the meta device, from its own init code.
 
-Only rank 0 makes the values, and the flats broadcast them. So they cannot depend on the number of ranks.
+Only rank 0 makes the values, and the flats broadcast them. So they cannot depend on the number of ranks. Stored experts
+are the exception: each rank of the first expert-parallel group reads its own.
 """
 
 import copy
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
+from zerofit.config.mesh import EXPERT_AXES
 from zerofit.errors import ZerofitError, some_of
 from zerofit.low_precision import packed
+from zerofit.zero.plan.split import Split
 
 
 def _tensors_of(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
@@ -51,6 +54,9 @@ class StoredValues(Protocol):
 
     def read(self, tensors: Sequence[Tensor]) -> dict[Tensor, Tensor]:
         """In any type, on the CPU. It reads little more than these need, and holds on to none of them."""
+
+    def read_part(self, tensor: Tensor, split: Split) -> Tensor:
+        """The same for this rank's part of a tensor that is cut along its first dimension."""
 
     def finish(self) -> None:
         """On every rank, once the model has its values."""
@@ -121,6 +127,15 @@ class InitialValues:
         if rest := [tensor for tensor in needy if tensor not in values]:
             values |= self._initialise(rest)
         return values
+
+    def parts_for(self, splits: Mapping[Tensor, Split], *, reads_them: bool) -> dict[Tensor, Tensor]:
+        """For those of the stacks of experts that are stored. A rank that does not read them gets zeros."""
+        parts = {}
+        for tensor, split in splits.items():
+            if self._stored and tensor in self._to_read and split.axes == EXPERT_AXES:
+                zeros = torch.zeros((), dtype=tensor.dtype, device=self._device).expand(split.own_shape)
+                parts[tensor] = self._stored.read_part(tensor, split) if reads_them else zeros
+        return parts
 
     @torch.no_grad()
     def _initialise(self, tensors: list[Tensor]) -> dict[Tensor, Tensor]:

@@ -91,6 +91,9 @@ class NewWeights:
     def before_forward(self, unit: Unit) -> None:
         self._constructors.stop()  # it would slow every operation of the pass
         self._called.add(unit.index)
+        self.wait_for(unit)
+
+    def wait_for(self, unit: Unit) -> None:
         if unit.index in self._gathers:
             self._wait(unit.index)
 

@@ -11,7 +11,9 @@ from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
 from zerofit.comm.ordering.control import Control, Message, received_like
 from zerofit.comm.transports.base import Transport
+from zerofit.config.mesh import TENSOR_AXES
 from zerofit.errors import ZerofitError
+from zerofit.zero.params.joined import joined
 from zerofit.zero.params.new_weights import NewWeights
 from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.params.writes import Writes
@@ -20,6 +22,8 @@ from zerofit.zero.storage.persistent import PersistentWeights
 from zerofit.zero.storage.views import Views
 from zerofit.zero.table import ParameterTable
 from zerofit.zero.unit import Unit
+
+_END_OF_GATHERED = "the end of engine.gathered()"
 
 
 class _Report(NamedTuple):
@@ -54,7 +58,8 @@ class WeightSync:
         self.new_weights, self._fp8_gathers = new_weights, fp8_gathers
         self._writes = Writes(table, mesh)
         self.persistent = PersistentWeights(table.flats)
-        self._is_lent = False
+        self._mesh, self._is_lent = mesh, False
+        self._gathered_with_experts: set[Tensor] = set()
         self.are_offloaded = False
         """By `engine.offload_states()`."""
         self._retained: list[Unit] = []
@@ -76,16 +81,21 @@ class WeightSync:
         if self.are_offloaded:
             raise ZerofitError(f"{name} needs the weights, which are offloaded. Call engine.reload_states() first.")
 
-    def flush(
-        self, name: str, message: Message, *, suspects: Sequence[Tensor] = (), writer: int | None = None
-    ) -> dict[int, Message]:
-        """A rendezvous, which gives the ranks' messages as `Control.all_gather` does."""
+    def refuse_if_lent(self, name: str) -> None:
         if self._is_lent:
             raise ZerofitError(
                 f"{name} was called in a hook, in the middle of the step. Parameters and their .grad are whole there. "
                 "For anything else, use engine.add_step_observer()."
             )
+
+    def flush(
+        self, name: str, message: Message, *, suspects: Sequence[Tensor] = (), writer: int | None = None
+    ) -> dict[int, Message]:
+        """A rendezvous, which gives the ranks' messages as `Control.all_gather` does."""
+        self.refuse_if_lent(name)
         self.refuse_if_offloaded(name)
+        if self._gathered_with_experts:
+            raise ZerofitError(f"{name} was called inside an engine.gathered() that has experts. Call it after that.")
         self.new_weights.wait()
         if self._triggers:
             self._triggers.copies.clear()  # every change of the shards begins here
@@ -144,11 +154,11 @@ class WeightSync:
     @contextmanager
     def gathered(self, parameters: list[Tensor], writer: int | None) -> Iterator[None]:
         """Inside, the parameters have full values on every rank. With a `writer`, that rank's writes count."""
-        if self._is_lent:
+        if self._is_lent or (parameters and self._gathered_with_experts.issuperset(parameters)):
             yield
             return
         refs = [self._table.refs[parameter] for parameter in parameters]
-        if split := [ref.name for ref in refs if ref.flat.plan.splits]:
+        if split := [ref.name for ref in refs if ref.flat.plan.split_axes == TENSOR_AXES]:
             raise ZerofitError(
                 f"{split[0]} is split over a tensor-parallel group, so no rank can have it whole in place. Use "
                 "engine.full_tensor() and engine.set_full_tensor(), or engine.full_state_dict()."
@@ -166,11 +176,15 @@ class WeightSync:
                     exits.callback(unit.let_go)
                 exits.enter_context(self._triggers.saved.watching())
             try:
-                yield
+                with joined(refs, self._mesh, self._control, _END_OF_GATHERED, writer):
+                    self._gathered_with_experts = set(parameters if any(ref.flat.plan.splits for ref in refs) else ())
+                    yield
             except Exception as error:
                 self._control.report_failure(error)
                 raise
-            self.flush("the end of engine.gathered()", None, suspects=parameters, writer=writer)
+            finally:
+                self._gathered_with_experts = set()
+            self.flush(_END_OF_GATHERED, None, suspects=parameters, writer=writer)
 
     def close(self) -> None:
         self.new_weights.close()

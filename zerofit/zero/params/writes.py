@@ -70,9 +70,7 @@ class Writes:
                 continue
             if not isinstance(parameter, ShardedByEngine):
                 values = dense(parameter.data)
-                self._mesh.broadcast(
-                    values, sources[parameter], f"sharing {ref.name}", split=bool(ref.flat.plan.splits)
-                )
+                self._mesh.broadcast(values, sources[parameter], f"sharing {ref.name}", ref.flat.plan.split_axes)
                 parameter.data = values
             elif not all(parameter in theirs for theirs in written.values()):
                 raise ZerofitError(

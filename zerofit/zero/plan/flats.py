@@ -30,7 +30,7 @@ class FlatKind(NamedTuple):
 
     dtype: torch.dtype
     trainable: bool
-    is_split: bool
+    split_axes: Axes
     form: Form
 
 
@@ -43,12 +43,21 @@ class FlatPlan:
     unit: int
     """Its index."""
     shard_axes: Axes
-    """Its unit's. They name the group of ranks that share its shards."""
+    """Its unit's, without `split_axes`. They name the group of ranks that share its shards."""
     splits: Mapping[Tensor, Split]
-    """Of all its parameters, or empty: what a tensor-parallel group does not split has flats of its own."""
+    """Of all its parameters, or empty: what is not split has flats of its own."""
     small: frozenset[int] = frozenset()
     """The positions of the parameters that are persistent, if the policy reshards weights."""
     form: Form = "plain"
+
+    @property
+    def split_axes(self) -> Axes:
+        return next((split.axes for split in self.splits.values()), frozenset())
+
+    @property
+    def axes(self) -> Axes:
+        """Ranks along these hold different elements of it. Its summed gradient is that of all their batches."""
+        return self.shard_axes | self.split_axes
 
     @property
     def is_all_small(self) -> bool:
@@ -142,12 +151,14 @@ def plan_units(
         by_kind: dict[FlatKind, dict[str, Tensor]] = defaultdict(dict)
         for name, parameter in unit.parameters.items():
             trainable, form = trains and parameter.requires_grad, forms.get(parameter, "plain")
-            kind = FlatKind(dtypes[parameter], trainable, parameter in splits, form)
+            split_axes = splits[parameter].axes if parameter in splits else frozenset()
+            kind = FlatKind(dtypes[parameter], trainable, split_axes, form)
             by_kind[kind][name] = parameter
-        axes, flats = shard_axes.get(unit.name, SHARD_AXES), []
+        flats = []
         for kind, members in by_kind.items():
-            own_splits: dict[Tensor, Split] = {p: splits[p] for p in members.values() if kind.is_split}
-            sizes = [(splits[p].own_shape if kind.is_split else p.shape).numel() for p in members.values()]
+            axes = shard_axes.get(unit.name, SHARD_AXES) - kind.split_axes
+            own_splits: dict[Tensor, Split] = {p: splits[p] for p in members.values() if kind.split_axes}
+            sizes = [(splits[p].own_shape if kind.split_axes else p.shape).numel() for p in members.values()]
             layout = _pack(sizes, kind.dtype, mesh.size(axes), policy)
             positions = frozenset(position for position, each in enumerate(members.values()) if each in small)
             flats.append(

@@ -78,7 +78,7 @@ class Plan:
 
     def replicas_of(self, flat: FlatPlan) -> int:
         """How many groups hold the same shards of it."""
-        return self.mesh.data_parallel // flat.layout.ranks
+        return self.mesh.size(self.mesh.data_axes - flat.axes)
 
     def on_mesh(self, mesh: MeshShape) -> "Plan":
         units = (

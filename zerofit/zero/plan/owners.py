@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from zerofit.optim import blockwise
 from zerofit.optim.kinds import Reach, Reaches, cost_of_update, state_bytes, steps_in_parts
+from zerofit.zero.plan.flats import FlatPlan
 from zerofit.zero.plan.memory_plan import Bytes, Plan
 from zerofit.zero.plan.policy import Policy
 
@@ -51,17 +52,19 @@ def bytes_for_owning(plan: Plan, reaches: Reaches, index: int) -> Bytes:
     a step, and a sole owner's extra state."""
     policy = plan.policy
     extra: Bytes = Counter()
+    flat_of: dict[Tensor, FlatPlan] = {p: flat for flat in plan.flats() for p in flat.parameters.values()}
     for optimizer, reach in reaches.items():
         if reach is Reach.ELEMENT or policy.state_tier == "disk" or (reach is Reach.MODEL and index):
             continue
         if goes_flat_by_flat(optimizer, policy):
             extra.update(_for_blockwise(plan, reaches, optimizer, index))
             continue
-        sharers: dict[Tensor, int] = {p: flat.layout.ranks for flat in plan.flats() for p in flat.parameters.values()}
         for parameter, state in state_bytes([optimizer], bf16_moments=False).items():
-            ranks = sharers.get(parameter, plan.ranks)
+            flat = flat_of.get(parameter)
+            ranks, split = (flat.layout.ranks, flat.splits.get(parameter)) if flat else (plan.ranks, None)
             owners = 1 if reach is Reach.MODEL else ranks
-            size, width = parameter.numel(), policy.master_dtype(parameter.dtype).itemsize
+            size = (split.own_shape if split else parameter.shape).numel()
+            width = policy.master_dtype(parameter.dtype).itemsize
             extra["whole tensors", policy.update_tier] += 2 * width * size // owners
             extra["optimizer", policy.state_tier] += int(state * size // owners - state * size // ranks)
     return extra

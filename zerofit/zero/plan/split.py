@@ -1,10 +1,12 @@
-"""A parameter that a tensor-parallel group splits. To the rest of this package, a rank's part is the parameter."""
+"""A parameter that a group of ranks splits. To the rest of this package, a rank's part is the parameter."""
 
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from zerofit.config.mesh import EXPERT_AXES, TENSOR_AXES, Axes
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,12 @@ class Split:
     index: int
     """Of this rank's part."""
     packs: int = 1
+    axes: Axes = TENSOR_AXES
+    """Of the mesh. They name the group."""
+
+    @property
+    def group_name(self) -> str:
+        return "an expert-parallel group" if self.axes == EXPERT_AXES else "a tensor-parallel group"
 
     @property
     def rows(self) -> int:

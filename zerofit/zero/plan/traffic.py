@@ -2,13 +2,15 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from typing import Literal, NamedTuple
+from dataclasses import replace
+from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor
 
+from zerofit.config.mesh import EXPERT_AXES, MeshShape
 from zerofit.device import Tier
 from zerofit.ops.quantising import BLOCK, BLOCK_BYTES
-from zerofit.zero.plan.flats import FlatPlan
+from zerofit.zero.plan.flats import FlatPlan, UnitPlan
 from zerofit.zero.plan.memory_plan import Plan
 
 _PACKED = BLOCK_BYTES / BLOCK
@@ -129,11 +131,35 @@ def traffic_of(plan: Plan, state_bytes: Mapping[Tensor, float], *, has_host_tier
     return traffic
 
 
-def leaving_the_host(plan: Plan, sent: Mapping[Move, int], per_host: int) -> int:
-    """Of what a rank sends, the mean that goes to other hosts. `per_host` counts a host's data-parallel ranks.
+class BetweenHosts:
+    """Of what a rank sends, the mean that goes to other hosts. `per_host` counts a host's data-parallel ranks."""
 
-    A ring, as NCCL's, leaves a host at one of its ranks. Over gloo, and when quantised, a rank sends to each other.
-    """
+    def __init__(self, plan: Plan, state_bytes: Mapping[Tensor, float], per_host: int) -> None:
+        mesh = plan.mesh
+        self._share_of_tokens = max(mesh.expert - per_host, 0) / max(mesh.expert - 1, 1)
+        # The ranks that have the same experts are like a smaller job, with fewer of them on each host.
+        of_experts = replace(_only(plan, experts=True), mesh=MeshShape(**mesh.sizes | {"expert": 1}))
+        jobs = (_only(plan, experts=False), per_host), (of_experts, max(per_host // mesh.expert, 1))
+        self._jobs = [(job, traffic_of(job, state_bytes, has_host_tier=True), near) for job, near in jobs]
+
+    def in_a_step(self, passes: int, sent_to_experts: int) -> int:
+        total = int(sent_to_experts * self._share_of_tokens)
+        for plan, traffic, per_host in self._jobs:
+            total += _leaving_the_host(
+                plan, {move: traffic.in_a_step(move, passes) for move in get_args(Move)}, per_host
+            )
+        return total
+
+
+def _only(plan: Plan, *, experts: bool) -> Plan:
+    def chosen(unit: UnitPlan) -> tuple[FlatPlan, ...]:
+        return tuple(flat for flat in unit.flats if (flat.split_axes == EXPERT_AXES) == experts)
+
+    return replace(plan, units=tuple(replace(unit, flats=chosen(unit)) for unit in plan.units))
+
+
+def _leaving_the_host(plan: Plan, sent: Mapping[Move, int], per_host: int) -> int:
+    """A ring, as NCCL's, leaves a host at one of its ranks. Over gloo, or quantised, a rank sends to each other."""
     near = min(plan.ranks, per_host)
     direct = (plan.ranks - near) / max(plan.ranks - 1, 1)
     ring = 1 / near if plan.ranks > near else 0.0

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
 from zerofit.low_precision import bitsandbytes, packed
-from zerofit.zero.guard import ShardedByEngine, ShardedByInit
+from zerofit.zero.guard import Part, ShardedByEngine, ShardedByInit
 from zerofit.zero.hooks import takes_hooks
 
 ROOT = 0
@@ -78,7 +78,7 @@ def is_managed(name: str, parameter: nn.Parameter) -> bool:
     """Whether it goes into a flat as it is. A frozen special tensor is packed, or else stays whole and untouched."""
     ordinary = (
         type(parameter) is nn.Parameter
-        or isinstance(parameter, ShardedByInit | ShardedByEngine)
+        or isinstance(parameter, ShardedByInit | ShardedByEngine | Part)
         or parameter.requires_grad
     )
     ordinary = ordinary and not bitsandbytes.is_4bit(parameter)  # its codes may lie in a floating-point type

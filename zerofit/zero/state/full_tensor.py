@@ -8,7 +8,7 @@ from torch import Tensor
 from zerofit.device import dense
 from zerofit.errors import ZerofitError
 from zerofit.zero.state.sharded_state import BUILT_IN_KINDS, ShardedState
-from zerofit.zero.storage.array import ShardedArray
+from zerofit.zero.step.optimizer_state import OptimizerState, loaded
 from zerofit.zero.storage.stores import Stored
 from zerofit.zero.table import ParamRef
 
@@ -46,10 +46,13 @@ class FullTensor:
         if held.shape is not None:
             full = torch.empty(held.shape, dtype=getattr(torch, held.dtype), device=state.device)
             if state.rank == holder:
-                full.copy_(self._load_entry())
+                full.copy_(_as_tensor(loaded(self._entries()[self._kind])))
             state.mesh.everyone.broadcast(full, holder, self._activity)
             return full
-        array = self._entry_as_array() if self._is_optimizers else state.array(flat, self._kind)
+        if self._is_optimizers:
+            array = self._optimizer.as_array(flat, self._kind, [position])
+        else:
+            array = state.array(flat, self._kind)
         full = flat.full_tensor(array, position, self._activity)
         return full.div_(state.gradient_scale) if self._kind == "gradient" else full
 
@@ -77,6 +80,8 @@ class FullTensor:
             state.gradient_to_write(flat, [position]).assign(position, value * state.gradient_scale)
         elif not self._is_optimizers:
             state.array(flat, self._kind).assign(position, value)
+        elif self._optimizer.has_owner(self._ref.parameter):
+            self._save_entry(value)
         elif fragment := flat.layout.fragment(position, flat.local):
             self._save_entry(value.reshape(-1)[fragment.in_parameter])
 
@@ -89,8 +94,8 @@ class FullTensor:
             return _Held(False)
         if isinstance(entry, Stored):
             entry = torch.empty(entry.shape, dtype=entry.store.dtype, device="meta")
-        entry, optimizer = _as_tensor(entry), self._state.optimizer
-        if entry.dim() and optimizer and not optimizer.has_owner(self._ref.parameter):
+        entry = _as_tensor(entry)
+        if entry.dim() and (self._ref.flat.plan.splits or not self._optimizer.has_owner(self._ref.parameter)):
             return _Held(True)
         return _Held(True, list(entry.shape), str(entry.dtype).removeprefix("torch."))
 
@@ -104,13 +109,13 @@ class FullTensor:
 
     # The optimizer's state, whose entries the optimizer itself makes, one for each parameter
 
-    def _entries(self) -> dict[str, Any]:
+    @property
+    def _optimizer(self) -> OptimizerState:
         assert self._state.optimizer
-        return self._state.optimizer.of(self._ref.parameter)
+        return self._state.optimizer
 
-    def _load_entry(self) -> Tensor:
-        entry = self._entries()[self._kind]
-        return entry.load() if isinstance(entry, Stored) else _as_tensor(entry)
+    def _entries(self) -> dict[str, Any]:
+        return self._optimizer.of(self._ref.parameter)
 
     def _save_entry(self, values: Tensor) -> None:
         entry = self._entries().get(self._kind)
@@ -120,14 +125,6 @@ class FullTensor:
             entry.copy_(values)
         elif entry is not None:
             self._entries()[self._kind] = type(entry)(values.item())
-
-    def _entry_as_array(self) -> ShardedArray:
-        """Only this parameter's fragment has values."""
-        _, flat, position = self._ref
-        values = torch.empty(flat.master.store.size, dtype=flat.master.dtype, device=self._state.device)
-        if fragment := flat.layout.fragment(position, flat.local):
-            values[fragment.in_span] = self._load_entry()
-        return flat.array(self._state.tiers.on_device(values))
 
 
 def _find(state: ShardedState, parameter: Tensor | str) -> ParamRef:

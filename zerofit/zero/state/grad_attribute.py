@@ -65,11 +65,12 @@ class GradAttribute:
     def _run_on_full_tensors(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         leaves = torch_internals.tree_leaves((args, kwargs))
         sources = list(dict.fromkeys(leaf.source for leaf in filter(_is_placeholder, leaves)))
-        if split := [source.ref.name for source in sources if source.ref.flat.plan.splits]:
-            raise ZerofitError(
-                f"{split[0]} is split over a tensor-parallel group, so its .grad would be only this rank's part. Use "
-                'engine.full_tensor(parameter, "gradient") and engine.set_full_tensor().'
-            )
+        for ref in (source.ref for source in sources):
+            if split := ref.flat.splits[ref.position]:
+                raise ZerofitError(
+                    f"{ref.name} is split over {split.group_name}, so its .grad would be only this rank's part. Use "
+                    'engine.full_tensor(parameter, "gradient") and engine.set_full_tensor().'
+                )
         targets = list(filter(_is_placeholder, torch_internals.written_by(function, args, kwargs)))
         written = dict.fromkeys(target.source for target in targets)
         fulls = {}

@@ -15,6 +15,7 @@ from zerofit.errors import ZerofitError
 from zerofit.optim.combined import parts_of
 from zerofit.optim.kinds import Reach
 from zerofit.zero.state.sharded_state import ShardedState
+from zerofit.zero.step.optimizer_state import loaded
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.storage.stores import Stored
 
@@ -23,7 +24,7 @@ StateDict = dict[str, Any]
 
 
 class _InFragments:
-    """In an entry that travels, marks a value of which each rank has a fragment."""
+    """In an entry that travels, marks a value of which a rank has only a fragment or a part."""
 
 
 class OptimizerDicts:
@@ -67,7 +68,7 @@ class OptimizerDicts:
                     _, flat, position = state.table.refs[numbered[number]]
                     in_fragments.setdefault((flat, key), {})[position] = entry
             for (flat, key), by_position in in_fragments.items():
-                for position, full in self._join(flat, key, list(by_position)):
+                for position, full in flat.full_tensors(state.optimizer.as_array(flat, key, by_position), by_position):
                     by_position[position][key] = full.to("cpu", copy=True)
         return {**entries, **others}
 
@@ -79,12 +80,13 @@ class OptimizerDicts:
         senders: dict[int, int] = {}
         for rank, numbers in state.control.all_gather(_SAVE, list(mine)).items():
             senders = dict.fromkeys(numbers, rank) | senders
-        with_owners = {each.ref.parameter for each in state.optimizer.holdings() if not each.in_fragments}
+        held = state.optimizer.holdings()
+        in_full = {ref.parameter for _, ref, in_fragments in held if not (in_fragments or ref.flat.plan.splits)}
         entries = {}
         for number, sender in sorted(senders.items()):
             sent = None
             if sender == state.rank:
-                sent = _with_marks(mine[number], numbered[number] in with_owners)
+                sent = _with_marks(mine[number], numbered[number] in in_full)
             entries[number] = self._broadcast(sent, sender)
         return entries
 
@@ -98,15 +100,6 @@ class OptimizerDicts:
         data = data if sender == self._state.rank else data.new_empty(int(size))
         transport.broadcast(data, sender, _SAVE)
         return torch.load(io.BytesIO(data.cpu().numpy().tobytes()), map_location="cpu", weights_only=False)
-
-    def _join(self, flat: Flat, key: str, positions: list[int]) -> Iterator[tuple[int, Tensor]]:
-        state = self._state
-        assert state.optimizer
-        values = torch.zeros(flat.master.store.size, dtype=flat.master.dtype, device=state.device)
-        for position in positions:
-            if fragment := flat.layout.fragment(position, flat.local):
-                values[fragment.in_span] = _loaded(state.optimizer.of(flat.parameters[position])[key])
-        return flat.full_tensors(flat.array(state.tiers.on_device(values)), positions)
 
     # Loading
 
@@ -140,8 +133,8 @@ class OptimizerDicts:
         assert self._loading and self._state.optimizer
         (own_state, groups, saved), self._loading = self._loading, None
         # torch has made new dicts, and the engine and the schedulers refer to the old.
-        for group, loaded in zip(groups, optimizer.param_groups, strict=True):
-            group.update(loaded)
+        for group, options in zip(groups, optimizer.param_groups, strict=True):
+            group.update(options)
         optimizer.state, optimizer.param_groups = own_state, groups
         numbered = _numbered(optimizer, saved)
         full_state = {numbered[number]: entry for number, entry in saved["state"].items() if number in numbered}
@@ -177,8 +170,4 @@ def _with_marks(entry: dict[str, Any], is_full: bool) -> dict[str, Any]:
     def is_fragment(value: Any) -> bool:
         return not is_full and (isinstance(value, Stored) or (isinstance(value, Tensor) and value.dim() > 0))
 
-    return {key: _InFragments if is_fragment(value) else _loaded(value) for key, value in entry.items()}
-
-
-def _loaded(value: Any) -> Any:
-    return value.load() if isinstance(value, Stored) else value
+    return {key: _InFragments if is_fragment(value) else loaded(value) for key, value in entry.items()}

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from zerofit.config.mesh import TENSOR_AXES
 from zerofit.errors import ZerofitError
 from zerofit.zero.state.sharded_state import BUILT_IN_KINDS, ShardedState
 from zerofit.zero.storage.flat import Flat
@@ -19,7 +18,7 @@ class Shard(NamedTuple):
     name: str
     start: int
     part: int
-    """Under tensor parallelism, `start` counts within this part of a parameter that is split."""
+    """Under tensor or expert parallelism, `start` counts within this part of a parameter that is split."""
     is_original: bool
     """False where a lower rank has the same elements. A sum over the model must leave those out."""
 
@@ -43,7 +42,7 @@ def for_each_shard(
         for flat in flats:
             with ExitStack() as exits:
                 shards = [_open_shard(state, flat, kind, exits, writes=kind in writes) for kind in kinds]
-                part = state.mesh.index(TENSOR_AXES) if flat.plan.splits else 0
+                part = state.mesh.index(flat.plan.split_axes)
                 for position, in_parameter, span in flat.layout.fragments(flat.shard):
                     shard = Shard(flat.names[position], in_parameter.start, part, flat.is_original)
                     function(shard, *(values[span] for values in shards))

@@ -68,7 +68,7 @@ class KeyedStore:
 
 
 def key_of_part(flat: Flat, position: int, key: str) -> str:
-    """In a checkpoint, for what this rank's tensor-parallel index has of the tensor `key`."""
+    """In a checkpoint, for what this rank's part has of the tensor `key`."""
     split = flat.splits[position]
     return split.key_of(key) if split else key
 

@@ -14,6 +14,7 @@ from zerofit.low_precision import wrappers
 from zerofit.optim.kinds import MOMENTS, Reach, Reaches
 from zerofit.zero.plan.memory_plan import Plan
 from zerofit.zero.plan.owners import assign_owners
+from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.storage.stores import Store, Stored, Tiers
 from zerofit.zero.table import ParameterTable, ParamRef
@@ -26,6 +27,10 @@ class Holding(NamedTuple):
     ref: ParamRef
     in_fragments: bool
     """Whether the state is cut as the master weights are. Otherwise this rank is the owner, and has all of it."""
+
+
+def loaded(entry: Any) -> Any:
+    return entry.load() if isinstance(entry, Stored) else entry
 
 
 class OptimizerState:
@@ -78,6 +83,21 @@ class OptimizerState:
         if reach is Reach.ELEMENT:
             return ref.flat.layout.fragment(ref.position, ref.flat.local) is not None
         return self.owner_of(ref.parameter) == ref.flat.transport.link.rank
+
+    def as_array(self, flat: Flat, key: str, positions: Collection[int]) -> ShardedArray:
+        """Call it on every rank. A copy of these parameters' entries, which have a value for each weight."""
+        values = torch.zeros(flat.master.store.size, dtype=flat.master.dtype, device=self._tiers.device.compute)
+        array, owners = flat.array(self._tiers.on_device(values)), {}
+        for position in positions:
+            if self.has_owner(flat.parameters[position]):
+                owners[position] = self.owner_of(flat.parameters[position])
+            elif fragment := flat.layout.fragment(position, flat.local):
+                values[fragment.in_span] = loaded(self.of(flat.parameters[position])[key])
+        if owners:
+            mine = [at for at, owner in owners.items() if owner == flat.transport.link.rank]
+            fulls = {at: loaded(self.of(flat.parameters[at])[key]) for at in mine}
+            array.scatter(owners, fulls, f"sharing the optimizer's {key} of {flat.names[0]}")
+        return array
 
     # Element-wise state
 

@@ -43,6 +43,8 @@ class Accumulator(ABC):
         self._staging = Window()
         self.used: set[int] = set()
         """The positions of the parameters that had a gradient on this rank since the last step."""
+        self.is_awaited = False
+        """Whether some of what is unsent belongs to another rank's pass, and so must go with the next reduction."""
         self.has_total = False
         self.is_averaged = False
         """Whether `total` is the same in all groups that replicate this shard."""
@@ -96,7 +98,7 @@ class Accumulator(ABC):
         flat, staging, inboxes = self.flat, self._pools.get("staging"), self._pools.get("inbox")
         inbox = inboxes.take(flat.layout.size - flat.layout.shard_size) if inboxes else None
         wait = self._reductions.reduce_scatter(outgoing, inbox, deliver, activity)
-        self.has_total, self.is_averaged = True, False
+        self.has_total, self.is_averaged, self.is_awaited = True, False, False
 
         def finish() -> None:
             wait()
@@ -173,7 +175,7 @@ class Accumulator(ABC):
     def clear(self) -> None:
         self.used.clear()
         self._unsent.clear()
-        self.has_total, self.is_complete, self.known_squares = False, False, None
+        self.has_total, self.is_complete, self.is_awaited, self.known_squares = False, False, False, None
 
     def free(self) -> None:
         """Give up the memory, until a gradient comes again."""
@@ -200,7 +202,7 @@ class ShardedAccumulator(Accumulator):
     def send(self, wanted: bool, activity: str) -> Wait:
         outgoing = self._pools["staging"].take(self.flat.layout.size)
         # A rank that only serves sends zeros and keeps its own, so what is summed together never depends on timing.
-        gradients = self._unsent if wanted else {}
+        gradients = self._unsent if wanted or self.is_awaited else {}
         self._zero_all_but(gradients, outgoing)
         if gradients:
             self._stage(gradients, outgoing)

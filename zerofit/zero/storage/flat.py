@@ -60,7 +60,7 @@ class Flat:
             for split, parameter in zip(self.splits, self.parameters, strict=True)
         ]
         self.strides = [torch.empty(shape, device="meta").stride() for shape in self.shapes]
-        self.is_original = mesh.is_original(plan.shard_axes, split=bool(plan.splits))
+        self.is_original = mesh.is_original(plan.axes)
         """False where a lower rank has the same shard. A sum or a checkpoint then leaves this one out."""
         self.shard = self.layout.shard(transport.link.rank)
         self.local = self.shard if policy.shard_optimizer else slice(0, self.layout.size)
@@ -84,12 +84,12 @@ class Flat:
             own, view = values.get(parameter, parameter), self.view(exact, position)
             if not isinstance(own, Tensor):
                 own(view)
-            elif split := self.splits[position]:
+            elif (split := self.splits[position]) and own.shape == split.shape:  # else it is a part already
                 view.copy_(scatter_parts(split, own.detach(), self._mesh, exact.device, self.names[position]))
             else:
                 view.copy_(own.detach())
             parameter.grad = None
-        self._mesh.broadcast(exact, 0, f"receiving {self.names[0]}", split=bool(self.plan.splits))
+        self._mesh.broadcast(exact, 0, f"receiving {self.names[0]}", self.plan.split_axes)
         return exact
 
     def _place(self, exact: Tensor, policy: Policy) -> Store:
@@ -215,7 +215,7 @@ class Flat:
             self.bind(full := move(self.full))
             store.relocate(full[self.local], tier)
 
-    # Parameters as the user knows them: in their shapes, and with tensor-parallel parts joined
+    # Parameters as the user knows them: in their shapes, and with their parts joined
 
     def full_tensors(self, array: ShardedArray, positions: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
         """A collective, for many parameters at once. The tensors may be views of the array."""
