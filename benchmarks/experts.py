@@ -92,7 +92,7 @@ def measure(name: str, tokens: int, steps: int, gbit: int | None) -> dict[str, A
 
 
 def planned(name: str, tokens: int) -> int:
-    """For all ranks. The trace is in bf16, since only that has grouped products on fake tensors."""
+    """For all ranks."""
     from zerofit.config import load_config
     from zerofit.planner.table import Scenario, make_table
 

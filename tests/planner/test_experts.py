@@ -16,7 +16,7 @@ SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_local_experts": 8, "o
 
 
 def settings(size):
-    return {"optimizer": {"type": "AdamW"}, "bf16": {"enabled": True}, "expert_parallel": {"size": size}}
+    return {"optimizer": {"type": "AdamW"}, "bf16": {"enabled": size == 4}, "expert_parallel": {"size": size}}
 
 
 def planned(plan, folder, size, *flags):  # noqa: F811
@@ -68,7 +68,7 @@ def test_bytes_and_traffic_are_those_of_a_real_step(four, plan, tmp_path, size, 
     assert sent[0]["weights"] == row["traffic_per_step"]["network"]
     assert sum(each["tokens"] for each in sent) / 4 == pytest.approx(row["sent_in_tensor_group"], rel=0.1)
     for kind in ("weights", "gradients", "master"):
-        assert held[0][kind] == row["device"][kind]
+        assert held[0].get(kind, 0) == row["device"].get(kind, 0)
 
 
 def test_tokens_leave_a_host_only_if_the_group_does_and_groups_that_cannot_hold_it_are_left_out(plan, tmp_path):  # noqa: F811

@@ -70,6 +70,17 @@ class _AttentionAsOnGpus(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+class _GroupedProducts(torch_internals.TorchDispatchMode):
+    """On fake tensors torch has them only in bf16, and a mixture's experts need them in any type."""
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not operation.__name__.startswith("_grouped_mm.") or args[0].dim() != 2:
+            return operation(*args, **kwargs or {})
+        first, second, offsets = args[:3]
+        of_each_group = (len(offsets),) if second.dim() == 2 else ()  # the weights' gradient
+        return first.new_empty(*of_each_group, len(first), second.shape[-1])
+
+
 def _with_fake_tensors(plan: Plan) -> tuple[dict[str, Tensor], dict[Tensor, int]]:
     """By name, a stand-in for each parameter and buffer; and each parameter's unit."""
     model = plan.units[0].module
@@ -115,7 +126,7 @@ def trace_activations(
 ) -> Activations:
     """For samples of this shape, on a model in which so many blocks are recomputed."""
     model = plan.units[0].module
-    with torch_internals.fake_tensors():
+    with torch_internals.fake_tensors(), _GroupedProducts():
         tensors, unit_of = _with_fake_tensors(plan)
         for parameter in (parameter for parameter in unit_of if parameter.requires_grad):
             parameter.register_post_accumulate_grad_hook(_drop_gradient)
