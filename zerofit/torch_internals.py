@@ -186,6 +186,15 @@ def is_about_to_accumulate(accumulator: torch.autograd.graph.Node | None = None)
         return False
 
 
+def is_asked_for(accumulator: torch.autograd.graph.Node) -> bool:
+    """Whether the running pass is a torch.autograd.grad that has this node's leaf among its inputs."""
+    try:
+        torch._C._will_engine_execute_node(accumulator)
+    except RuntimeError:
+        return True
+    return False
+
+
 def is_whole_backward() -> bool:
     """Whether the running pass goes to every leaf, as one without `inputs` does."""
     return bool(torch.autograd._is_checkpoint_valid())

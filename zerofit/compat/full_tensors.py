@@ -8,6 +8,7 @@ from torch import Tensor
 
 from zerofit.compat.parameters import partition_size, state_with
 from zerofit.errors import ZerofitError
+from zerofit.parallel.expert.plan import full_shape
 from zerofit.zero.state.full_tensor import FullTensor
 
 
@@ -76,7 +77,7 @@ def _write_partition(parameter: Tensor, kind: str, value: Tensor) -> None:
         part = value.detach().flatten().to(state.device)
         value = part.new_empty(size * dist.get_world_size())
         state.mesh.everyone.all_gather(value, part, f"joining the partitions of a {kind}")()
-        value = value[: parameter.numel()].view(parameter.shape)
+        value = value[: (shape := full_shape(parameter)).numel()].view(shape)
     _write(parameter, kind, value)
 
 

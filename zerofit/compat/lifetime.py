@@ -5,9 +5,11 @@ from typing import Any
 from torch import nn
 
 from zerofit.compat.comm import held_world
-from zerofit.compat.parameters import is_zero_param, unmark
+from zerofit.compat.parameters import all_experts, is_zero_param, state_with, unmark
 from zerofit.device import CPU
 from zerofit.low_precision import packed
+from zerofit.parallel.expert.plan import split_of
+from zerofit.zero.guard import take_part_guard_off
 from zerofit.zero.registry import Registry
 
 _ATTRIBUTE = "_zerofit_engine"
@@ -35,7 +37,12 @@ def end_engines_of(model: nn.Module) -> None:
 
 def take_to_host(model: nn.Module) -> nn.Module:
     """Makes it an ordinary model again. If it is in an engine or in shards, call this on every rank."""
+    stacks = [each for each in model.parameters() if split_of(each) and not is_zero_param(each)]
+    experts = {stack: all_experts(stack, CPU) for stack in stacks if state_with(stack)}
     end_engines_of(model)
+    for stack, values in experts.items():
+        take_part_guard_off(stack)
+        stack.data = values
     if sharded := list(filter(is_zero_param, model.parameters())):
         init_shards = Registry.of(held_world()).init_shards
         init_shards.rendezvous("taking a model out of its shards")

@@ -6,13 +6,17 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from zerofit import torch_internals
 from zerofit.compat.comm import held_world
+from zerofit.errors import ZerofitError
 from zerofit.low_precision import packed
+from zerofit.parallel.expert.plan import full_shape
 from zerofit.zero.registry import Registry
+from zerofit.zero.state.full_tensor import FullTensor
 from zerofit.zero.state.sharded_state import ShardedState
 
 _ids = itertools.count()
@@ -34,12 +38,21 @@ def state_with(parameter: Tensor) -> ShardedState | None:
     return model.state if model else None
 
 
+def all_experts(stack: Tensor, device: torch.device | str) -> Tensor:
+    """Call it on every rank. A copy, with those of the other ranks."""
+    if not (state := state_with(stack)):
+        raise ZerofitError("The engine that split these experts has been destroyed. Save the model before that.")
+    full = FullTensor(state, stack, "weight", "joining the experts").read()
+    assert full is not None
+    return full.to(device, stack.dtype)
+
+
 def mark_as_sharded(parameter: Tensor, *, is_persistent: bool = False) -> None:
     _add_computed_attributes()
     vars(parameter).setdefault("ds_id", next(_ids))
     vars(parameter).update(
-        ds_numel=parameter.numel(),
-        ds_shape=parameter.shape,
+        ds_numel=full_shape(parameter).numel(),
+        ds_shape=full_shape(parameter),
         ds_status=ZeroParamStatus.AVAILABLE if is_persistent else ZeroParamStatus.NOT_AVAILABLE,
         ds_persist=is_persistent,
         ds_active_sub_modules=set(),  # the modules that are using it, and no script runs while one does
@@ -54,7 +67,7 @@ def unmark(parameter: Tensor) -> None:
 
 def partition_size(parameter: Tensor) -> int:
     """DeepSpeed cuts each parameter evenly, and pads the last part."""
-    return -(-parameter.numel() // dist.get_world_size())
+    return -(-full_shape(parameter).numel() // dist.get_world_size())
 
 
 def _add_property(cls: type, name: str, compute: Callable[[Tensor], Any]) -> None:

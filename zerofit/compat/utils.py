@@ -16,11 +16,10 @@ import torch.distributed as dist
 import torch.utils.checkpoint
 
 from zerofit.compat.accelerator import get_accelerator
-from zerofit.compat.parameters import state_with
+from zerofit.compat.parameters import all_experts
 from zerofit.engine.blocks.input_offload import InputOffload
 from zerofit.errors import size_text
 from zerofit.parallel.expert.stand_ins import stack_behind
-from zerofit.zero.state.full_tensor import FullTensor
 
 # Not below "zerofit": Trainer sets this one's level, which must not hide the engine's warnings.
 logger = logging.getLogger("DeepSpeed")
@@ -53,9 +52,8 @@ def clone_tensors_for_torch_save(item: Any, device: torch.device | str = "cpu") 
     clones: dict[Any, torch.Tensor] = {}
 
     def clone(value: Any) -> Any:
-        if (stack := stack_behind(value)) is not None and (state := state_with(stack)):
-            experts = FullTensor(state, stack, "weight", "saving the state_dict").read()
-            return None if experts is None else experts.to(device, stack.dtype)
+        if (stack := stack_behind(value)) is not None:
+            return all_experts(stack, device)
         if isinstance(value, torch.Tensor):
             key = value.device, value.data_ptr(), value.shape, value.stride(), value.dtype
             if key not in clones:

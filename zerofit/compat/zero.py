@@ -164,7 +164,7 @@ def GatherReplacedLayerParams(params: Any, module: nn.Module, enabled: bool = Tr
     listed = [params] if isinstance(params, Tensor) else list(params) if enabled else []
     states = [(state, each) for each in listed if enabled and (state := state_with(each))]
     split = [(state, each) for state, each in states if (ref := state.table.refs.get(each)) and ref.flat.plan.splits]
-    return split[0][0].gathered([split[0][1]]) if split else nullcontext()
+    return split[0][0].gathered([each for _, each in split]) if split else nullcontext()
 
 
 def register_external_parameter(module: nn.Module, parameter: nn.Parameter) -> None:

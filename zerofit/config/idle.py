@@ -112,7 +112,9 @@ def _switched_off(data: Data) -> Iterator[IdleKey]:
 
 def _experts(data: Data) -> Iterator[IdleKey]:
     section = data.get("expert_parallel")
-    if is_off(section):
+    if section == {"autoep_size": 1}:
+        del data["expert_parallel"]
+    elif is_off(section):
         data.pop("expert_parallel", None)
         for key, value in section.items() if isinstance(section, Mapping) else ():
             if not (is_off(value) or is_comment(key)):

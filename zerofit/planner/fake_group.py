@@ -97,10 +97,10 @@ class PlannedExpertWeights:
     def gather(self) -> list[Tensor]:
         return [parameter.detach() for parameter in self._module.parameters()]
 
-    def gradient_factor(self) -> float:
-        return 1.0
+    def gradient_factors(self, accumulators: Sequence[Any]) -> list[float]:
+        return [1.0] * len(accumulators)
 
-    def add_gradients(self, gradients: Sequence[Tensor | None], factor: float) -> None:
+    def add_gradients(self, gradients: Sequence[Tensor | None], factors: Sequence[float]) -> None:
         """No other rank has any."""
 
     def note_backward(self) -> None:

@@ -77,6 +77,12 @@ class Part:
     __slots__ = ()
 
 
+def take_part_guard_off(parameter: Tensor) -> None:
+    """And any guard that lies over it."""
+    while isinstance(parameter, Part):
+        parameter.__class__ = type(parameter).__bases__[1]
+
+
 class PlainCopies:
     """For the mark of tensors whose values can be had, so that they can be copied."""
 

@@ -1,5 +1,7 @@
 """Hugging Face's mixtures, unmodified, against plain PyTorch."""
 
+import functools
+
 import pytest
 import torch
 
@@ -19,6 +21,7 @@ from tests.support.parity import (
 from tests.support.ranks import DEVICE
 from tests.support.tiers import every_placement, offloading, play_a_gpu
 from tests.support.transports import LATE
+from zerofit.tiling import tiled
 
 
 def only_to(allowed):
@@ -90,6 +93,31 @@ SETTINGS = {
 @pytest.mark.parametrize("setting", SETTINGS)
 def test_it_combines_with_other_settings(four, setting, family, stage):
     assert_matches(four, family_case(family, 2, SETTINGS[setting]), stage, LATE)
+
+
+def test_the_scripts_own_tiles_may_differ_in_number_between_ranks_that_split_a_sequence(two):
+    case = family_case("mixtral", 2, {"sequence_parallel_size": 2})
+
+    def build():
+        for layer in (model := case.model()).model.layers:
+            layer.mlp.forward = functools.partial(in_tiles, layer.mlp.gate, layer.mlp.experts)
+        return model
+
+    def in_tiles(gate, experts, hidden):
+        _, scores, chosen = gate(rows := hidden.flatten(0, 1))
+        return tiled(experts, rows, chosen, scores, tile_size=4).view(hidden.shape)
+
+    assert_matches(two, case.but(model=build), 2, LATE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stage", [1, 3])
+def test_groups_of_experts_may_lie_across_those_that_split_a_sequence(ranks_of, stage):
+    def loss(model, turn):
+        return model(**padded(turn)).loss + (model(**padded(turn)).loss if turn.rank == turn.step else 0)
+
+    case = family_case("mixtral", 3, {"sequence_parallel_size": 2}, num_local_experts=6).but(loss=loss, steps=3)
+    assert_matches(ranks_of(6), case, stage, LATE)
 
 
 @pytest.mark.parametrize("stage", [2, 3])

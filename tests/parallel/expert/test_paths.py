@@ -5,10 +5,11 @@ import os
 import pytest
 import torch
 import torch.distributed as dist
+from torch.utils.checkpoint import checkpoint
 
 from tests.integrations.kit import refusal
 from tests.support.language_models import RECOMPUTED
-from tests.support.mixtures import mixture_case
+from tests.support.mixtures import Mixture, MixtureBlock, mixture_case
 from tests.support.parity import (
     Turn,
     adamw,
@@ -72,6 +73,79 @@ LOSSES = {
 def test_ranks_that_differ_match_plain_pytorch(four, loss, size, stage):
     case = mixture_case(size, loss=LOSSES[loss], steps=4, accumulation=2)
     assert_matches(four, case, stage, LATE)
+
+
+def test_a_parameter_of_the_experts_that_no_rank_uses_is_left_alone(four):
+    def build():
+        (model := Mixture()).blocks[1].experts.spare = torch.nn.Parameter(torch.ones(4, 3))
+        return model
+
+    assert_matches(four, mixture_case(4, model=build, loss=LOSSES["each its own layer"], optimizer=adamw), 2, LATE)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_backward_for_some_inputs_leaves_the_other_experts_weights_alone_and_grad_refuses_them(two, stage):
+    case = mixture_case(2, loss=LOSSES["one skips a layer"])
+
+    def chosen(model):
+        return [*model.head.parameters(), model.blocks[0].mix.weight, model.blocks[1].experts.up]
+
+    def run(rank):
+        engine = start_case(case, stage, rank, LATE)
+        case.loss(engine, Turn(0, 0, rank)).backward(inputs=chosen(engine.module))
+        gradients = [engine.full_tensor(f"blocks.1.experts.{name}", "gradient") for name in ("up", "down")]
+        return gradients, refusal(torch.autograd.grad, squares(engine, Turn(0, 0, rank)), chosen(engine.module))
+
+    ((up, down), message), model = two.run(run)[0], case.build()
+    (case.loss(model, Turn(0, 0, 1)) / 2).backward()
+    torch.testing.assert_close(up, model.blocks[1].experts.up.grad)
+    assert down is None and "engine.full_tensor" in message
+
+
+class WithSharedExpert(MixtureBlock):
+    def forward(self, hidden):
+        return self.mix(super().forward(hidden)).tanh()
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_rank_serves_from_inside_a_selective_recomputation(two, stage):
+    def build():
+        (model := Mixture()).blocks = torch.nn.ModuleList(WithSharedExpert(4) for _ in range(3))
+        return model
+
+    loss = along(lambda turn: (0, 1) if turn.rank and turn.step > 1 else (0, 1, 2))
+    config = {"activation_checkpointing": {"keep": "matmuls"}}
+    assert_matches(two, mixture_case(2, config, model=build, loss=loss, steps=4), stage, LATE)
+
+
+@pytest.mark.parametrize("stage", [0, 2])
+def test_the_script_can_checkpoint_the_whole_model_on_one_rank(two, stage):
+    def loss(model, turn):
+        inputs = turn.floats(4, 7).requires_grad_()
+        if turn.rank:
+            inputs = inputs + torch.autograd.grad(checkpoint(model, inputs, use_reentrant=False).sum(), inputs)[0]
+        return model(inputs).square().mean()
+
+    assert_matches(two, mixture_case(2, loss=loss), stage, LATE)
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+def test_a_frozen_reference_engine_runs_beside_the_trained_one(four, stage):
+    case = mixture_case(2)
+
+    def against(reference):
+        def loss(model, turn):
+            with torch.no_grad():
+                target = reference(turn.floats(4, 7), (turn.rank % 3,))
+            return (model(turn.floats(4, 7)) - target).square().mean()
+
+        return case.but(loss=loss)
+
+    def run(rank):
+        engine = start_case(case, stage, rank, LATE)
+        return train_engine(engine, against(start_case(case.but(optimizer=None), 3, rank, LATE)))
+
+    assert_same_weights(four.run(run)[0], train_plain(against(case.build()), 4))
 
 
 TILED = {"tiling": {"mlp": True, "mlp_tile_size": 3}}

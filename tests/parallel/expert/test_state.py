@@ -147,7 +147,7 @@ def test_a_part_is_never_taken_for_all_experts(two, tmp_path, stage):
         engine = start_case(case, stage, rank, LATE)
         stack, messages = engine.module.get_parameter(STACK), []
         messages.append(refusal(lambda: torch.save(engine.module.state_dict(), tmp_path / f"{rank}.pt")))
-        messages.append(refusal(stack.norm))
+        messages += [refusal(stack.norm), refusal(copy.deepcopy, engine.module)]
         engine.backward(squares(engine, Turn(0, 0, rank)))
         messages.append(refusal(stack.grad.sum))
         with engine.gathered():
@@ -155,8 +155,8 @@ def test_a_part_is_never_taken_for_all_experts(two, tmp_path, stage):
             messages.append(refusal(squares(engine.module.blocks[0], Turn(0, 0, rank)).backward))
         return messages
 
-    saved, norm, gradient, inside, backward = two.run(run)[0]
-    assert all("engine.gathered()" in message for message in (saved, norm, inside, backward))
+    saved, norm, copied, gradient, inside, backward = two.run(run)[0]
+    assert all("engine.gathered()" in message for message in (saved, norm, copied, inside, backward))
     assert "expert-parallel group" in gradient and "full_tensor" in gradient
 
 

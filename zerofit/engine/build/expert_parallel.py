@@ -12,10 +12,11 @@ from zerofit.optim.kinds import Reach, Reaches
 from zerofit.optim.muon import Muon
 from zerofit.parallel.expert.layers import ExpertLayers
 from zerofit.parallel.expert.order import ExpertOrder
-from zerofit.parallel.expert.plan import ExpertPlan, make_expert_plan, parts_left
+from zerofit.parallel.expert.plan import ExpertPlan, make_expert_plan, splits_made
 from zerofit.parallel.expert.route import ExpertGroup
-from zerofit.parallel.expert.stand_ins import put_stand_ins
+from zerofit.parallel.expert.stand_ins import StandIns
 from zerofit.parallel.part_guard import PartGuard
+from zerofit.tiling.tiles import is_in_tile
 from zerofit.zero.expert_weights import ExpertWeights
 from zerofit.zero.model import ShardedModel
 
@@ -40,13 +41,13 @@ def plan_experts(model: nn.Module, config: Config, reaches: Reaches, ranks: int,
 def split_experts(model: ShardedModel, plan: ExpertPlan, config: Config, changes: ModuleChanges) -> ExpertOrder:
     module, world = model.table.module, model.world
     # For good: the parameters stay parts when the engine is gone.
-    for layer in (layer for layer in plan.layers if not any(map(parts_left.get, layer.splits))):
-        layer.module.register_state_dict_post_hook(put_stand_ins)
-    parts_left.update(plan.splits)
+    for layer in (layer for layer in plan.layers if not any(map(splits_made.get, layer.splits))):
+        layer.module.register_state_dict_post_hook(StandIns(layer.module))
+    splits_made.update(plan.splits)
     with model.weight_sync.guards_off():  # the guard of a split weight goes under that of a resharded one
         PartGuard(module, plan.splits, "use it inside `with engine.gathered():`")
-    order = ExpertOrder(world.sequencer, model.mesh, has_tiles=config.tiling.mlp)
-    group, weights_of = ExpertGroup(model.mesh.expert, world), functools.partial(ExpertWeights, model)
+    order = ExpertOrder(world.sequencer, model.mesh, is_in_tile, tiles_experts=config.tiling.mlp)
+    group, weights_of = ExpertGroup(model.mesh.expert, world), functools.partial(ExpertWeights, model, is_in_tile)
     changes.add_experts(layers := ExpertLayers(plan, group, order, weights_of, world.device))
     if not model.triggers:
         blocks = [unit.module for unit in model.table.units[1:]]

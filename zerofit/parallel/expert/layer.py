@@ -13,7 +13,7 @@ from zerofit import torch_internals
 from zerofit.errors import ZerofitError
 from zerofit.parallel.early_save import save_early
 from zerofit.parallel.expert.exchange import Exchange, Form, Gradients, Kept, Tokens
-from zerofit.parallel.expert.local import LocalExperts
+from zerofit.parallel.expert.local import LocalExperts, running_experts
 from zerofit.parallel.expert.plan import LayerPlan
 from zerofit.parallel.expert.route import ExpertGroup, tally
 
@@ -23,16 +23,16 @@ _KEPT = "kept_by_zerofit"
 class Weights(Protocol):
     """What the sharded model does for one layer. Its lists follow the module's parameters."""
 
-    def held(self, accumulators: Sequence[Node] = ()) -> AbstractContextManager[list[Tensor]]:
+    def held(self, accumulators: Sequence[Node | None] = ()) -> AbstractContextManager[list[Tensor]]:
         """Their values, for this rank's own call. Inside, it may request an operation."""
 
     def gather(self) -> list[Tensor]:
         """The same, for a rank that may be anywhere else. A collective of all that share the sequencer's order."""
 
-    def gradient_factor(self) -> float:
-        """By which the running backward pass multiplies their gradients. 0 if it does not add them up."""
+    def gradient_factors(self, accumulators: Sequence[Node | None]) -> list[float]:
+        """By which the running backward pass multiplies their gradients. 0 for one that it does not add up."""
 
-    def add_gradients(self, gradients: Sequence[Tensor | None], factor: float) -> None:
+    def add_gradients(self, gradients: Sequence[Tensor | None], factors: Sequence[float]) -> None:
         """From other ranks' backward passes."""
 
     def note_backward(self) -> None:
@@ -56,7 +56,7 @@ class _Header(NamedTuple):
     form: Form
     kept: int = 0
     """In backward, the number of the forward exchange whose graph it still has."""
-    factor: float = 0.0
+    factors: list[float] | None = None
 
 
 @dataclass
@@ -120,9 +120,9 @@ class ExpertLayer:
             )
         return result
 
-    def backward(self, tokens: Tokens, form: Form, kept: Kept | None, gradient: Tensor, nodes: list[Node]) -> Gradients:
+    def backward(self, tokens: Tokens, form: Form, kept: Kept | None, gradient: Tensor, nodes: list[Any]) -> Gradients:
         with self.weights.held(nodes) as weights:
-            header = _Header(form, kept.number if kept else 0, self.weights.gradient_factor())
+            header = _Header(form, kept.number if kept else 0, self.weights.gradient_factors(nodes))
             request = _Request(header, tokens, weights, torch_internals.is_graph_retained(), gradient, kept)
             gradients: Gradients = _ask(self.backwards, request)
         return gradients
@@ -139,8 +139,8 @@ class ExpertLayer:
         result = self.run_for_request(
             _Request(header, tokens, weights, gradient=tokens.hidden if is_backward else None)
         )
-        if is_backward and header.factor:
-            self.weights.add_gradients(result.weights, header.factor)
+        if header.factors:
+            self.weights.add_gradients(result.weights, header.factors)
 
     def close(self) -> None:
         self.forwards.clear()
@@ -209,7 +209,7 @@ class _Operation:
 
     def issue(self, wanted: bool) -> None:
         layer, request = self._layer, self._request if wanted else None
-        with layer.weights.exchanging(), torch.inference_mode(False), torch.no_grad():
+        with layer.weights.exchanging(), running_experts(), torch.inference_mode(False), torch.no_grad():
             if self._is_backward:
                 layer.weights.note_backward()
             gathered = layer.weights.gather() if self._is_served else []
@@ -255,7 +255,7 @@ class _Experts(torch.autograd.Function):
             )
         *tokens, holder = context.save.saved_tensors
         kept = vars(holder.untyped_storage()).get(_KEPT)
-        accumulators = [node for node, _ in context.next_functions[-len(context.parameters) :] if node]
+        accumulators = [node for node, _ in context.next_functions[-len(context.parameters) :]]
         found = context.layer.backward(Tokens(*tokens), context.form, kept, gradient, accumulators)
         return None, None, None, found.hidden, None, found.scores, *found.weights
 

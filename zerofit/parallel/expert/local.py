@@ -31,6 +31,15 @@ def is_running_experts() -> bool:
     return _running.runs_experts
 
 
+@contextmanager
+def running_experts() -> Iterator[None]:
+    _running.runs_experts = True
+    try:
+        yield
+    finally:
+        _running.runs_experts = False
+
+
 class Rows(NamedTuple):
     hidden: Tensor
     chosen: Tensor
@@ -85,7 +94,7 @@ class Graph:
         return output.detach()
 
     def backward(self, gradient: Tensor, weights: Sequence[Tensor], *, retain: bool) -> list[Any]:
-        """For the hidden states, the scores, and each weight; None for a frozen one."""
+        """For the hidden states, the scores, and each weight; None for one that is frozen or unused."""
         wanted = [leaf for leaf in self._leaves if leaf.requires_grad]
         found: Sequence[Tensor | None] = [None] * len(wanted)
         if self._output:
@@ -93,10 +102,9 @@ class Graph:
             with torch.autocast(gradient.device.type, enabled=False), torch.autograd.set_multithreading_enabled(False):
                 found = torch.autograd.grad([self._output], wanted, [gradient], retain, allow_unused=True)
             self._weights.clear()
-        # Zeros for experts without tokens, as a stack's gradient has them in one process.
-        by_leaf = {
-            leaf: leaf.new_zeros(leaf.shape) if its is None else its for leaf, its in zip(wanted, found, strict=True)
-        }
+        by_leaf = dict(zip(wanted, found, strict=True))
+        for leaf in (leaf for leaf in self._leaves[:2] if by_leaf[leaf] is None):  # other ranks wait for these two
+            by_leaf[leaf] = leaf.new_zeros(leaf.shape)
         return [by_leaf.get(leaf) for leaf in self._leaves]
 
 
@@ -124,19 +132,22 @@ class LocalExperts:
     def run(self, rows: Rows, weights: Sequence[Tensor], autocast: torch.dtype | None) -> Tensor:
         """For each row, the weighted sum of the results of its experts here."""
         hidden, chosen, scores, pairs = rows
-        if not pairs:  # grouped products need a row
-            return hidden.new_zeros(hidden.shape)
         row, slot = ((chosen >= 0) & (chosen < self.count)).nonzero_static(size=pairs).T
+        inputs = hidden[row], chosen[row, slot, None], scores[row, slot, None]
+        if not pairs:  # grouped products need a row, and the weights a gradient of zeros, as they have in one process
+            inputs = hidden.new_ones(1, hidden.shape[1]), chosen.new_zeros(1, 1), scores.new_ones(1, 1)
         with ExitStack() as exits:
             exits.enter_context(self.using(weights))
             exits.callback(setattr, self._plan.module, "num_experts", self._plan.count)
             vars(self._plan.module)["num_experts"] = self.count
             exits.enter_context(torch.autocast(hidden.device.type, autocast, bool(autocast), cache_enabled=False))
-            exits.enter_context(self._watching(hidden.device))
-            results = self._experts(hidden[row], chosen[row, slot, None], scores[row, slot, None])
-        if not isinstance(results, Tensor) or results.numel() != pairs * hidden.shape[1]:
+            exits.enter_context(self._refusing_randomness(hidden.device))
+            results = self._experts(*inputs)
+        if not isinstance(results, Tensor) or results.numel() != inputs[0].numel():
             raise self._refusal("it must return one tensor with the shape of its hidden states")
-        return add_up_rows(results.reshape(pairs, -1).to(hidden.dtype), row, len(hidden))
+        return add_up_rows(
+            (results if pairs else results[:0]).reshape(pairs, hidden.shape[1]).to(hidden.dtype), row, len(hidden)
+        )
 
     def trace(self, rows: Rows, weights: Sequence[Tensor], autocast: torch.dtype | None) -> tuple[Tensor, Graph]:
         graph = Graph(rows, weights, [parameter.requires_grad for parameter in self.parameters])
@@ -144,14 +155,10 @@ class LocalExperts:
         return output, graph
 
     @contextmanager
-    def _watching(self, device: torch.device) -> Iterator[None]:
+    def _refusing_randomness(self, device: torch.device) -> Iterator[None]:
         tries = self._plan.module.training and not self._is_tried
         before = _random_state(device) if tries else None
-        _running.runs_experts = True
-        try:
-            yield
-        finally:
-            _running.runs_experts = False
+        yield
         if tries and before != _random_state(device):
             raise self._refusal("it draws random numbers, and backward may run it again. Apply dropout to its result")
         self._is_tried |= tries

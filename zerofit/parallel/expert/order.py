@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
 from zerofit.comm.ordering import signals
 from zerofit.comm.ordering.intents import UserCollective
@@ -19,22 +20,25 @@ from zerofit.zero.hooks import WrappedMethod
 class ExpertOrder:
     """One engine's `Order`."""
 
-    def __init__(self, sequencer: Sequencer, mesh: Mesh, *, has_tiles: bool) -> None:
-        self._sequencer, self.register, self._has_requested = sequencer, sequencer.register, False
-        sizes = sorted([mesh.shape.sequence_size, mesh.shape.expert])
-        self._may_differ = sizes[0] > 1 and (has_tiles or sizes[1] % sizes[0] > 0)
+    def __init__(
+        self, sequencer: Sequencer, mesh: Mesh, is_in_tile: Callable[[], bool], *, tiles_experts: bool
+    ) -> None:
+        self._sequencer, self.register, self._is_in_tile = sequencer, sequencer.register, is_in_tile
+        smaller, larger = sorted([mesh.shape.sequence_size, mesh.shape.expert])
+        self._may_always_differ = tiles_experts or larger % smaller > 0
+        self._may_have_differed = False
         """Whether ranks that split a sequence may need different exchanges: for one more tile, or in another group."""
         peers = next(ranks for ranks in mesh.shape.by_batch.groups(SEQUENCE_AXES) if mesh.rank in ranks)
         self._with_peers = UserCollective("sequence-parallel all-to-all", peers, mesh.rank)
 
     def request(self, number: int) -> None:
-        self._has_requested = True
+        self._may_have_differed |= self._may_always_differ or self._is_in_tile()
         self._sequencer.request(number)
 
     def serve_sequence_group(self) -> None:
         """Before each of that group's collectives, in which a rank serves nobody."""
-        has_requested, self._has_requested = self._has_requested, False
-        if has_requested and self._may_differ and self._sequencer.in_call:
+        must_wait, self._may_have_differed = self._may_have_differed, False
+        if must_wait and self._sequencer.in_call:
             self._sequencer.wait_for_collective(self._with_peers)
 
     def make_calls(
@@ -68,8 +72,9 @@ class _Call:
     def __enter__(self) -> None:
         self._sequencer.autograd_pass.end_if_failed()
         with ExitStack() as exits:
-            exits.enter_context(signals.deferred())
-            exits.enter_context(self._sequencer.call(self._key))
+            if not torch_internals.inside_autograd():  # a recomputation is a part of its backward pass
+                exits.enter_context(signals.deferred())
+                exits.enter_context(self._sequencer.call(self._key))
             self._exits = exits.pop_all()
 
     @torch.compiler.disable

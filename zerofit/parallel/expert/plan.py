@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from zerofit.config import Config
 from zerofit.config.mesh import EXPERT_AXES, divisors
 from zerofit.errors import ConfigError
+from zerofit.zero.guard import Part
 from zerofit.zero.plan.split import Split
 from zerofit.zero.plan.units import is_managed
 
@@ -25,8 +27,17 @@ _INTERFACE = (
     "forward(hidden_states, top_k_index, top_k_weights)."
 )
 
-parts_left: Any = WeakIdKeyDictionary()
-"""The parameters that an engine has split, each with its `Split`. They stay parts when that engine is gone."""
+splits_made: Any = WeakIdKeyDictionary()
+"""The stacks that an engine has split, each with its `Split`."""
+
+
+def split_of(parameter: Tensor) -> Split | None:
+    """If it has only this rank's experts now. It stays so when its engine is gone."""
+    return splits_made.get(parameter) if isinstance(parameter, Part) else None
+
+
+def full_shape(parameter: Tensor) -> torch.Size:
+    return torch.Size((split_of(parameter) or parameter).shape)
 
 
 class Interface:
@@ -38,7 +49,7 @@ class Interface:
     def stacks(self, module: nn.Module, count: int) -> list[Tensor]:
         """Its other parameters are shared by all its experts."""
         own = set(module.parameters(recurse=False))
-        return [p for p in module.parameters() if _full_shape(p)[:1] == (count,) and (p in own or p.dim() > 1)]
+        return [p for p in module.parameters() if full_shape(p)[:1] == (count,) and (p in own or p.dim() > 1)]
 
     def from_model(self, plan: "LayerPlan", experts: Experts, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Gives `experts` the model's call."""
@@ -80,10 +91,6 @@ def _argument_names(module: nn.Module) -> list[str]:
     return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
-def _full_shape(parameter: Tensor) -> tuple[int, ...]:
-    return tuple(parts_left.get(parameter, parameter).shape)
-
-
 def _find(model: nn.Module, config: Config, library: Library) -> dict[str, Interface]:
     modules, patterns = dict(model.named_modules()), config.expert_parallel.modules
     found = {name: interface for name, module in modules.items() if (interface := library.interface_of(module))}
@@ -119,7 +126,7 @@ def _obstacle(name: str, module: nn.Module, interface: Interface) -> str | None:
 
 def _check_parts_left(model: nn.Module, splits: dict[Tensor, Split]) -> None:
     for name, parameter in model.named_parameters():
-        if (left := parts_left.get(parameter)) and splits.get(parameter) != left:
+        if (left := split_of(parameter)) and splits.get(parameter) != left:
             raise ConfigError(
                 f"An earlier engine has left only this rank's experts in {name}. Set expert_parallel.size to "
                 f"{left.parts} again, or build a new model and load a checkpoint."
@@ -133,7 +140,7 @@ def make_expert_plan(model: nn.Module, config: Config, ranks: int, rank: int, li
         if why := _obstacle(name, module, interface):
             raise ConfigError(f"{config.source}: expert_parallel cannot serve {name} ({type(module).__name__}). {why}")
         stacks = interface.stacks(module, module.num_experts)
-        splits = {each: Split(_full_shape(each), 0, size, rank % size, axes=EXPERT_AXES) for each in stacks}
+        splits = {each: Split(tuple(full_shape(each)), 0, size, rank % size, axes=EXPERT_AXES) for each in stacks}
         layers.append(LayerPlan(name, module, interface, module.num_experts, splits))
     counts = {f"the {layer.count} experts of {layer.name}": layer.count for layer in layers}
     counts[f"the {ranks} ranks"] = ranks

@@ -46,8 +46,9 @@ class ExpertGroup:
 
 
 def add_up_rows(rows: Tensor, places: Tensor, count: int) -> Tensor:
-    """Unlike `index_add`, it gives the same bits in every run on a GPU."""
-    return rows.new_zeros(count, *rows.shape[1:]).index_put_((places,), rows, accumulate=True)
+    """With the operator that gives the same bits in every run on that device."""
+    sums = rows.new_zeros(count, *rows.shape[1:])
+    return sums.index_put_((places,), rows, accumulate=True) if rows.is_cuda else sums.index_add_(0, places, rows)
 
 
 def tally(numbers: Tensor, count: int) -> Tensor:

@@ -19,8 +19,9 @@ from zerofit.device import CPU, Tier, allocate, dense, open_device, release_free
 from zerofit.errors import RankError
 from zerofit.low_precision import packed
 from zerofit.low_precision.wrappers import is_wrapper
-from zerofit.zero.guard import Guard, ShardedByInit, name_of, nan_like, nan_of
+from zerofit.zero.guard import Guard, ShardedByInit, name_of, nan_like, nan_of, take_part_guard_off
 from zerofit.zero.plan.layout import Layout
+from zerofit.zero.plan.split import Split
 from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.flat import Flat
 from zerofit.zero.storage.stores import MemoryStore, Tiers
@@ -34,6 +35,8 @@ class _Home(NamedTuple):
 
     array: ShardedArray
     position: int
+    join: Callable[[], Tensor] | None = None
+    """Gives the full values, where the array has only this rank's experts. A collective."""
 
 
 class _Needs(NamedTuple):
@@ -80,7 +83,7 @@ class InitShards:
         """What of it takes memory on this rank."""
         if not isinstance(tensor, ShardedByInit) or tensor not in self._homes:
             return tensor
-        array, position = self._homes[tensor]
+        array, position, _ = self._homes[tensor]
         fragment = array.layout.fragment(position, array.shard)
         values: Tensor = array.store.memory[fragment.in_span if fragment else slice(0)]
         return values
@@ -127,13 +130,20 @@ class InitShards:
     def inheriting(self, flats: Iterable[Flat], packed_weights: Iterable[Tensor], engine: int) -> Iterator[None]:
         """Around closing a model whose units are resharded. Each rank keeps what it has, so nothing is sent."""
         homes: dict[Tensor, _Home] = {}
+        splits: dict[Tensor, Split] = {}
         for flat in flats:
             tier: Tier = "device" if flat.weights.store.tier == "device" else "host"
             array = flat.array(MemoryStore(self._tiers, flat.weights.store.load(tier), tier))
-            homes |= {parameter: _Home(array, position) for position, parameter in enumerate(flat.parameters)}
+            for position, (parameter, split) in enumerate(zip(flat.parameters, flat.splits, strict=True)):
+                join = functools.partial(flat.full_tensor, array, position, _ACTIVITY) if split else None
+                homes[parameter] = _Home(array, position, join)
+            splits |= flat.plan.splits
         try:
             yield
         finally:
+            for parameter, split in splits.items():
+                take_part_guard_off(parameter)
+                parameter.data = nan_of(parameter.dtype, parameter.device).expand(split.shape)
             # Not from the counter, since another rank may make new parameters before it closes this model.
             for number, (parameter, home) in enumerate(homes.items(), -(engine << 32)):
                 self._give_number(parameter, number)
@@ -288,9 +298,9 @@ class InitShards:
         self._homes[parameter] = _Home(array, 0)
 
     def _unshard(self, parameter: Tensor, *, keep: bool) -> None:
-        array, position = self._homes[parameter]
+        array, position, join = self._homes[parameter]
         with torch.inference_mode(False):
-            full = array.all_gather_one(position, _ACTIVITY)
+            full = join() if join else array.all_gather_one(position, _ACTIVITY)
             if keep:
                 self._guard.take_off([parameter])
                 # A copy, since the backend may refer to what it received for a while yet, and would seem to view it.
@@ -301,8 +311,11 @@ class InitShards:
 
 def _fill(homes: list[_Home], newer: Tensor | None, target: Tensor) -> None:
     """The list is emptied, which frees the shard."""
-    array, position = homes.pop()
-    array.all_gather_into(target.view(-1), position, _ACTIVITY)
+    array, position, join = homes.pop()
+    if join:
+        target.copy_(join())
+    else:
+        array.all_gather_into(target.view(-1), position, _ACTIVITY)
     if newer is not None:
         target.copy_(newer)
 

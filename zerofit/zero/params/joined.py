@@ -8,8 +8,8 @@ from torch import Tensor
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
 from zerofit.comm.ordering.control import Control
-from zerofit.device import dense
-from zerofit.zero.guard import Part
+from zerofit.device import dense, write_back
+from zerofit.zero.guard import take_part_guard_off
 from zerofit.zero.plan.split import Split
 from zerofit.zero.storage.parts import join_parts
 from zerofit.zero.table import ParamRef
@@ -25,8 +25,7 @@ def joined(refs: list[ParamRef], mesh: Mesh, control: Control, name: str, writer
         for ref, split in splits.items():
             parameter = ref.parameter
             exits.callback(setattr, parameter, "__class__", type(parameter))
-            while isinstance(parameter, Part):
-                parameter.__class__ = type(parameter).__bases__[1]
+            take_part_guard_off(parameter)
             parts[ref] = parameter.data
             exits.callback(setattr, parameter, "data", parts[ref])
             parameter.data = join_parts(split, parts[ref], mesh, ref.name)
@@ -38,6 +37,12 @@ def joined(refs: list[ParamRef], mesh: Mesh, control: Control, name: str, writer
         written = control.all_gather(name, mine)
         for ref, split in splits.items():
             source = next((rank for rank, names in written.items() if ref.name in names), 0)
-            values = dense(ref.parameter.data)
-            mesh.everyone.broadcast(values, source if writer is None else writer, f"sharing {ref.name}")
-            parts[ref].copy_(split.take(values))
+            share_writes([ref], mesh, source if writer is None else writer)
+            parts[ref].copy_(split.take(ref.parameter.data))
+
+
+def share_writes(refs: list[ParamRef], mesh: Mesh, source: int) -> None:
+    """On every rank, while all have these in full."""
+    for ref in refs:
+        mesh.everyone.broadcast(values := dense(ref.parameter.data), source, f"sharing {ref.name}")
+        write_back(ref.parameter.data, values)

@@ -13,7 +13,7 @@ from zerofit.comm.ordering.control import Control, Message, received_like
 from zerofit.comm.transports.base import Transport
 from zerofit.config.mesh import TENSOR_AXES
 from zerofit.errors import ZerofitError
-from zerofit.zero.params.joined import joined
+from zerofit.zero.params.joined import joined, share_writes
 from zerofit.zero.params.new_weights import NewWeights
 from zerofit.zero.params.triggers import Triggers
 from zerofit.zero.params.writes import Writes
@@ -154,10 +154,16 @@ class WeightSync:
     @contextmanager
     def gathered(self, parameters: list[Tensor], writer: int | None) -> Iterator[None]:
         """Inside, the parameters have full values on every rank. With a `writer`, that rank's writes count."""
-        if self._is_lent or (parameters and self._gathered_with_experts.issuperset(parameters)):
+        if self._is_lent:
             yield
             return
         refs = [self._table.refs[parameter] for parameter in parameters]
+        if refs and self._gathered_with_experts.issuperset(parameters):  # no shard can be flushed until that ends
+            yield
+            if writer is not None:
+                self._control.barrier(_END_OF_GATHERED)
+                share_writes(refs, self._mesh, writer)
+            return
         if split := [ref.name for ref in refs if ref.flat.plan.split_axes == TENSOR_AXES]:
             raise ZerofitError(
                 f"{split[0]} is split over a tensor-parallel group, so no rank can have it whole in place. Use "
