@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests.integrations.kit import on_meta, refusal, tensors_in
-from tests.support.language_models import padded, with_lora
+from tests.support.language_models import RECOMPUTED, padded, with_lora
 from tests.support.mixtures import FAMILIES, experts_on, family_case, mixture_case, with_size
 from tests.support.parity import (
     Turn,
@@ -268,3 +268,17 @@ def test_the_monitor_reports_how_unevenly_tokens_fall(four):
     assert counts == [8, 4, 0, 4]
     # In the last step the experts got 16, 4, 0 and 12 tokens.
     assert [record[f"experts/{name}"] for name in ("imbalance", "rank_imbalance", "idle")] == [2.0, 1.25, 0.25]
+
+
+def test_the_experts_flops_count_once_wherever_they_run(two):
+    counting = {"flops_profiler": {"enabled": True}, "monitor": {"every_steps": 1}}
+
+    def flops(rank, size, implementation):
+        case = family_case("mixtral", size, counting | RECOMPUTED, experts_implementation=implementation)
+        train_engine(engine := start_case(case, 2, rank, LATE), case, [0])
+        return engine.monitor.latest["flops_per_step"]
+
+    plain, grouped, split = two.run(
+        lambda rank: [flops(rank, *each) for each in [(1, "eager"), (1, "grouped_mm"), (2, "grouped_mm")]]
+    )[0]
+    assert plain == grouped == split

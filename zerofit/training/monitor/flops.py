@@ -14,6 +14,7 @@ from zerofit import torch_internals
 from zerofit.config import Config
 from zerofit.config.monitors import FlopsConfig
 from zerofit.engine import Engine
+from zerofit.parallel.expert.plan import full_shape
 from zerofit.phases import Phase
 
 # Dense TFLOPS in 16 bits. The first pattern that is in the device's name counts.
@@ -50,6 +51,8 @@ def _formula(operation: Any) -> Any:
     name = getattr(operation, "__name__", "").partition(".")[0]
     if name in _QUANTISED_PRODUCTS:
         return lambda first, *_, out_val, **__: 2 * first.shape[-1] * torch_internals.tree_leaves(out_val)[0].numel()
+    if name == "_grouped_mm":  # a mixture's experts
+        return lambda first, second, *_, **__: 2 * first.numel() * second.shape[-1]
     if not re.match("_scaled_dot_product_.*attention", name):
         return flop_registry.get(getattr(operation, "overloadpacket", operation))
     # torch has none for the CPU's attention, which takes the same tensors as the GPU's.
@@ -101,7 +104,7 @@ class FlopCount(torch_internals.TorchDispatchMode):
         return result
 
     def report(self, section: FlopsConfig, step: int) -> str:
-        parameters = sum(parameter.numel() for parameter in self._model.parameters())
+        parameters = sum(full_shape(parameter).numel() for parameter in self._model.parameters())
         forward, backward = self.by_phase["forward"], self.by_phase["backward"]
         lines = [
             f"FLOPs of step {step} on rank 0: forward {forward:.4g}, backward {backward:.4g}; {parameters:,} parameters"
