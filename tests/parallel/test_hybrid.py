@@ -87,10 +87,10 @@ def test_node_is_the_ranks_of_a_host(four):
             patch.setattr("socket.gethostname", lambda: f"host{rank // 3}")
             with pytest.raises(ConfigError, match="the same number of ranks on each host"):
                 start(Stack(), {"zero_optimization": {"shard_size": "node"}})
-        return tuple(engine._model().mesh.shape.sizes.values()), engine.full_state_dict()
+        return engine._model().mesh.shape.sizes, engine.full_state_dict()
 
     (shape, first), *_, (_, last) = four.run(shapes)
-    assert shape == (2, 2, 1)
+    assert shape == {"replicate": 2, "shard": 2, "expert": 1, "tensor": 1}
     assert_same_bits(last, first)
 
 

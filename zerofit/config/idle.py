@@ -112,7 +112,7 @@ def _switched_off(data: Data) -> Iterator[IdleKey]:
 
 def _experts(data: Data) -> Iterator[IdleKey]:
     section = data.get("expert_parallel")
-    if section == {"autoep_size": 1}:
+    if section == {"autoep_size": 1}:  # as DeepSpeed's configs switch it off
         del data["expert_parallel"]
     elif is_off(section):
         data.pop("expert_parallel", None)

@@ -14,7 +14,7 @@ from zerofit.zero.table import ParamRef
 
 
 class ExpertWeights:
-    """They lie in flats of their own, in the unit around them. It is the `Weights` of parallel/expert/layer.py."""
+    """They lie in flats of their own, in the unit around them. It is the `Weights` of expert/operations.py."""
 
     def __init__(self, model: ShardedModel, is_in_tile: Callable[[], bool], name: str, module: nn.Module) -> None:
         self._model, self._is_in_tile, self._name = model, is_in_tile, name

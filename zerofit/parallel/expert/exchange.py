@@ -67,16 +67,16 @@ class Gradients(NamedTuple):
 
 class Exchange:
     def __init__(self, group: ExpertGroup, local: LocalExperts) -> None:
-        self._group, self._local = group, local
+        self.group, self._local = group, local
         self._forwards = 0
 
     def _dispatch(self, tokens: Tokens) -> tuple[Route, Rows]:
         hidden, chosen, scores = tokens
-        route, k = Route(self._group, chosen, self._local.count * self._group.size), chosen.shape[1]
+        route, k = Route(self.group, chosen, self._local.count * self.group.size), chosen.shape[1]
         # In one message. The numbers of experts are exact in fp32.
         exact = torch.promote_types(scores.dtype, torch.float32)
         routing = route.dispatch(torch.cat([chosen.to(exact), scores.to(exact)], dim=1))
-        own_numbers = routing[:, :k].long() - self._group.index * self._local.count
+        own_numbers = routing[:, :k].long() - self.group.index * self._local.count
         return route, Rows(route.dispatch(hidden), own_numbers, routing[:, k:].to(scores.dtype), route.counts.pairs)
 
     def forward(

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from zerofit.parallel.expert.layer import ExpertLayer, Order, Weights, register
+from zerofit.parallel.expert.layer import ExpertLayer
+from zerofit.parallel.expert.operations import Order, Weights, register
 from zerofit.parallel.expert.plan import ExpertPlan, LayerPlan
 from zerofit.parallel.expert.route import ExpertGroup
 from zerofit.zero.hooks import WrappedMethod
@@ -33,12 +34,13 @@ class ExpertLayers:
         for each in plan.layers:
             self._exits.callback(WrappedMethod(each.module, "forward", functools.partial(stand_in, each)).remove)
         self.modules = {each.module for each in plan.layers}
-        register(self._layers, order)
+        # So that ranks which are behind catch up, and need not be served.
+        backward = [layer.in_backward for layer in reversed(self._layers)]
+        register([*(layer.in_forward for layer in self._layers), *backward], order)
 
     def tokens_per_expert(self) -> dict[str, Tensor]:
         return {layer.plan.name: layer.tokens_per_expert.clone() for layer in self._layers}
 
     def remove(self) -> None:
         self._exits.close()
-        while self._layers:
-            self._layers.pop().close()
+        self._layers.clear()

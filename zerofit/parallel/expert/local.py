@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 from zerofit import torch_internals
 from zerofit.errors import ZerofitError
@@ -63,8 +63,8 @@ class Graph:
     def __init__(self, rows: Rows, weights: Sequence[Tensor], trainable: Sequence[bool]) -> None:
         self._weights: list[Tensor] = []
         """Only while it runs."""
-        self._needs = [True, True, *trainable]
-        inputs = zip((rows.hidden, rows.scores, *weights), self._needs, strict=True)
+        self._output: GradientEdge | None = None
+        inputs = zip((rows.hidden, rows.scores, *weights), (True, True, *trainable), strict=True)
         self._leaves = [each.detach().requires_grad_(needs) for each, needs in inputs]
 
     def forward(self, function: Callable[..., Tensor]) -> Tensor:
@@ -89,7 +89,7 @@ class Graph:
             output = function(*self._leaves)
         self._output = get_gradient_edge(output) if output.requires_grad else None
         weights.clear()
-        for leaf in self._leaves:
+        for leaf in self._leaves:  # the graph holds them, and must not hold their memory
             leaf.data = nan_like(leaf)
         return output.detach()
 
@@ -145,9 +145,8 @@ class LocalExperts:
             results = self._experts(*inputs)
         if not isinstance(results, Tensor) or results.numel() != inputs[0].numel():
             raise self._refusal("it must return one tensor with the shape of its hidden states")
-        return add_up_rows(
-            (results if pairs else results[:0]).reshape(pairs, hidden.shape[1]).to(hidden.dtype), row, len(hidden)
-        )
+        of_pairs = (results if pairs else results[:0]).reshape(pairs, hidden.shape[1])
+        return add_up_rows(of_pairs.to(hidden.dtype), row, len(hidden))
 
     def trace(self, rows: Rows, weights: Sequence[Tensor], autocast: torch.dtype | None) -> tuple[Tensor, Graph]:
         graph = Graph(rows, weights, [parameter.requires_grad for parameter in self.parameters])

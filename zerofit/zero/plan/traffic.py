@@ -145,9 +145,8 @@ class BetweenHosts:
     def in_a_step(self, passes: int, sent_to_experts: int) -> int:
         total = int(sent_to_experts * self._share_of_tokens)
         for plan, traffic, per_host in self._jobs:
-            total += _leaving_the_host(
-                plan, {move: traffic.in_a_step(move, passes) for move in get_args(Move)}, per_host
-            )
+            sent = {move: traffic.in_a_step(move, passes) for move in get_args(Move)}
+            total += _leaving_the_host(plan, sent, per_host)
         return total
 
 
