@@ -31,7 +31,7 @@ class Mesh:
 
         # Ranks that no unit's group connects never wait for each other inside a pass.
         connecting = TENSOR_AXES.union(*shard_groups)
-        self.ordering_group = tuple(next(ranks for ranks in shape.groups(connecting) if self.rank in ranks))
+        self.ordering_group = tuple(shape.group_of(self.rank, connecting))
         """The ranks that must agree on the order of this engine's gathers and reductions."""
 
     def _wide(self, axes: Axes) -> Axes:

@@ -59,6 +59,9 @@ class MeshShape:
             groups[self.index(rank, self.axes - axes)].append(rank)
         return list(groups.values())
 
+    def group_of(self, rank: int, axes: Axes) -> list[int]:
+        return next(ranks for ranks in self.groups(axes) if rank in ranks)
+
     def allows_smaller_shard(self, size: int) -> bool:
         """Whether the same ranks can shard in several groups of this size."""
         return 0 < size < self.data_parallel and not self.data_parallel % size and not size % self.expert

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 
 from zerofit import torch_internals
-from zerofit.comm.ordering import signals
 from zerofit.errors import RankError, ZerofitError
 from zerofit.zero.model import ShardedModel
 from zerofit.zero.table import ParamRef
@@ -29,9 +28,7 @@ class ExpertWeights:
             if torch_internals.inside_autograd():
                 self._follow_backward(accumulators)
             elif not sequencer.threads.is_in_call:  # the script calls a block by itself
-                sequencer.autograd_pass.end_if_failed()
-                exits.enter_context(signals.deferred())
-                exits.enter_context(sequencer.call(None))
+                exits.enter_context(sequencer.forward_call(None))
             exits.enter_context(sequencer.threads.lock)
             for unit in self._units:
                 model.weight_sync.new_weights.wait_for(unit)

@@ -1,6 +1,7 @@
 """What zerofit attaches to the user's modules. A copy or a pickle of the model gets none of it."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
@@ -22,6 +23,11 @@ class Handle(Protocol):
 
 def takes_hooks(module: nn.Module) -> bool:
     return not torch_internals.is_scripted(module)
+
+
+def parameter_names(module: nn.Module) -> list[str]:
+    """Those of its class's `forward`."""
+    return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 class ModuleHook:

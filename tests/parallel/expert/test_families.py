@@ -148,6 +148,12 @@ def test_recomputed_experts_run_twice_and_others_once(two, family):
     assert two.run(run) == [[1, 2]] * 2
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+def test_offloaded_activations_match(two, tmp_path, stage):
+    config = {"activation_checkpointing": {"offload": {"device": "nvme", "nvme_path": str(tmp_path)}}}
+    assert_matches(two, family_case("deepseek_v3", 2, config), stage, LATE)
+
+
 @every_placement
 def test_offloaded_experts_match(four, tmp_path, stage, state, weights):
     case = family_case("mixtral", 2, offloading(state, weights, tmp_path)).but(optimizer=adamw)

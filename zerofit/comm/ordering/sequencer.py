@@ -176,6 +176,13 @@ class Sequencer:
                 raise
             self._leave_call(is_traced, None)
 
+    @contextmanager
+    def forward_call(self, key: CallKey | None) -> Iterator[None]:
+        """One that begins outside any backward pass. Signal handlers wait for its end."""
+        self.autograd_pass.end_if_failed()
+        with signals.deferred(), self.call(key):
+            yield
+
     def _leave_call(self, is_traced: bool, error: BaseException | None) -> None:
         with signals.deferred(), self.threads.lock:
             try:

@@ -32,9 +32,8 @@ class _Llama4(Interface):
             numbers = chosen[:, 0]
             ranks = nn.functional.one_hot(numbers, module.num_experts).cumsum(0).gather(1, chosen)[:, 0] - 1
             places = numbers * (length := int(ranks.max()) + 1) + ranks
-            return forward(hidden.new_zeros(module.num_experts * length, hidden.shape[1]).index_put((places,), hidden))[
-                places
-            ]
+            batches = hidden.new_zeros(module.num_experts * length, hidden.shape[1]).index_put((places,), hidden)
+            return forward(batches)[places]
 
         return in_equal_batches
 

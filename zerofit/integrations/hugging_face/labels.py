@@ -7,10 +7,10 @@ from typing import Any
 from torch import nn
 
 from zerofit.config.activations import TilingConfig
-from zerofit.integrations.hugging_face.pretrained import by_name, parameter_names, pretrained_parts
+from zerofit.integrations.hugging_face.pretrained import by_name, pretrained_parts
 from zerofit.tiling import sizes
 from zerofit.tiling.deferred import Deferral
-from zerofit.zero.hooks import WrappedMethod
+from zerofit.zero.hooks import WrappedMethod, parameter_names
 
 
 def models_with_labels(model: nn.Module) -> list[Any]:

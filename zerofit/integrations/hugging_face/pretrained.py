@@ -1,6 +1,5 @@
 """Finding the Hugging Face models inside whatever the user has wrapped them in."""
 
-import inspect
 from typing import Any
 
 from torch import nn
@@ -21,11 +20,6 @@ def pretrained_parts(model: nn.Module, prefix: str = "") -> list[tuple[str, Any]
     if is_pretrained(model):
         return [(prefix, model)]
     return [part for name, child in model.named_children() for part in pretrained_parts(child, f"{prefix}{name}.")]
-
-
-def parameter_names(module: nn.Module) -> list[str]:
-    """Those of its class's `forward`."""
-    return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 def by_name(names: list[str], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:

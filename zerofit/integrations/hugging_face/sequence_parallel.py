@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from zerofit.errors import ZerofitError
-from zerofit.integrations.hugging_face.pretrained import by_name, is_cache, parameter_names
+from zerofit.integrations.hugging_face.pretrained import by_name, is_cache
 from zerofit.integrations.hugging_face.sequence_plan import SequencePlan
 from zerofit.integrations.hugging_face.split_attention import KEYWORD, SplitAttention, Whole
 from zerofit.parallel.checks import checksum_of
@@ -21,7 +21,7 @@ from zerofit.parallel.lazy import in_full, is_unmade
 from zerofit.parallel.sequence.split import Chunked, SequenceGroup, Split, shares
 from zerofit.tiling.deferred import Deferral, Deferred
 from zerofit.torch_internals import is_plain, tree_map_only
-from zerofit.zero.hooks import ModuleHook, WrappedMethod
+from zerofit.zero.hooks import ModuleHook, WrappedMethod, parameter_names
 
 Forward = Callable[..., Any]
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -10,7 +10,6 @@ from torch import nn
 
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
-from zerofit.comm.ordering import signals
 from zerofit.comm.ordering.intents import UserCollective
 from zerofit.comm.ordering.sequencer import CallKey, Sequencer
 from zerofit.config.mesh import SEQUENCE_AXES
@@ -28,7 +27,7 @@ class ExpertOrder:
         self._may_always_differ = tiles_experts or larger % smaller > 0
         self._may_have_differed = False
         """Whether ranks that split a sequence may need different exchanges: for one more tile, or in another group."""
-        peers = next(ranks for ranks in mesh.shape.by_batch.groups(SEQUENCE_AXES) if mesh.rank in ranks)
+        peers = mesh.shape.by_batch.group_of(mesh.rank, SEQUENCE_AXES)
         self._with_peers = UserCollective("sequence-parallel all-to-all", peers, mesh.rank)
 
     def request(self, number: int) -> None:
@@ -66,16 +65,12 @@ class _Call:
     """A class, so that torch.compile can be kept out of its two ends alone."""
 
     def __init__(self, sequencer: Sequencer, key: CallKey | None) -> None:
-        self._sequencer, self._key = sequencer, key
+        self._sequencer, self._key, self._exits = sequencer, key, ExitStack()
 
     @torch.compiler.disable
     def __enter__(self) -> None:
-        self._sequencer.autograd_pass.end_if_failed()
-        with ExitStack() as exits:
-            if not torch_internals.inside_autograd():  # a recomputation is a part of its backward pass
-                exits.enter_context(signals.deferred())
-                exits.enter_context(self._sequencer.call(self._key))
-            self._exits = exits.pop_all()
+        if not torch_internals.inside_autograd():  # a recomputation is a part of its backward pass
+            self._exits.enter_context(self._sequencer.forward_call(self._key))
 
     @torch.compiler.disable
     def __exit__(self, *error: Any) -> None:

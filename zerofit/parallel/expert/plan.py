@@ -1,6 +1,6 @@
 """Which modules hold a model's experts, and which of them a rank gets. It changes nothing."""
 
-import inspect
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -15,6 +15,7 @@ from zerofit.config import Config
 from zerofit.config.mesh import EXPERT_AXES, divisors
 from zerofit.errors import ConfigError
 from zerofit.zero.guard import Part
+from zerofit.zero.hooks import parameter_names
 from zerofit.zero.plan.split import Split
 from zerofit.zero.plan.units import is_managed
 
@@ -44,7 +45,7 @@ class Interface:
     """How an experts' module is called. A library may bring another, for a class of its own."""
 
     def fits(self, module: nn.Module) -> bool:
-        return len(_argument_names(module)) == 3
+        return len(parameter_names(module)) == 3
 
     def stacks(self, module: nn.Module, count: int) -> list[Tensor]:
         """Its other parameters are shared by all its experts."""
@@ -53,7 +54,7 @@ class Interface:
 
     def from_model(self, plan: "LayerPlan", experts: Experts, args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Gives `experts` the model's call."""
-        hidden, *routing = list(args) + [kwargs[name] for name in _argument_names(plan.module)[len(args) :]]
+        hidden, *routing = list(args) + [kwargs[name] for name in plan.argument_names[len(args) :]]
         flat = [each.reshape(-1, each.shape[-1]) for each in (hidden, *routing)]
         return experts(*flat).view(hidden.shape)
 
@@ -77,6 +78,10 @@ class LayerPlan:
     """Of experts, on all ranks of a group together."""
     splits: dict[Tensor, Split]
 
+    @functools.cached_property
+    def argument_names(self) -> list[str]:
+        return parameter_names(self.module)
+
 
 @dataclass(frozen=True)
 class ExpertPlan:
@@ -85,10 +90,6 @@ class ExpertPlan:
     @property
     def splits(self) -> dict[Tensor, Split]:
         return {parameter: split for layer in self.layers for parameter, split in layer.splits.items()}
-
-
-def _argument_names(module: nn.Module) -> list[str]:
-    return list(inspect.signature(type(module).forward).parameters)[1:]
 
 
 def _find(model: nn.Module, config: Config, library: Library) -> dict[str, Interface]:

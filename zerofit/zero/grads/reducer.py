@@ -51,6 +51,10 @@ class Reducer:
         self._units, self._mesh, self._sequencer = table.units, mesh, sequencer
         self.loss_scale, self._shards_gradients = loss_scale, policy.shard_gradients
         self.accumulators = {flat: each for unit in table.units for flat, each in unit.accumulators.items()}
+        self._to_one_scale = {
+            flat: mesh.shape.shard / mesh.shape.size(flat.plan.axes - TENSOR_AXES) for flat in self.accumulators
+        }
+        """A unit whose group is not the usual one adds up more or fewer ranks."""
         self._operations = [_ReduceOperation(self, unit) for unit in table.units]
         self._numbers = [sequencer.register(operation) for operation in self._operations]
         self._in_flight: Unit | None = None
@@ -172,8 +176,7 @@ class Reducer:
         unit, flat, position = ref
         if self._in_flight is unit and not self._shards_gradients:
             self.wait()  # the reduction is still reading this very buffer
-        # A unit whose group is not the usual one adds up more or fewer ranks. This gives all totals one scale.
-        factor *= self._mesh.shape.shard / self._mesh.shape.size(flat.plan.axes - TENSOR_AXES)
+        factor *= self._to_one_scale[flat]
         gradient = gradient.detach()
         if unit in self.averager.closed:
             self._late.append((ref, gradient, factor))

@@ -85,11 +85,11 @@ class OptimizerState:
         return self.owner_of(ref.parameter) == ref.flat.transport.link.rank
 
     def as_array(self, flat: Flat, key: str, positions: Collection[int]) -> ShardedArray:
-        """Call it on every rank. A copy of these parameters' entries, which have a value for each weight."""
+        """Call it on every rank. A copy of these parameters' entries, which lie in fragments or in parts."""
         values = torch.zeros(flat.master.store.size, dtype=flat.master.dtype, device=self._tiers.device.compute)
         array, owners = flat.array(self._tiers.on_device(values)), {}
         for position in positions:
-            if self.has_owner(flat.parameters[position]):
+            if flat.splits[position] and self.has_owner(flat.parameters[position]):
                 owners[position] = self.owner_of(flat.parameters[position])
             elif fragment := flat.layout.fragment(position, flat.local):
                 values[fragment.in_span] = loaded(self.of(flat.parameters[position])[key])
