@@ -56,6 +56,14 @@ def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]
     return ({}, {}) if is_scripted(module) else (module._parameters, module._modules)
 
 
+def persistent_buffers(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Those of its state_dict, without calling that."""
+    for name, buffer in model.named_buffers():
+        path, _, attribute = name.rpartition(".")
+        if attribute not in model.get_submodule(path)._non_persistent_buffers_set:
+            yield name, buffer
+
+
 def allocates_outputs(operation: Any) -> bool:
     """False for a view, and for an operation in place."""
     return all(result.alias_info is None for result in operation._schema.returns)
@@ -175,6 +183,11 @@ def before_compiling(callback: Callable[[Any], None]) -> None:
 def inside_autograd() -> bool:
     """Whether autograd is running a backward pass, and the caller is one of its nodes or hooks."""
     return torch._C._current_graph_task_id() != -1
+
+
+def is_in_forward_of_a_function() -> bool:
+    """Of an autograd.Function, such as a reentrant checkpoint. Unlike no_grad, that turns forward-mode AD off too."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
 
 
 def is_about_to_accumulate(accumulator: torch.autograd.graph.Node | None = None) -> bool:

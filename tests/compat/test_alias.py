@@ -29,7 +29,7 @@ def test_every_offered_name_resolves():
         ("from zerofit.compat.deepspeed import init_inference", "model.generate()"),
         ("import zerofit.compat.deepspeed.compression.compress", "deepspeed.compression.compress. Compress or"),
         ("from zerofit.compat.deepspeed.ops.adam import OnebitAdam", "Use AdamW or Lamb"),
-        ("from zerofit.compat.deepspeed.pipe import PipelineModule", "Use stage 3"),
+        ("from zerofit.compat.deepspeed.pipe import PipelineModule", "takes the model as it is"),
         ("deepspeed.utils.unheard_of", "docs/migrating.md"),
     ],
 )

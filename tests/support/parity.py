@@ -101,9 +101,17 @@ def start_case(case, stage, rank, transport):
     return start(case.build(seed=rank), config, optimizer=optimizer)
 
 
+def loss_fn_of(case, step):
+    """For a batch that has the numbers of the micro-batches."""
+    return lambda engine, micro: case.loss(engine, Turn(step, int(micro), engine.data_parallel_rank))
+
+
 def train_engine(engine, case, steps=None):
     for step in steps or range(case.steps):
         case.before_step(engine.module, step)
+        if "pipeline" in case.config:
+            engine.train_batch(torch.arange(case.accumulation), loss_fn_of(case, step))
+            continue
         for micro in range(case.accumulation):
             losses = case.loss(engine, Turn(step, micro, engine.data_parallel_rank))
             keep = not isinstance(losses, torch.Tensor)
@@ -130,7 +138,7 @@ def assert_same_weights(actual, expected):
 
 def assert_matches(ranks, case, stage, transport):
     per_batch = case.config.get("tensor_parallel", {}).get("size", 1) * case.config.get("sequence_parallel_size", 1)
-    expected = train_plain(case, ranks.size // per_batch)
+    expected = train_plain(case, ranks.size // per_batch // case.config.get("pipeline", {}).get("stages", 1))
     untrained = case.build().state_dict()
     assert any(not torch.equal(value, untrained[name].cpu()) for name, value in expected.items()), "nothing trains"
     assert_same_weights(train_sharded(ranks, case, stage, transport), expected)

@@ -72,6 +72,16 @@ class LateTransport(Transport):
 
         return finish
 
+    def send(self, tensor, peer, activity):
+        """It blocks until the peer has it, as a kernel of NCCL's does if it cannot run beside others."""
+        super().send(tensor, peer, activity)()
+        return lambda: None
+
+    def receive(self, tensor, peer, activity):
+        super().receive(arriving := torch.empty_like(tensor), peer, activity)()
+        tensor.view(-1).view(torch.uint8).fill_(255)
+        return lambda: tensor.copy_(arriving)
+
 
 class ImmediateTransport(Transport):
     """The same calls with no overlap: each operation is over when it returns."""

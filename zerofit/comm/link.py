@@ -70,6 +70,8 @@ class Link:
         self._roll_call = RollCall(dist.PrefixStore("zerofit", self.group.get_group_store()), self.rank, self.size)
         self.failure: RankError | None = None
         self.phases = Phases()
+        self.ranks_per_stage: int | None = None
+        """While an engine has a pipeline, so that errors can name the stage."""
 
     def new_group(self, ranks: list[int] | None) -> Any:
         """Call it on every rank. The group's connections end with this link's."""
@@ -169,7 +171,7 @@ class Link:
         timed_out = "timed out" in str(error).lower()
         self._roll_call.report_in(None if timed_out else peer, timed_out=timed_out)
         self.abort()  # each rank that waits for this one now joins the roll call
-        verdict = self._roll_call.verdict(self.timeout) or f"The connection failed: {error}"
+        verdict = self._roll_call.verdict(self.timeout, self.ranks_per_stage) or f"The connection failed: {error}"
         self.failure = RankError(f"Rank {self.rank} could not finish {activity}. {verdict}")
         raise self.failure from error
 

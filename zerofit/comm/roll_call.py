@@ -43,8 +43,9 @@ def _ask_store(function: Callable[[], T], seconds: float = 0) -> T:
         raise _NoStore from error
 
 
-def _who(ranks: list[int]) -> str:
-    return f"Rank {', '.join(map(str, ranks[:8]))}" + (" and more" if len(ranks) > 8 else "")
+def name_ranks(ranks: list[int], per_stage: int | None = None) -> str:
+    names = [f"{rank} (pipeline stage {rank // per_stage})" if per_stage else str(rank) for rank in ranks[:8]]
+    return f"Rank {', '.join(names)}" + (" and more" if len(ranks) > 8 else "")
 
 
 def wait_for_all_ranks(open_store: Callable[[], T], name: str, rank: int, size: int, timeout: timedelta) -> T:
@@ -66,8 +67,8 @@ def wait_for_all_ranks(open_store: Callable[[], T], name: str, rank: int, size: 
         raise RankError(f"Rank {rank} could not join the other ranks. {_NO_STORE}{cause}") from error.__cause__
     if absent:
         raise RankError(
-            f"{_who(absent)} did not reach zerofit.initialize() within {timeout.total_seconds():g} s of rank {rank}. "
-            f"All ranks must call it. {_ONLY_SLOW}"
+            f"{name_ranks(absent)} did not reach zerofit.initialize() within {timeout.total_seconds():g} s of "
+            f"rank {rank}. All ranks must call it. {_ONLY_SLOW}"
         )
     return store
 
@@ -92,7 +93,7 @@ class RollCall:
         with contextlib.suppress(RuntimeError):  # this waits for no answer
             self._store.append("log", json.dumps({"rank": self._rank, **entry}) + "\n")
 
-    def verdict(self, timeout: timedelta) -> str | None:
+    def verdict(self, timeout: timedelta, per_stage: int | None = None) -> str | None:
         """None if all ranks have reported in."""
         try:
             log, absent = _ask_store(self._wait_for_reports, _ROLL_CALL_SECONDS)
@@ -103,9 +104,9 @@ class RollCall:
         gone = absent & {entry.get("lost") for entry in log}
         errors = {entry["rank"]: entry["error"] for entry in log if "error" in entry}
         culprits = sorted(gone or absent)
-        who = _who(culprits)
+        who = name_ranks(culprits, per_stage)
         if raised := [rank for rank in culprits if errors.get(rank)]:
-            return f"Rank {raised[0]} stopped after this error: {errors[raised[0]]}"
+            return f"{name_ranks(raised[:1], per_stage)} stopped after this error: {errors[raised[0]]}"
         if any(entry.get("timed_out") for entry in log) and not gone:
             return (
                 f"{who} did not take part within {timeout.total_seconds():g} s. All ranks must call the "

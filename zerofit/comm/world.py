@@ -121,30 +121,32 @@ class World:
     # Groups
 
     def group(self, partition: list[list[int]], *, shards: bool = False, apart: bool = False) -> Transport:
-        """The transport of this rank's group, where `partition` divides the world into groups of one size.
+        """The transport of this rank's group, where `partition` divides the world.
 
         A group that `shards` weights gathers and reduces at once. One that is `apart` never queues behind those.
         """
         members = next(ranks for ranks in partition if self.rank in ranks)
         if len(members) == self.size and not apart:
             return self.transport
-        if len(members) == 1:
-            return PairwiseTransport(GroupLink(self.link, members))
+        alone = PairwiseTransport(GroupLink(self.link, [self.rank]))
+        if len(partition) == self.size:
+            return alone
         # As in the world's own transport, gathers must not queue behind reductions on a GPU.
         count = 2 if shards and self.device.type == "cuda" else 1
         opened = self._transports.setdefault(tuple(map(tuple, partition)), {})
         if count not in opened:
             # torch wants every rank to make every group, also those that it is not in.
-            mine = partition.index(members)
-            groups = [[self._new_group(ranks) for ranks in partition][mine] for _ in range(count)]
-            opened[count] = type(self.transport)(GroupLink(self.link, members, groups[0]), groups[0], groups[-1])
-            if self.device.type == "cuda":
-                self._connect(opened[count])
+            made = [(ranks, self._new_group(ranks)) for _ in range(count) for ranks in partition if len(ranks) > 1]
+            opened[count] = alone
+            if groups := [group for ranks, group in made if ranks is members]:
+                opened[count] = type(self.transport)(GroupLink(self.link, members, groups[0]), groups[0], groups[-1])
+                if self.device.type == "cuda":
+                    self._connect(opened[count])
             self.control.barrier(START_UP)  # as in __init__, no rank may still be connecting
         return opened[count]
 
     def connect_pairs(self, transport: Transport) -> None:
-        """Only for those who need `swap_parts`, since NCCL keeps buffers for each pair."""
+        """Only for those who send between pairs, since NCCL keeps buffers for each pair."""
         if self.device.type == "cuda" and transport.link.size > 1:
             received, sent = torch.zeros(2, transport.link.size * 1024, device=self.device)
             transport.swap_parts(received, sent, "connecting")()

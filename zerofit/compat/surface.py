@@ -117,7 +117,7 @@ _INSTEAD = {
     ),
     "compress quantiz": "Compress or quantise the exported weights with a tool for that, such as torchao.",
     "onebit zoadam": 'Use AdamW or Lamb, with "zero_quantized_gradients" for less traffic.',
-    "pipe": "Use stage 3 for a model that does not fit one device.",
+    "pipe": 'The config\'s "pipeline" section takes the model as it is, with zerofit.initialize and train_batch.',
     "moe": "Write the experts as stacked weights, and name their module in expert_parallel.modules.",
     "sequence ulysses": "Use the config's sequence_parallel_size and `tiling`.",
     "transformer sparse_attention": "Use torch's scaled_dot_product_attention or flex_attention, and `compile`.",

@@ -13,7 +13,7 @@ from zerofit.config.activations import RecomputationConfig, TilingConfig
 from zerofit.config.compiling import CompileConfig
 from zerofit.config.monitors import FileSinkConfig, FlopsConfig, MonitorConfig, WandbConfig
 from zerofit.config.offload import AioConfig, OffloadConfig
-from zerofit.config.parallel import ExpertParallelConfig, TensorParallelConfig
+from zerofit.config.parallel import ExpertParallelConfig, PipelineConfig, TensorParallelConfig
 from zerofit.config.precision import AutocastConfig, Fp16Config
 from zerofit.config.section import Kind, Section, is_comment, is_off, kind_of
 from zerofit.config.zero import ZeroConfig, lowest_stage
@@ -44,6 +44,7 @@ def set_aside(data: Data) -> list[IdleKey]:
         *_typeless(data),
         *_switched_off(data),
         *_experts(data),
+        *_pipeline(data),
         *_loss_scale(data),
         *_offload(data),
         *_activations(data),
@@ -122,6 +123,13 @@ def _experts(data: Data) -> Iterator[IdleKey]:
     elif (sized := ExpertParallelConfig.peek(section, "size", "autoep_size")) and sized.size == 1:
         keys = ["modules"] * ("size" in sized.model_fields_set)
         yield from _unread(data, "expert_parallel", ExpertParallelConfig, keys, "the expert-parallel size is 1")
+
+
+def _pipeline(data: Data) -> Iterator[IdleKey]:
+    staged = PipelineConfig.peek(data.get("pipeline"), "stages")
+    if staged and staged.stages == 1 and "stages" in staged.model_fields_set:
+        keys = ["schedule", "virtual_stages", "cuts", "replicated"]
+        yield from _unread(data, "pipeline", PipelineConfig, keys, "there is one pipeline stage")
 
 
 def _loss_scale(data: Data) -> Iterator[IdleKey]:

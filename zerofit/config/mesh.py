@@ -15,7 +15,8 @@ SHARD_AXES: Axes = frozenset({"shard", "expert"})
 EXPERT_AXES: Axes = frozenset({"expert"})
 """Along these, ranks have different experts. So a unit's experts are sharded over its other axes only."""
 TENSOR_AXES: Axes = frozenset({"tensor"})
-"""Along these, ranks get the same batch. Along all others they get different ones, and gradients are averaged."""
+PIPELINE_AXES: Axes = frozenset({"pipeline"})
+"""Along these two, ranks get the same batch. Along all others they get different ones, and gradients are averaged."""
 BATCH_AXES: Axes = frozenset({"batch"})
 SEQUENCE_AXES: Axes = frozenset({"sequence"})
 """These two are axes of `MeshShape.by_batch`."""
@@ -37,7 +38,7 @@ class MeshShape:
     def __init__(self, sequence_size: int = 1, /, **sizes: int) -> None:
         self.sizes, self.sequence_size = sizes, sequence_size
         self.axes: Axes = frozenset(sizes)
-        self.data_axes = self.axes - TENSOR_AXES
+        self.data_axes = self.axes - TENSOR_AXES - PIPELINE_AXES
 
     def size(self, axes: Iterable[str]) -> int:
         """The ranks in each group along these axes. One that the mesh lacks has the size 1."""
@@ -79,6 +80,15 @@ class MeshShape:
         return self.size(EXPERT_AXES)
 
     @functools.cached_property
+    def pipeline(self) -> int:
+        return self.size(PIPELINE_AXES)
+
+    @functools.cached_property
+    def per_stage(self) -> int:
+        """The ranks of one pipeline stage. They are consecutive."""
+        return self.size(self.axes - PIPELINE_AXES)
+
+    @functools.cached_property
     def data_parallel(self) -> int:
         return self.size(self.data_axes)
 
@@ -89,7 +99,7 @@ class MeshShape:
 
     @functools.cached_property
     def by_batch(self) -> "MeshShape":
-        return MeshShape(batch=self.batches, sequence=self.sequence_size, tensor=self.tensor)
+        return MeshShape(pipeline=self.pipeline, batch=self.batches, sequence=self.sequence_size, tensor=self.tensor)
 
 
 def divisors(number: int) -> str:
@@ -97,15 +107,21 @@ def divisors(number: int) -> str:
     return ", ".join(str(size) for size in range(1, number + 1) if not number % size)
 
 
-def data_parallel_size(ranks: int, tensor: int, sequence: int = 1) -> int:
+def data_parallel_size(ranks: int, tensor: int, sequence: int = 1, pipeline: int = 1) -> int:
     """How many different batches the ranks get."""
+    if ranks % pipeline:
+        raise ConfigError(
+            f"pipeline.stages ({pipeline}) does not divide the {ranks} ranks. Use one of {divisors(ranks)}, or a "
+            f"multiple of {pipeline} ranks."
+        )
+    ranks, where = ranks // pipeline, " of a pipeline stage" * (pipeline > 1)
     if ranks % tensor:
         raise ConfigError(
-            f"tensor_parallel.size ({tensor}) does not divide the {ranks} ranks. Use a size that does, or a multiple "
-            f"of {tensor} ranks."
+            f"tensor_parallel.size ({tensor}) does not divide the {ranks} ranks{where}. Use a size that does, or a "
+            f"multiple of {tensor * pipeline} ranks."
         )
     if ranks // tensor % sequence:
-        what = f"{ranks} ranks" if tensor == 1 else f"{ranks // tensor} tensor-parallel groups"
+        what = (f"{ranks} ranks" if tensor == 1 else f"{ranks // tensor} tensor-parallel groups") + where
         raise ConfigError(
             f"sequence_parallel_size ({sequence}) does not divide the {what}. Use one of {divisors(ranks // tensor)}."
         )
@@ -119,9 +135,10 @@ def shape_of_mesh(
     ranks_per_host: int | None,
     sequence: int = 1,
     expert: int = 1,
+    pipeline: int = 1,
 ) -> MeshShape:
     """Neighbouring ranks share a host, so the axes with the most traffic come last."""
-    data_parallel = data_parallel_size(ranks, tensor, sequence) * sequence
+    data_parallel = data_parallel_size(ranks, tensor, sequence, pipeline) * sequence
     if isinstance(shard_size, str):
         if not ranks_per_host or ranks_per_host % tensor:
             multiple = f", and a multiple of tensor_parallel.size ({tensor})" if tensor > 1 else ""
@@ -129,7 +146,7 @@ def shape_of_mesh(
                 f'A shard_size of "node" needs the same number of ranks on each host{multiple}. '
                 "Write a number in its place."
             )
-        shard = ranks_per_host // tensor
+        shard = min(ranks_per_host // tensor, data_parallel)  # several stages may share a host
     else:
         shard = shard_size or data_parallel
     if data_parallel % shard:
@@ -142,4 +159,5 @@ def shape_of_mesh(
         raise ConfigError(
             f"expert_parallel.size ({expert}) does not divide {ranks_named}. Use one of {divisors(shard)}."
         )
-    return MeshShape(sequence, replicate=data_parallel // shard, shard=shard // expert, expert=expert, tensor=tensor)
+    sizes = {"replicate": data_parallel // shard, "shard": shard // expert, "expert": expert, "tensor": tensor}
+    return MeshShape(sequence, pipeline=pipeline, **sizes)

@@ -1,4 +1,4 @@
-"""The `tensor_parallel` and `expert_parallel` sections."""
+"""The `tensor_parallel`, `expert_parallel` and `pipeline` sections."""
 
 from typing import Annotated, Any, Literal, get_args
 
@@ -22,6 +22,8 @@ _OWN_ROUTER = "The model's own router chooses and weighs the experts."
 _OWN_EXPERTS = "The model's own experts run; transformers' `experts_implementation` chooses their kernels."
 _FOUND = "Hugging Face's experts are found, and `modules` names any others."
 _ALL_TO_ALL = "Tokens travel in torch's all-to-all."
+Schedule = Literal["1f1b", "interleaved", "zero_bubble"]
+_WHOLE_ACTIVATIONS = "Each rank sends what it has of an activation."
 _USE_A_PLAN = "Write the modules and their styles in `plan`."
 
 
@@ -108,4 +110,47 @@ class ExpertParallelConfig(Section):
     def _has_a_size(self) -> "ExpertParallelConfig":
         if self.modules and not {"size"} & {*self.model_fields_set, *self.unfilled}:
             raise BadKey("size", None, "Add it: `modules` does nothing without it.")
+        return self
+
+
+class PipelineConfig(Section):
+    stages: Count = Field(1, description="Groups of ranks, each of which has a part of the model's blocks.")
+    schedule: Annotated[Schedule, any_case(*get_args(Schedule))] = Field(
+        "1f1b", description="The order of a step's passes."
+    )
+    virtual_stages: Count | None = Field(
+        None, description='Under `"interleaved"`, the runs of blocks that each stage has; by default 2.'
+    )
+    cuts: tuple[Whole | str, ...] | None = Field(
+        None, description="The first block of each stage but the first, by number or name; by default balanced."
+    )
+    replicated: Patterns = Field(
+        (), description="Name patterns of modules or parameters outside the blocks that every stage has."
+    )
+    partition: Any = hint("Stages get about equal work, unless `cuts` says otherwise.")
+    seed_layers: Any = hint("The first weights do not depend on the stages.")
+    dynamic_shape: Any = hint("Shapes may always change.")
+    pipe_partitioned: Any = hint(_WHOLE_ACTIVATIONS)
+    grad_partitioned: Any = hint(_WHOLE_ACTIVATIONS)
+    use_reentrant: Any = hint("Recomputation is never reentrant.")
+    activation_checkpoint_interval: Any = unmet("activation_checkpointing.enabled turns recomputation on.")
+
+    @property
+    def per_stage(self) -> int:
+        """Virtual stages."""
+        return (self.virtual_stages or 2) if self.schedule == "interleaved" and self.stages > 1 else 1
+
+    @model_validator(mode="after")
+    def _keys_agree(self) -> "PipelineConfig":
+        others = self.model_fields_set & {"schedule", "virtual_stages", "cuts", "replicated"}
+        if others and "stages" not in self.model_fields_set:
+            raise BadKey("stages", None, "Give it a number: the other keys do nothing without one.")
+        if self.stages == 1:
+            return self
+        if self.virtual_stages and (self.virtual_stages > 1) != (self.schedule == "interleaved"):
+            fix = 'The schedule "interleaved" needs 2 or more, and the others 1. Change one of the two keys.'
+            raise BadKey("virtual_stages", self.virtual_stages, fix)
+        if self.cuts is not None and len(self.cuts) != (needed := self.stages * self.per_stage - 1):
+            what = f"{needed + 1} {'virtual ' * (self.per_stage > 1)}stages"
+            raise BadKey("cuts", list(self.cuts), f"{what} need {needed}. Give the first block of each but the first.")
         return self

@@ -18,7 +18,7 @@ from zerofit.config.monitors import FileSinkConfig, FlopsConfig, MonitorConfig, 
 from zerofit.config.offload import AioConfig
 from zerofit.config.older import modernised
 from zerofit.config.optimizers import OptimizerConfig, SchedulerConfig
-from zerofit.config.parallel import ExpertParallelConfig, TensorParallelConfig
+from zerofit.config.parallel import ExpertParallelConfig, PipelineConfig, TensorParallelConfig
 from zerofit.config.precision import AutocastConfig, Bf16Config, DataTypesConfig, Dtype, Fp8Config, Fp16Config
 from zerofit.config.section import BadKey, Count, Real, Section, any_case, hint, is_off, refused, unmet
 from zerofit.config.tuning import AutotuningConfig
@@ -34,11 +34,11 @@ _KNOWN_WHEN_AUTO = (
     "activation_checkpointing.cpu_checkpointing",
     "tiling.loss_tile_size",
     "tiling.mlp_tile_size",
+    "pipeline.stages",
 )
 _SCALED_ONCE = "Gradients are averaged once, in fp32, inside the update."
 _QUANTISE_FIRST = "Quantise frozen weights with bitsandbytes or torchao, which zerofit shards; or train with `fp8`."
 _REMOVE = "Remove the section or disable it."
-_USE_STAGE_3 = "Use stage 3 or tensor_parallel for a model that does not fit one device."
 
 
 class Config(Section):
@@ -79,6 +79,7 @@ class Config(Section):
     zero_optimization: ZeroConfig = ZeroConfig()
     tensor_parallel: TensorParallelConfig = TensorParallelConfig()
     expert_parallel: ExpertParallelConfig = ExpertParallelConfig()
+    pipeline: PipelineConfig = PipelineConfig()
     sequence_parallel_size: Count = Field(
         1, description="Ranks that get the same batch, and split each of its sequences between them."
     )
@@ -117,7 +118,6 @@ class Config(Section):
     use_data_before_expert_parallelism: Any = hint("Neighbouring ranks form an expert-parallel group.")
     vocabulary_size: Any = hint("It is read from the model.")
     allgather_size: Any = hint("Weights travel one block at a time.")
-    pipeline: Any = unmet(f"DeepSpeed reads it for a PipelineModule alone. {_USE_STAGE_3}")
     deterministic_mode: Any = unmet("Call torch.use_deterministic_algorithms(True) in the script.")
     amp: Any = refused("Use bf16, fp16 or torch_autocast.")
     comet: Any = refused("Pass a function that logs to Comet to engine.monitor.add_sink().")
@@ -163,6 +163,11 @@ class Config(Section):
     def _switch_is_a_section(cls, value: Any) -> Any:
         return {"enabled": value} if isinstance(value, bool | str) else value
 
+    @field_validator("pipeline", mode="before")
+    @classmethod
+    def _off_is_no_section(cls, value: Any) -> Any:
+        return {} if is_off(value) else value
+
     @field_validator("sequence_parallel_size", mode="before")
     @classmethod
     def _off_is_one(cls, value: Any) -> Any:
@@ -189,6 +194,7 @@ class Config(Section):
             "tensor_parallel.size": self.tensor_parallel.size,
             "sequence_parallel_size": self.sequence_parallel_size,
             "expert_parallel.size": self.expert_parallel.size,
+            "pipeline.stages": self.pipeline.stages,
         }
         for key in (key for key, size in groups.items() if size > 1 and self.splits_batches):
             fix = 'A micro-batch size of "auto" cannot go with it: a group cannot tell that one rank ran out of memory.'
@@ -201,10 +207,19 @@ class Config(Section):
             raise BadKey("expert_parallel.size", self.expert_parallel.size, f"It cannot go with {key}. Remove one.")
         return self
 
+    @model_validator(mode="after")
+    def _fits_a_pipeline(self) -> "Config":
+        if self.pipeline.stages > 1 and not self.communication.exchange_intents:
+            raise BadKey("communication.exchange_intents", False, "A pipeline needs it. Remove this key.")
+        if self.pipeline.stages > 1 and self.pipeline.schedule == "zero_bubble" and self.compile and self.compile.is_on:
+            fix = 'A compiled block makes all its gradients at once. Use "interleaved", or turn `compile` off.'
+            raise BadKey("pipeline.schedule", "zero_bubble", fix)
+        return self
+
     @property
     def ranks_per_batch(self) -> int:
         """How many get the same batch."""
-        return self.tensor_parallel.size * self.sequence_parallel_size
+        return self.tensor_parallel.size * self.sequence_parallel_size * self.pipeline.stages
 
     @property
     def source(self) -> str:
@@ -225,16 +240,25 @@ class Config(Section):
     def batch_sizes(self, ranks: int) -> BatchSizes:
         sizes = self.train_batch_size, self.train_micro_batch_size_per_gpu, self.gradient_accumulation_steps
         try:
-            return resolve_batch(
-                *sizes, data_parallel_size(ranks, self.tensor_parallel.size, self.sequence_parallel_size)
-            )
+            groups = self.tensor_parallel.size, self.sequence_parallel_size, self.pipeline.stages
+            return resolve_batch(*sizes, data_parallel_size(ranks, *groups))
         except ConfigError as error:
             raise ConfigError(f"{self.source}: {error}") from None
+
+    def check_micro_batches(self, number: int) -> None:
+        """For those of one pipeline in a step."""
+        if number < (stages := self.pipeline.stages):
+            raise ConfigError(
+                f'{self.source}: the schedule "{self.pipeline.schedule}" needs at least {stages} micro-batches in a '
+                f"step for {stages} pipeline stages, and has {number}. Raise gradient_accumulation_steps or "
+                f"train_batch_size, or lower the micro-batch size. With {4 * stages}, stages idle for under a fifth."
+            )
 
     def mesh_shape(self, ranks: int, ranks_per_host: int | None) -> MeshShape:
         try:
             sizes = self.tensor_parallel.size, self.zero_optimization.shard_size
-            return shape_of_mesh(ranks, *sizes, ranks_per_host, self.sequence_parallel_size, self.expert_parallel.size)
+            groups = self.sequence_parallel_size, self.expert_parallel.size, self.pipeline.stages
+            return shape_of_mesh(ranks, *sizes, ranks_per_host, *groups)
         except ConfigError as error:
             raise ConfigError(f"{self.source}: {error}") from None
 
@@ -247,6 +271,8 @@ class Config(Section):
             lines.append(f"{self.source}: `autotuning` is read by `zerofit autotune` alone.")
         if self.optimizer and self.optimizer.type == "AdamW" and not self.optimizer.params.model_dump()["adam_w_mode"]:
             lines.append(f'{self.source}: optimizer.params.adam_w_mode is not used: only "Adam" can turn it off.')
+        if "stages" in self.pipeline.unfilled:
+            lines.append(f'{self.source}: pipeline.stages is "auto", so there is no pipeline. Write a number for one.')
         by_reason = defaultdict(list)
         for path, why in self._idle:
             by_reason[why].append(path)

@@ -1,7 +1,6 @@
 """What the training loop talks to."""
 
 import functools
-import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
@@ -19,14 +18,14 @@ from zerofit.engine.batching import Batching
 from zerofit.engine.blocks.changes import ModuleChanges
 from zerofit.engine.checkpointing.autosave import Autosave, outlive_sigterm
 from zerofit.engine.checkpointing.checkpoints import Checkpoints, PathLike
-from zerofit.engine.data import batches
 from zerofit.engine.data.loader import BatchPartition, ShardedLoader
 from zerofit.engine.progress import Progress
 from zerofit.engine.step import precision
 from zerofit.engine.step.backward import BackwardPasses
 from zerofit.engine.step.micro_batching import MicroBatching
 from zerofit.engine.step.optimizer_step import OptimizerStep
-from zerofit.engine.step.weighted import WeightedPasses
+from zerofit.engine.step.stage import refuse_outside_batch
+from zerofit.engine.step.whole_batch import WholeBatch, evaluating
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.integrations.hugging_face.export import describe
 from zerofit.integrations.hugging_face.full_weights import hub_weights
@@ -124,7 +123,8 @@ class Engine(nn.Module):
         autocast = precision.autocast(self.config, self.device)
         self._progress.has_run_forward |= torch.is_grad_enabled()
         with self._phases.during("forward"), self._model().running(), autocast:
-            return self.module(*args, **kwargs)
+            stage = self._changes.stage
+            return stage.call_model(args, kwargs) if stage else self.module(*args, **kwargs)
 
     @_on_every_rank
     def backward(self, loss: Tensor, retain_graph: bool = False, scale_wrt_gas: bool = True) -> Tensor:
@@ -134,7 +134,7 @@ class Engine(nn.Module):
                 f'{self.config.source}: a micro-batch size of "auto" is for engine.train_batch(). For a loop that '
                 "calls engine.backward(), write a number or leave the key out."
             )
-        self._optimizer_step()
+        self._check_own_loop("engine.backward()")
         passes, weight = self._passes(), 1 / self._progress.accumulation if scale_wrt_gas else 1.0
         passes.begin()
         passes.run(loss, weight, passes.is_last(), retain_graph)
@@ -143,13 +143,13 @@ class Engine(nn.Module):
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the loss scale. Its `backward()` does what `engine.backward(loss)` does."""
-        self._optimizer_step()
+        self._check_own_loop("engine.scale()")
         return self._passes().scale(loss)
 
     @_on_every_rank
     def step(self) -> None:
         """Call it after every micro-batch. It updates the weights at each accumulation boundary."""
-        self._optimizer_step()
+        self._check_own_loop("engine.step()")
         self._progress.before_step_call()
         if self.is_gradient_accumulation_boundary():
             self._update(self._passes().take_weighting())
@@ -164,32 +164,14 @@ class Engine(nn.Module):
         `loss_fn(engine, micro_batch)` returns a mean loss, or `(loss, count)` to weight it by a count of tokens.
         """
         self._optimizer_step()
-        if self._progress.micro_steps:
-            raise ZerofitError("engine.train_batch() is a whole step. Finish the accumulation that is under way first.")
-        self._passes().begin()
-        samples, model = batches.count_samples(batch), self._model()
-        if not samples:
-            self._progress.loaders.note_backward()
-
-        def loss_of(micro_batch: Any) -> Any:
-            with self._phases.during("forward"):
-                return loss_fn(self, micro_batch)
-
-        def backward(loss: Tensor, weight: Tensor, before_step: bool) -> None:
-            with model.alone("engine.train_batch()"):
-                self._passes().run(loss, weight, before_step)
-
-        scaled_passes = self.gradient_accumulation_steps if self._scaler.enabled else None
-        weighted = WeightedPasses(model.control, self.device, loss_of, backward, scaled_passes)
-        passes = functools.partial(weighted.run, batch, samples)
-        sizes, splitter = self._batching.sizes, self._batching.splitter
-        with model.running():
-            if splitter:
-                weighting = splitter.run(model, passes)
-            else:
-                weighting = passes(sizes.micro or math.ceil(samples / sizes.accumulation) or 1)
-        with model.alone("engine.train_batch()"):
+        weighting = self._whole(batch, loss_fn).train(self._passes(), self._progress)
+        with self._model().alone("engine.train_batch()"):
             return self._update(weighting).mean_loss
+
+    def eval_batch(self, batch: Any, loss_fn: LossFunction) -> float:
+        """Call it on every rank. The same mean loss, in evaluation mode and with no gradient."""
+        with evaluating(self):
+            return self._whole(batch, loss_fn).evaluate(self._batching)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Drop the gradients so far. `step` does this itself."""
@@ -463,6 +445,14 @@ class Engine(nn.Module):
         if not self._step:
             raise ZerofitError('This engine has no optimizer. Add "optimizer" to the config, or pass `optimizer=`.')
         return self._step
+
+    def _check_own_loop(self, call: str) -> None:
+        self._optimizer_step()
+        if self._changes.stage:
+            refuse_outside_batch(call)
+
+    def _whole(self, batch: Any, loss_fn: LossFunction) -> WholeBatch:
+        return WholeBatch(self._model(), self._changes.stage, self._phases, batch, functools.partial(loss_fn, self))
 
     def _passes(self) -> BackwardPasses:
         self._model()

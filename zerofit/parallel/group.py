@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
 from zerofit.parallel import randomness
+from zerofit.parallel.pipeline.absent import Absent
 
 
 class Placement(Enum):
@@ -133,6 +134,8 @@ class TensorGroup:
             kept = self._chunk_length(length) if target is Placement.SHARDED else length
             in_graph: Tensor = _redistribute(local, self._number, source.name, target.name, dim, length, kept)
             return in_graph
+        if isinstance(local, Absent):  # on its way to an earlier pipeline stage's block
+            return Absent.of(axis.shape_of(local) if axis else local.shape, local.dtype, local.device, local.origin)
         with self._link.blaming(None, "moving activations in its tensor-parallel group"), torch.no_grad():
             moved = self._as_dtensor(local, source, axis).redistribute(
                 placements=[self._placement(target, local, axis)]

@@ -52,7 +52,7 @@ def _linear(place: Place, forward: Forward, input: Tensor) -> Any:
 
 class SplitLayers:
     def __init__(self, model: nn.Module, plan: TensorPlan, group: TensorGroup) -> None:
-        self._plan, self._group, self._exits = plan, group, ExitStack()
+        self._plan, self.group, self._exits = plan, group, ExitStack()
         self._parts = PartGuard(model, plan.splits, "leave that layer out of tensor_parallel.plan")
         self._entered: _Entered | None = None
         """Inputs that the running module's layers share, so that their gradients are added up once."""
@@ -97,7 +97,7 @@ class SplitLayers:
         linears: list[Any] = [module for module in block.modules() if module in self._linears]
 
         def compiled(forward: Forward) -> Forward:
-            return CompiledBlock(block, compiler(forward), self._places, linears, self._group.device)
+            return CompiledBlock(block, compiler(forward), self._places, linears, self.group.device)
 
         if block in self._inside_blocks:  # the first cuts the sequence and the last joins it, but all share a graph
             self._inside_blocks[block] = compiled(self._inside_blocks[block])
@@ -111,12 +111,12 @@ class SplitLayers:
             return tiler
 
         def on_tile(forward: Forward, tile: Tensor) -> Any:
-            with self._calling(torch.empty(0, tile.shape[_SEQUENCE] * self._group.size, device="cpu"), []):
+            with self._calling(torch.empty(0, tile.shape[_SEQUENCE] * self.group.size, device="cpu"), []):
                 return forward(tile)
 
         def padded(tiled: Forward, chunk: Tensor) -> Any:
             """All ranks must run the same tiles, though the last has a shorter chunk."""
-            own, longest = chunk.shape[_SEQUENCE], -(-self._axis_of(chunk).length // self._group.size)
+            own, longest = chunk.shape[_SEQUENCE], -(-self._axis_of(chunk).length // self.group.size)
             return tiled(F.pad(chunk, (0, 0, 0, longest - own)))[:, :own]
 
         return lambda forward: functools.partial(padded, tiler(functools.partial(on_tile, forward)))
@@ -154,7 +154,7 @@ class SplitLayers:
 
     def _add_up_gradients(self, parameters: list[nn.Parameter]) -> None:
         def add_up(gradient: Tensor) -> Tensor:
-            return self._group.redistribute(gradient, Placement.PARTIAL, Placement.REPLICATED)
+            return self.group.redistribute(gradient, Placement.PARTIAL, Placement.REPLICATED)
 
         with torch_internals.unguarded():
             for parameter in (parameter for parameter in parameters if parameter.requires_grad):
@@ -172,7 +172,7 @@ class SplitLayers:
         if _running.sequence is not None:
             return Axis(_SEQUENCE, _running.sequence.shape[_SEQUENCE])
         length = torch.full((1,), chunk.shape[_SEQUENCE], device=chunk.device)
-        return Axis(_SEQUENCE, int(self._group.redistribute(length, Placement.PARTIAL, Placement.REPLICATED)))
+        return Axis(_SEQUENCE, int(self.group.redistribute(length, Placement.PARTIAL, Placement.REPLICATED)))
 
     def _columns(self, module: nn.Module, place: Place, forward: Forward, input: Tensor) -> Any:
         # What enters without a graph, as in a reentrant checkpoint, must not be shared with the next layer.
@@ -180,16 +180,16 @@ class SplitLayers:
         found = [entered for given, entered in known if given is input]
         if not found:
             axis = self._axis_of(input) if place.gets_chunks else None
-            found.append(self._group.move(input, moves.JOIN_AND_ENTER if axis else moves.ENTER, axis))
+            found.append(self.group.move(input, moves.JOIN_AND_ENTER if axis else moves.ENTER, axis))
             known.append((input, found[0]))
         if module.training and place.reseeds:
-            self._group.enter_own_randomness()
+            self.group.enter_own_randomness()
         return _linear(place, forward, found[0])
 
     def _joined_columns(
         self, module: nn.Module, place: Place, forward: Forward, axis: Axis, keeps: bool, input: Tensor
     ) -> Tensor:
-        group = self._group
+        group = self.group
         output: Tensor = _linear(place, forward, group.move(input, moves.ENTER))
         return (
             group.wrap(output, axis)
@@ -198,7 +198,7 @@ class SplitLayers:
         )
 
     def _rows(self, module: nn.Linear, place: Place, _forward: Forward, axis: Axis | None, input: Tensor) -> Tensor:
-        group, (weight, bias) = self._group, place.views or (module.weight, module.bias)
+        group, (weight, bias) = self.group, place.views or (module.weight, module.bias)
         part = F.linear(group.move(input, moves.CUT, axis) if axis else input, weight)
         if place.is_in_block:
             total = group.move(part, moves.ADD_UP_AND_CUT, Axis(_SEQUENCE, part.shape[_SEQUENCE]))
@@ -214,11 +214,11 @@ class SplitLayers:
         # An id outside the full table goes to a rank at its end, and fails there as it would without the split.
         is_here = ((input >= span.start) | (not span.start)) & ((input < span.stop) | (span.stop == rows))
         found = forward(torch.where(is_here, input - span.start, 0))
-        return self._group.move(torch.where(is_here.unsqueeze(-1), found, 0), moves.ADD_UP)
+        return self.group.move(torch.where(is_here.unsqueeze(-1), found, 0), moves.ADD_UP)
 
     def _sublayer(self, _module: nn.Module, place: Place, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """Attention takes its shapes from its input, so the sequence is joined here and not in its layers."""
-        entered, group = [], self._group
+        entered, group = [], self.group
 
         def join(chunk: Tensor) -> Tensor:
             full = group.move(chunk, moves.JOIN, axis := self._axis_of(chunk))
@@ -236,7 +236,7 @@ class SplitLayers:
     def _block(
         self, module: nn.Module, _place: Place, _forward: Forward, is_last: bool, /, *args: Any, **kwargs: Any
     ) -> Any:
-        group, axes = self._group, []
+        group, axes = self.group, []
 
         def cut(hidden: Tensor) -> Tensor:
             if hidden.dim() != 3:

@@ -5,6 +5,8 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+from torch import Tensor
 from torch.optim import Optimizer
 
 from zerofit.comm.mesh import Mesh
@@ -13,7 +15,7 @@ from zerofit.comm.transports.base import Transport
 from zerofit.comm.transports.shared import SharedTransport
 from zerofit.comm.world import World
 from zerofit.config.mesh import EXPERT_AXES, SHARD_AXES
-from zerofit.device import release_free_heap
+from zerofit.device import dense, release_free_heap
 from zerofit.low_precision.wrappers import is_wrapper
 from zerofit.ops.kernels import Kernels
 from zerofit.optim.kinds import Reaches
@@ -36,6 +38,7 @@ from zerofit.zero.registry import Registry
 from zerofit.zero.state.sharded_state import ShardedState
 from zerofit.zero.step.optimizer_state import OptimizerState
 from zerofit.zero.step.updater import Updater
+from zerofit.zero.storage.absent import AbsentAccumulator, AbsentFlat
 from zerofit.zero.storage.accumulator import (
     Accumulator,
     AllReducingAccumulator,
@@ -85,7 +88,8 @@ class ModelBuilder:
         values.leave_the_meta_device()
         with self._transport.writing_weights():
             flats_by_unit = [self._shard_weights(unit, values) for unit in plan.units]
-        self._fp8_gathers.open(flat for flats in flats_by_unit for flat in flats if plan.gathers_in_fp8(flat.plan))
+        own_flats = [flat for flats in flats_by_unit for flat in flats if not flat.is_absent]
+        self._fp8_gathers.open(flat for flat in own_flats if plan.gathers_in_fp8(flat.plan))
         # Only now, so that the unsharded model and these buffers are never in memory together.
         pools = Pools(plan, self._transport, world.device)
         table = ParameterTable([self._unit(index, flats, pools) for index, flats in enumerate(flats_by_unit)])
@@ -123,7 +127,9 @@ class ModelBuilder:
                 updater = self._updater(table, reducer, optimization)
                 parts.callback(updater.close)
             optimizer_state = updater.state if updater else None
-            state = ShardedState(table, optimizer_state, mesh, control, tiers, policy, weight_sync, reducer)
+            state = ShardedState(
+                table, optimizer_state, mesh, control, tiers, policy, weight_sync, reducer, self._plan.stage_of_buffer
+            )
             parts.callback(state.close)
             return ShardedModel(
                 number=self._number,
@@ -146,21 +152,36 @@ class ModelBuilder:
 
     def _shard_weights(self, unit: UnitPlan, values: InitialValues) -> list[Flat]:
         """One unit at a time, so that a model which starts without values is never in memory in full."""
-        parameters = [parameter for flat in unit.flats for parameter in flat.parameters.values()]
+        mesh, init_shards = self._mesh, self._registry.init_shards
+        stage_of = {parameter: flat.stages[0] for flat in unit.flats for parameter in flat.parameters.values()}
         splits = {parameter: split for flat in unit.flats for parameter, split in flat.splits.items()}
-        init_shards = self._registry.init_shards
-        init_shards.hand_over([*splits, *filter(is_wrapper, unit.packed)])
-        in_shards = init_shards.hand_over_later(parameters)
+        init_shards.hand_over([*(stage_of if self._policy.is_pipelined else splits), *filter(is_wrapper, unit.packed)])
+        in_shards = init_shards.hand_over_later(stage_of)
         with self._world.refusing_on_all_ranks() if values.has_work else nullcontext():
-            parts = values.parts_for(splits, reads_them=self._mesh.is_original(EXPERT_AXES))
-            others = values.values_for((p for p in parameters if p not in parts), makes_them=self._world.rank == 0)
+            own_splits = {parameter: split for parameter, split in splits.items() if stage_of[parameter] == mesh.stage}
+            parts = values.parts_for(own_splits, reads_them=mesh.is_original(EXPERT_AXES))
+            rest = [parameter for parameter in stage_of if parameter not in parts]
+            others = values.values_for(rest, makes=lambda parameter: mesh.rank == mesh.first_of(stage_of[parameter]))
+        others |= self._from_rank_0({parameter: stage_of[parameter] for parameter in rest if parameter not in others})
         made: Values = {**in_shards, **parts, **others}
-        kind = MappedFlat if self._policy.maps_weights else Flat
-        flats = [
-            kind(flat, self._policy, self._mesh, self._transport_of(flat), self._tiers, made) for flat in unit.flats
-        ]
+        flats = [self._flat(flat, made) for flat in unit.flats]
         release_free_heap()  # or the model would be in memory twice
         return flats
+
+    def _from_rank_0(self, stage_of: dict[Tensor, int]) -> dict[Tensor, Tensor]:
+        """Its values of these parameters, for the first rank of the pipeline stage of each."""
+        mesh, received, activity = self._mesh, {}, "receiving the first weights from rank 0"
+        for parameter, stage in stage_of.items():
+            if stage and mesh.rank == 0:
+                mesh.pipeline.send(dense(parameter.detach().to(self._world.device)), stage, activity)()
+            elif stage and mesh.rank == mesh.first_of(stage):
+                received[parameter] = torch.empty(parameter.shape, dtype=parameter.dtype, device=self._world.device)
+                mesh.pipeline.receive(received[parameter], 0, activity)()
+        return received
+
+    def _flat(self, plan: FlatPlan, values: Values) -> Flat:
+        kind = AbsentFlat if not self._plan.holds(plan) else MappedFlat if self._policy.maps_weights else Flat
+        return kind(plan, self._policy, self._mesh, self._transport_of(plan), self._tiers, values)
 
     def _transport_of(self, flat: FlatPlan) -> Transport:
         return self._shared or self._mesh.group(flat.shard_axes)
@@ -181,6 +202,8 @@ class ModelBuilder:
         reductions: Reductions = flat.transport
         if self._int8_reductions and self._plan.quantises(flat.plan, "gradients"):
             reductions = self._int8_reductions
+        if flat.is_absent:
+            return AbsentAccumulator(flat, self._policy, pools, self._tiers, reductions)
         if self._plan.all_reduces(flat.plan):
             return AllReducingAccumulator(flat, self._policy, pools, self._tiers, reductions)
         kind = ShardedAccumulator if self._policy.shard_gradients else FullAccumulator

@@ -124,6 +124,11 @@ class ShardedModel:
     def alone(self, call: str) -> Iterator[None]:
         """Around a call that all ranks make together. Neither another thread nor a signal's handler gets in between."""
         self.world.sequencer.autograd_pass.end_if_failed()
+        if self.world.sequencer.stage:
+            raise ZerofitError(
+                f"{call} needs all ranks at once, and was called in the loss_fn of a pipeline, whose stages run it at "
+                "different times. Call it before or after engine.train_batch()."
+            )
         with signals.deferred(), self.world.sequencer.threads.alone(call):
             yield
 
@@ -231,7 +236,7 @@ class ShardedModel:
     def _select(self, parameters: set[Tensor]) -> Selection:
         """For the update. The ranks of a tensor-parallel group get the same gradient for them."""
         selection: Selection = {}
-        for flat in self.reducer.accumulators:
+        for flat in (flat for flat in self.reducer.accumulators if not flat.is_absent):
             if positions := [at for at, parameter in enumerate(flat.parameters) if parameter in parameters]:
                 selection[flat] = positions
         self.reducer.agree_in_tensor_group(selection)
@@ -239,7 +244,7 @@ class ShardedModel:
 
     def _unscale(self, weight: float) -> float:
         """From a total to the mean gradient. `weight` is all ranks' together, and 0 if none had a sample."""
-        groups = self.world.size // self.mesh.shape.shard  # a total is the sum over one group of ranks
+        groups = self.mesh.shape.per_stage // self.mesh.shape.shard  # a total is the sum over one group of ranks
         return 1 / (self.reducer.loss_scale() * ((weight or 1) / groups))
 
     def _name_non_finite(self, result: StepResult, updater: Updater, selection: Selection) -> StepResult:

@@ -100,7 +100,8 @@ class Unit:
         self._pools = {flat: pools.of(flat.plan) for flat in flats}
         self.packed = plan.packed
         # A wrapper is guarded beside its parts, since it reads those where no guard sees it.
-        self._viewers = list(dict.fromkeys([*(each for flat in flats for each in flat.viewers), *plan.packed]))
+        viewers = dict.fromkeys(each for flat in flats for each in flat.viewers)
+        self._viewers = [*viewers | {weight: None for weight, parts in plan.packed.items() if parts[0] in viewers}]
         self.gather_activity = f"gathering the weights of {self.name}"
         self.reduce_activity = f"reducing the gradients of {self.name}"
 

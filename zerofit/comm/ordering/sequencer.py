@@ -74,7 +74,7 @@ class Sequencer:
     **rendezvous**, or before a collective of the user's, until all have arrived.
 
     Each group goes at its own pace. The groups talk to each other only when they have nothing left to issue, so that
-    a rendezvous and a failure reach the whole world.
+    a rendezvous and a failure reach the whole world. While a pipeline runs, a stage stands for the world.
 
     A process has one, since one engine's loss can flow through another. The unsharder and the reducer make the
     requests, and `Control` makes the rendezvous.
@@ -86,10 +86,13 @@ class Sequencer:
         self._needs: dict[int, Needs] = {}
         self._members: tuple[int, ...] | None = None
         self._group: Link | GroupLink = link
+        self._world: Link | GroupLink = link
+        self.stage: range | None = None
+        """The ranks of this one's pipeline stage, inside `in_stage`."""
         self._operations: weakref.WeakValueDictionary[int, Operation] = weakref.WeakValueDictionary()
         self._numbers = itertools.count(1)
 
-        self._traces = Traces()
+        self._traces, self._traces_in_stage = Traces(), Traces()
         self._unsent_traces: dict[str, Trace] = {}
         self._next_gather: dict[str, dict[int, int]] = {}
         """For each kind of call, which gather followed which the last time."""
@@ -144,6 +147,7 @@ class Sequencer:
 
     def forget_traces(self) -> None:
         self._traces.clear()
+        self._traces_in_stage.clear()
         self._unsent_traces.clear()
         self._next_gather.clear()
 
@@ -152,6 +156,18 @@ class Sequencer:
 
     def forget_path(self) -> None:
         self.path = 0
+
+    @contextmanager
+    def in_stage(self, ranks: range) -> Iterator[None]:
+        """For all ranks, each with those of its stage. Inside, the stages make different calls, and never meet."""
+        before = self._group, self._world, self._traces
+        self.stage, self._world, self._traces = ranks, GroupLink(self._link, ranks), self._traces_in_stage
+        if self._group.size >= len(ranks):
+            self._group = self._world
+        try:
+            yield
+        finally:
+            self.stage, (self._group, self._world, self._traces) = None, before
 
     # Calls
 
@@ -271,7 +287,7 @@ class Sequencer:
                     f"Rank 0 is in {intents[0].rendezvous} while rank {rank} is in {intent.rendezvous}. "
                     "All ranks must make these calls, in the same order."
                 )
-                vars(error)[_INTERRUPTED] = any(exchange.all_gather(self._link, signals.are_pending(), name).values())
+                vars(error)[_INTERRUPTED] = any(exchange.all_gather(self._world, signals.are_pending(), name).values())
                 raise error
         return intents
 
@@ -332,7 +348,7 @@ class Sequencer:
         # The others issue a schedule up to its next pause before they talk again, so this rank must too.
         self._issue(self._schedule.take())
         talks = self._exchanges_intents or mine.state == "rendezvous"
-        spans_world = self._group is self._link
+        spans_world = self._group is self._world
         # Only the world's exchange delivers a payload, which can be large.
         payload = mine.payload if spans_world else None
         for_group = mine._replace(traces=list(self._unsent_traces.items()), payload=payload)
@@ -345,7 +361,7 @@ class Sequencer:
             self._serve(busy)
             return intents
         if talks and not spans_world:
-            intents = _exchange(self._link, mine, activity)
+            intents = _exchange(self._world, mine, activity)
         failures = {rank: each.failure for rank, each in intents.items() if each.state == "failed" and each.failure}
         if ready_collectives(intents.values()) and not failures:
             self._schedule.pass_pause()

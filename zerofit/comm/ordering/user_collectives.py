@@ -15,6 +15,7 @@ from zerofit import torch_internals
 from zerofit.comm.link import Link
 from zerofit.comm.ordering.intents import UserCollective
 from zerofit.comm.ordering.sequencer import Sequencer
+from zerofit.errors import ZerofitError
 
 # The operators behind torch.distributed's functions, with the names of those. Not send and recv: their pairs may come
 # in any order.
@@ -42,6 +43,12 @@ class _Watcher(NamedTuple):
         if self.is_own(group) or group.size() == 1:
             return
         spans_world = group.size() == link.size
+        in_passes = sequencer.stage and (threads.is_driving or threads.is_in_call)
+        if in_passes and not set(dist.get_process_group_ranks(group)) <= set(sequencer.stage or ()):
+            raise ZerofitError(
+                f"The model or loss_fn starts its own {name} over several pipeline stages, which run each micro-batch "
+                "at different times. Move it out of loss_fn; to weight by tokens, return (loss, count)."
+            )
         if threads.is_in_call:
             ranks = None if spans_world else sorted(dist.get_process_group_ranks(group))
             sequencer.wait_for_collective(UserCollective(name, ranks, None if spans_world else link.rank))

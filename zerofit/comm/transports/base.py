@@ -16,6 +16,8 @@ from zerofit import torch_internals
 from zerofit.comm.link import GroupLink, Link
 from zerofit.device import allocate
 
+_TAG = 4
+
 Wait = Callable[[], None]
 Deliver = Callable[[Sequence[Tensor]], None]
 """Takes tensors that add up to this rank's shard of a sum. The first is its own part of the input."""
@@ -98,6 +100,21 @@ class Transport:
             return
         with self.link.blaming(None, activity):
             dist.broadcast(_as_bytes(tensor.view(-1)), group=self.process_group, group_src=source)
+
+    def send(self, tensor: Tensor, peer: int, activity: str) -> Wait:
+        """For two ranks alone. Both must start their transfers, in either direction, in one order."""
+        return self._between_two(dist.isend, tensor, peer, activity)
+
+    def receive(self, tensor: Tensor, peer: int, activity: str) -> Wait:
+        return self._between_two(dist.irecv, tensor, peer, activity)
+
+    def _between_two(self, start: Callable[..., Any], tensor: Tensor, peer: int, activity: str) -> Wait:
+        if not tensor.numel():
+            return lambda: None
+        operation = dist.P2POp(start, _as_bytes(tensor.view(-1)), group=self.process_group, tag=_TAG, group_peer=peer)
+        with self.link.blaming(None, activity):
+            (work,) = dist.batch_isend_irecv([operation])  # unbatched, NCCL would make a communicator in mid-run
+        return lambda: self._wait(work, activity)
 
     def all_to_all(self, outgoing: Sequence[Tensor], sizes: Sequence[int], activity: str) -> Sequence[Tensor]:
         """Send one flat tensor to each rank, and receive one of the given length from each."""

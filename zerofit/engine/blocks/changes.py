@@ -11,7 +11,9 @@ from zerofit.config.activations import count_recomputed
 from zerofit.config.compiling import CompileConfig
 from zerofit.engine.blocks.compiling import compiler_for
 from zerofit.engine.blocks.recomputation import Recomputation, RecomputationOptions
+from zerofit.engine.step.stage import Stage
 from zerofit.parallel.expert.layers import ExpertLayers
+from zerofit.parallel.group import TensorGroup
 from zerofit.parallel.layers import SplitLayers
 from zerofit.tiling.modules import TiledModule
 from zerofit.zero.hooks import Handle, ModuleHook, WrappedMethod, takes_hooks
@@ -29,6 +31,7 @@ class ModuleChanges:
         self._fraction = 0.0
         self._split_layers: SplitLayers | None = None
         self.experts: ExpertLayers | None = None
+        self.stage: Stage | None = None
         if not options.are_usual and takes_hooks(root):
             self.add(root.register_forward_pre_hook(ModuleHook(self._take_over, boundary=True)))
 
@@ -51,6 +54,14 @@ class ModuleChanges:
     def add_experts(self, experts: ExpertLayers) -> None:
         self.experts = experts
         self.add(experts)
+
+    def add_stage(self, stage: Stage) -> None:
+        self.stage = stage
+        self.add(stage)
+
+    @property
+    def tensor_group(self) -> TensorGroup | None:
+        return self._split_layers.group if self._split_layers else None
 
     def tile(self, mlps: dict[str, nn.Module], norms: dict[str, nn.Module], size: int | None) -> None:
         def tiled(name: str, module: nn.Module, forward: Callable[..., Any]) -> TiledModule:
@@ -97,7 +108,7 @@ class ModuleChanges:
     def close(self) -> None:
         for handles in (self._recomputing, self._tiled_norms, self._tiled_mlps):
             handles.clear()
-        self._split_layers = self.experts = None
+        self._split_layers = self.experts = self.stage = None
         while self._handles:
             self._handles.pop().remove()
         if self.offload:

@@ -5,6 +5,7 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -19,7 +20,7 @@ from zerofit.engine.blocks.compiling import check_backend
 from zerofit.engine.blocks.input_offload import InputOffload
 from zerofit.engine.blocks.memory_formats import ChannelsLastInput, channels_last_convolutions
 from zerofit.engine.blocks.recomputation import RecomputationOptions
-from zerofit.engine.build import coverage, expert_parallel, low_precision, placement, tensor_parallel
+from zerofit.engine.build import coverage, expert_parallel, low_precision, pipeline, placement, tensor_parallel
 from zerofit.engine.build.capacity import Capacity, capacity_of
 from zerofit.engine.build.checks import check_model, check_ranks_agree, check_takes_hooks
 from zerofit.engine.build.long_sequences import LongSequences, open_pages
@@ -43,6 +44,7 @@ from zerofit.ops.toolchain import OpUnavailable
 from zerofit.optim.combined import parts_of
 from zerofit.optim.kinds import Reach, reach_of
 from zerofit.parallel.expert.plan import ExpertPlan
+from zerofit.parallel.pipeline.plan import PipelinePlan
 from zerofit.parallel.plan import TensorPlan, make_tensor_plan
 from zerofit.parallel.sequence.split import SequenceGroup
 from zerofit.zero.build import ModelBuilder, Optimization
@@ -97,6 +99,7 @@ class _Prepared:
     plan: Plan
     tensor_plan: TensorPlan
     expert_plan: ExpertPlan
+    pipeline_plan: PipelinePlan | None
     optimization: Optimization | None
     values: InitialValues
     tiers: Tiers
@@ -149,6 +152,7 @@ def _prepare(
         ranks_per_host=neighbours if hosts_are_alike else None,
         splits={**tensor_plan.splits, **expert_plan.splits},
         shard_axes=shard_axes,
+        pipeline=pipeline.plan_pipeline(model, config, reaches, world.size),
     )
     for part, reach in reaches.items():
         if reach is Reach.MODEL and world.size > 1:
@@ -172,13 +176,15 @@ def _prepare(
     optimization = None
     if optimizer:
         optimization = Optimization(optimizer, reaches, _agree_on_kernels(world, plan.policy, notices))
+    seed = world.control.all_gather(START_UP, 0 if world.rank else torch.initial_seed())[0]
     with world.refusing_on_all_ranks():
-        values = InitialValues(model, stored, world.device, hugging_face_weights)
+        values = InitialValues(model, stored, world.device, hugging_face_weights, seed)
         tiers = placement.open_tiers(plan, config, reaches, device)
         pages = None
         if config.activation_checkpointing.offload.device != "none":
             pages = open_pages(config, open_device(world.device))  # with streams of its own, since it has a thread
-    return _Prepared(config, plan, tensor_plan, expert_plan, optimization, values, tiers, long_sequences, pages)
+    plans = plan, tensor_plan, expert_plan, sizing.pipeline
+    return _Prepared(config, *plans, optimization, values, tiers, long_sequences, pages)
 
 
 def _change_modules(
@@ -187,6 +193,7 @@ def _change_modules(
     """Each wraps those before it, so a block that is recomputed runs its compiled and split code again."""
     config = prepared.config
     low_precision.change_layers(model.table.module, changes)
+    weight_gradients = pipeline.split_backward(model, config, changes)
     for convolution in convolutions:
         changes.add(convolution.register_forward_pre_hook(ChannelsLastInput()))
     if prepared.tensor_plan.styles:
@@ -210,6 +217,8 @@ def _change_modules(
             f"{config.source}: activations are offloaded only from what the script recomputes, since "
             "activation_checkpointing.enabled is not true."
         )
+    if prepared.pipeline_plan:
+        pipeline.make_stage(model, prepared.pipeline_plan, config, changes, weight_gradients)
 
 
 def build_engine(
@@ -230,7 +239,8 @@ def build_engine(
     if config.compile and config.compile.is_on:
         check_backend(config.compile, config.source)
     notices = _notices(config, None if is_the_configs(optimizer) else optimizer, lr_scheduler)
-    needs = Needs(config.communication.exchange_intents, has_own_collectives=config.ranks_per_batch > 1)
+    splits_activations = config.tensor_parallel.size * config.sequence_parallel_size > 1
+    needs = Needs(config.communication.exchange_intents, has_own_collectives=splits_activations)
     world, number = World.join(config.communication.timeout_seconds, needs)
     undo = ExitStack()
     undo.callback(world.leave, number)
@@ -251,13 +261,13 @@ def build_engine(
             undo.callback(pages.close)
         config, convolutions = prepared.config, channels_last_convolutions(model)
 
-        mesh = Mesh(world, prepared.plan.mesh, prepared.plan.shard_groups)
+        mesh = Mesh(world, prepared.plan.mesh, prepared.plan.shard_groups, prepared.plan.ties)
         world.sequencer.set_needs(number, needs._replace(group=mesh.ordering_group))
         scaler = LossScaler(config)
         builder = ModelBuilder(prepared.plan, world, mesh, number, prepared.tiers)
         sharded = builder.build(prepared.values, prepared.optimization, lambda: scaler.scale)
         undo.callback(registry.close_model, sharded)
-        blocks = [unit.module for unit in sharded.table.units[1:]]
+        blocks = [sharded.table.units[index].module for index in prepared.plan.blocks]
         offload = InputOffload(pages, prepared.tiers.phases) if pages else None
         changes = ModuleChanges(model, blocks, RecomputationOptions.of(config, offload))
         undo.callback(changes.close)

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor, nn
 
 from zerofit.config import Config
-from zerofit.config.mesh import SHARD_AXES, Axes, MeshShape
+from zerofit.config.mesh import PIPELINE_AXES, SHARD_AXES, Axes, MeshShape
 from zerofit.config.offload import OffloadConfig
 from zerofit.device import Tier
 from zerofit.engine.step.precision import DTYPES, compute_dtype, kept_in_fp32
 from zerofit.optim.kinds import Reach, Reaches, state_bytes
+from zerofit.parallel.pipeline.plan import PipelinePlan
 from zerofit.zero.plan.flats import plan_units
 from zerofit.zero.plan.memory_plan import Bytes, Plan
 from zerofit.zero.plan.owners import bytes_for_owning
@@ -37,6 +38,7 @@ class Sizing:
     splits: Mapping[Tensor, Split] = field(default_factory=dict)
     shard_axes: Mapping[str, Axes] = field(default_factory=dict)
     """By name, the units that are sharded over other axes of the mesh than the usual ones."""
+    pipeline: PipelinePlan | None = None
 
     def mesh_shape(self, config: Config) -> MeshShape:
         return config.mesh_shape(self.ranks, self.ranks_per_host)
@@ -76,13 +78,20 @@ class Sizing:
             unsharded_units=zero.unsharded_units,
             persistence_threshold=zero.param_persistence_threshold,
             persistence_limit=zero.model_persistence_threshold,
+            is_pipelined=config.pipeline.stages > 1,
             reserves_pool=config.splits_batches,
         )
 
     def plan(self, config: Config) -> Plan:
         policy, mesh = self.policy(config), self.mesh_shape(config)
         units = plan_units(
-            self.model, policy, mesh, trains=bool(self.reaches), splits=self.splits, shard_axes=self.shard_axes
+            self.model,
+            policy,
+            mesh,
+            trains=bool(self.reaches),
+            splits=self.splits,
+            shard_axes=self.shard_axes,
+            stages=self.pipeline.stages_of if self.pipeline else {},
         )
         per_host, left_over = divmod(self.ranks_per_host or 1, mesh.tensor)
         return Plan(
@@ -92,6 +101,8 @@ class Sizing:
             self.needs_inbox,
             per_host=1 if left_over else per_host,
             whole=whole_tensors(self.model),
+            stage=mesh.index(self.rank, PIPELINE_AXES),
+            stage_of_buffer=self.pipeline.stage_of_buffer if self.pipeline else {},
         )
 
     def replan(self, plan: Plan, config: Config) -> Plan:

@@ -62,14 +62,15 @@ class BackwardPasses:
                 _log.warning("zerofit: the checkpoint was saved between backward() and step(). That step begins again.")
 
     def run(self, loss: Tensor, weight: Tensor | float, before_step: bool, retain_graph: bool = False) -> None:
-        with self._passing(before_step):
-            batches.check_loss(loss)
-            (_widened(loss) * (weight * (self._progress.scaler.scale * self._ranks_factor))).backward(
-                retain_graph=retain_graph
-            )
+        with self.passing(before_step):
+            self.weighted(loss, weight).backward(retain_graph=retain_graph)
+
+    def weighted(self, loss: Tensor, weight: Tensor | float) -> Tensor:
+        batches.check_loss(loss)
+        return _widened(loss) * (weight * (self._progress.scaler.scale * self._ranks_factor))
 
     @contextmanager
-    def _passing(self, before_step: bool, weight: float | None = None) -> Iterator[None]:
+    def passing(self, before_step: bool, weight: float | None = None) -> Iterator[None]:
         self._progress.loaders.note_backward()
         with (
             self._phases.during("backward"),
@@ -128,7 +129,7 @@ class BackwardPasses:
     @contextmanager
     def _plain(self, weight: float | None) -> Iterator[None]:
         self.begin()
-        with suppress(_Stopped), self._passing(self.is_last(), weight):
+        with suppress(_Stopped), self.passing(self.is_last(), weight):
             yield
             if self._model.world.sequencer.autograd_pass.has_failed:
                 self._was_stopped = True

@@ -1,8 +1,8 @@
-"""The passes of `train_batch`: a batch in micro-batches, each weighted by its count of samples or tokens."""
+"""The passes of `train_batch` and `eval_batch`: a batch in micro-batches, each weighted by its samples or tokens."""
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,38 +12,62 @@ from zerofit.engine.data import batches
 from zerofit.zero.model import Weighting
 
 
-class WeightedPasses:
-    def __init__(
-        self,
-        control: Control,
-        device: torch.device,
-        loss_of: Callable[[Any], Any],
-        backward: Callable[[Tensor, Tensor, bool], None],
-        scaled_passes: Callable[[], int] | None,
-    ) -> None:
-        """`scaled_passes` gives the usual number of micro-batches, if the loss is scaled for fp16."""
-        self._control, self._device = control, device
-        self._loss_of, self._backward, self._scaled_passes = loss_of, backward, scaled_passes
+class MicroBatches(NamedTuple):
+    batch: Any
+    samples: int
+    size: int
+    loss_of: Callable[[Any], Any]
 
-    def run(self, batch: Any, samples: int, size: int) -> Weighting:
-        device, unit = self._device, 1.0
-        weights, losses = torch.zeros(2, dtype=torch.float64, device=device)
-        for start in range(0, samples, size):
-            micro_batch = batches.to_device(batches.take_samples(batch, slice(start, start + size)), device)
-            loss, count = batches.loss_and_count(self._loss_of(micro_batch), min(size, samples - start))
-            if start == 0:
-                unit = self._agree_on_unit(count)
-            weight = batches.as_scalar(count, device) / unit
-            self._backward(loss, weight, start + size >= samples)
-            weights = weights + weight
-            losses = losses + torch.where(weight > 0, loss.detach().sum() * weight, 0)  # a mean of nothing is NaN
-        if not samples:
-            self._agree_on_unit(0)
-        return Weighting(weights, losses)
+    @property
+    def number(self) -> int:
+        return math.ceil(self.samples / self.size)
 
-    def _agree_on_unit(self, count: Tensor | float) -> float:
+    def run(self, index: int, device: torch.device) -> Any:
+        """What `loss_fn` returns for one of them."""
+        start = index * self.size
+        return self.loss_of(
+            batches.to_device(batches.take_samples(self.batch, slice(start, start + self.size)), device)
+        )
+
+    def loss_and_count(self, index: int, result: Any) -> tuple[Tensor, Tensor | float]:
+        return batches.loss_and_count(result, min(self.size, self.samples - index * self.size))
+
+
+class Weights:
+    """Adds up those of one batch's micro-batches, and their weighted losses."""
+
+    def __init__(self, control: Control, device: torch.device, scaled_passes: int | None = None) -> None:
+        """`scaled_passes` is the usual number of micro-batches, if the loss is scaled for fp16."""
+        self._control, self._device, self._scaled_passes, self._unit = control, device, scaled_passes, 1.0
+        self.total = Weighting(*torch.zeros(2, dtype=torch.float64, device=device))
+
+    def agree_on_unit(self, first_count: Tensor | float) -> None:
         """fp16 gradients overflow if weighted by thousands of tokens, so ranks agree on a unit for the counts."""
-        if not self._scaled_passes:
-            return 1.0
-        largest = max(1.0, *self._control.all_gather("engine.train_batch()", float(count)).values())
-        return 2.0 ** math.ceil(math.log2(largest * self._scaled_passes()))
+        if self._scaled_passes:
+            largest = max(1.0, *self._control.all_gather("engine.train_batch()", float(first_count)).values())
+            self._unit = 2.0 ** math.ceil(math.log2(largest * self._scaled_passes))
+
+    def add(self, loss: Tensor, count: Tensor | float) -> Tensor:
+        """Gives the weight."""
+        weight = batches.as_scalar(count, self._device) / self._unit
+        weighted = torch.where(weight > 0, loss.detach().sum() * weight, 0)  # a mean of nothing is NaN
+        self.total = Weighting(self.total.weight + weight, self.total.loss + weighted)
+        return weight
+
+
+def run_in_turn(
+    micro_batches: MicroBatches,
+    weights: Weights,
+    device: torch.device,
+    backward: Callable[[Tensor, Tensor, bool], None] | None,
+) -> None:
+    """Without a pipeline. `backward` gets a loss, its weight, and whether it is the last."""
+    for index in range(micro_batches.number):
+        loss, count = micro_batches.loss_and_count(index, micro_batches.run(index, device))
+        if index == 0:
+            weights.agree_on_unit(count)
+        weight = weights.add(loss, count)
+        if backward:
+            backward(loss, weight, index == micro_batches.number - 1)
+    if not micro_batches.samples:
+        weights.agree_on_unit(0)

@@ -22,8 +22,9 @@ from torch import Tensor, nn
 
 from zerofit.engine import Engine
 from zerofit.engine.data.batches import count_samples, loss_and_count
+from zerofit.engine.step.whole_batch import evaluating
 from zerofit.errors import CheckpointError, ZerofitError, size_text, summarize
-from zerofit.training.evaluation import LossFunction, evaluating, exact_loader
+from zerofit.training.evaluation import LossFunction, exact_loader
 
 _log = logging.getLogger("zerofit")
 _LONGEST_VECTOR = 1 << 15
@@ -98,8 +99,8 @@ class GradientStatistics:
         self._engine, self._home = engine, torch.device("cpu") if on_host else engine.device
         if engine.data_parallel_size < engine.world_size:
             raise ZerofitError(
-                "Gradient statistics need whole layers and whole samples. Load the checkpoint without tensor_parallel "
-                "and sequence_parallel_size."
+                "Gradient statistics need whole layers and whole samples. Load the checkpoint without pipeline, "
+                "tensor_parallel and sequence_parallel_size."
             )
         linear = {name: module for name, module in engine.module.named_modules() if _sides_of(module)}
         patterns = [layers] if isinstance(layers, str) else list(layers)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from zerofit.engine import Engine
 from zerofit.engine.data.batches import count_samples, map_tensors, take_samples
+from zerofit.engine.step.whole_batch import evaluating
 from zerofit.errors import ZerofitError
-from zerofit.training.evaluation import LossFunction, evaluating
+from zerofit.training.evaluation import LossFunction
 from zerofit.training.run import Method, Run, check_share
 
 

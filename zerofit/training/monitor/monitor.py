@@ -177,6 +177,7 @@ class Monitor:
         flops = None if self._flops_per_unit is None else self._flops_per_unit * self._units(seen)
         ranks = engine.gather_from_ranks({"seen": seen, "seconds": seconds, "times": times, "flops": flops})
         seconds, copies = max(rank["seconds"] for rank in ranks), engine.world_size // engine.data_parallel_size
+        copies *= self._config.pipeline.per_stage  # each virtual stage calls the engine
         assert engine.optimizer
         record = {} if engine.step_loss is None else {"loss": engine.step_loss}
         record |= {

@@ -1,4 +1,5 @@
-"""Under hybrid sharding, the gradients' way between the groups."""
+"""The gradients' way between groups that hold the same shards: under hybrid sharding, and for a weight that several
+stages of a pipeline have."""
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
@@ -14,6 +15,10 @@ from zerofit.zero.storage.accumulator import Accumulator
 from zerofit.zero.unit import Unit
 
 _END = "the end of engine.backward()"
+
+
+def _awaits_average(accumulator: Accumulator) -> bool:
+    return accumulator.has_total and not (accumulator.is_averaged or accumulator.flat.is_absent)
 
 
 class Averager:
@@ -32,11 +37,12 @@ class Averager:
     ) -> None:
         self._units, self._sequencer, self._control = units, sequencer, control
         self._replicas: dict[Accumulator, Transport] = {
-            accumulator: replicas
+            accumulator: flat.replicas
             for unit in units
             for flat, accumulator in unit.accumulators.items()
-            if (replicas := mesh.replicas(flat.plan.axes)).link.size > 1
+            if flat.replicas.link.size > 1 or len(flat.plan.stages) > 1
         }
+        """With those of other stages, so that all ranks list the same."""
         self.overlaps = overlaps and bool(self._replicas)
         self._forwards: Counter[Unit] = Counter()
         """Since the last backward pass, in the order of their first calls."""
@@ -107,6 +113,7 @@ class Averager:
             return
         # One group may have used a unit that another has not, and an all-reduce needs both.
         accumulators = list(self._replicas)
-        mine = [at for at, each in enumerate(accumulators) if each.has_total and not each.is_averaged]
+        mine = [at for at, each in enumerate(accumulators) if _awaits_average(each)]
         for at in sorted({at for theirs in self._control.all_gather(name, mine).values() for at in theirs}):
-            accumulators[at].average(self._replicas[accumulators[at]])()
+            if not accumulators[at].flat.is_absent:
+                accumulators[at].average(self._replicas[accumulators[at]])()

@@ -52,9 +52,11 @@ class Reducer:
         self.loss_scale, self._shards_gradients = loss_scale, policy.shard_gradients
         self.accumulators = {flat: each for unit in table.units for flat, each in unit.accumulators.items()}
         self._to_one_scale = {
-            flat: mesh.shape.shard / mesh.shape.size(flat.plan.axes - TENSOR_AXES) for flat in self.accumulators
+            flat: mesh.shape.shard / mesh.shape.size(flat.plan.axes - TENSOR_AXES) * len(flat.plan.stages)
+            for flat in self.accumulators
         }
-        """A unit whose group is not the usual one adds up more or fewer ranks."""
+        """A unit whose group is not the usual one adds up more or fewer ranks. The stages that share a tied weight
+        are averaged like any replicas, though their gradients add up."""
         self._operations = [_ReduceOperation(self, unit) for unit in table.units]
         self._numbers = [sequencer.register(operation) for operation in self._operations]
         self._in_flight: Unit | None = None

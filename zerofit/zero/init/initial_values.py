@@ -1,14 +1,14 @@
 """Gives a model its values one unit at a time: from a weights file, or, on the meta device, from its own init code.
 
-Only rank 0 makes the values, and the flats broadcast them. So they cannot depend on the number of ranks. Stored experts
-are the exception: each rank of the first expert-parallel group reads its own.
+Only the first rank of a unit's pipeline stage makes the values, from rank 0's seed, and the flats broadcast them. So
+they cannot depend on the ranks. Stored experts are the exception: each rank of that rank's group reads its own.
 """
 
 import copy
 import weakref
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 import torch
@@ -73,10 +73,9 @@ class InitialValues:
     """Making one checks what can be checked, and changes nothing. build.py then asks it for each unit's values."""
 
     def __init__(
-        self, model: nn.Module, stored: StoredValues | None, device: torch.device, library: ModelLibrary
+        self, model: nn.Module, stored: StoredValues | None, device: torch.device, library: ModelLibrary, seed: int
     ) -> None:
-        self._model, self._device, self._library = model, device, library
-        self._seed = torch.initial_seed()
+        self._model, self._device, self._library, self._seed = model, device, library, seed
         self._names: dict[Tensor, list[str]] = defaultdict(list)
         for name, tensor in _tensors_of(model):
             self._names[tensor].append(name)
@@ -118,13 +117,14 @@ class InitialValues:
         for layer in recurrent:
             layer._flat_weight_refs = [None if each is None else weakref.ref(each) for each in layer._flat_weights]
 
-    def values_for(self, tensors: Iterable[Tensor], *, makes_them: bool) -> dict[Tensor, Tensor]:
-        """For those of the tensors that need values. A rank that does not make them gets zeros."""
+    def values_for(self, tensors: Iterable[Tensor], *, makes: Callable[[Tensor], bool]) -> dict[Tensor, Tensor]:
+        """For those of the tensors that need values. This rank gets zeros for those that another makes."""
         needy = [tensor for tensor in tensors if tensor in self._to_read or tensor in self._to_initialise]
-        if not makes_them:
-            return {t: torch.zeros((), dtype=t.dtype, device=self._device).expand(t.shape) for t in needy}
-        values = self._stored.read([tensor for tensor in needy if tensor in self._to_read]) if self._stored else {}
-        if rest := [tensor for tensor in needy if tensor not in values]:
+        values = {t: torch.zeros((), dtype=t.dtype, device=self._device).expand(t.shape) for t in needy}
+        if self._stored and (own := [tensor for tensor in needy if tensor in self._to_read and makes(tensor)]):
+            values |= self._stored.read(own)
+        rest = [tensor for tensor in needy if tensor in self._to_initialise]
+        if any(map(makes, rest)):  # all together, since the seeds go by the first name
             values |= self._initialise(rest)
         return values
 
@@ -188,9 +188,9 @@ class InitialValues:
 
     def fill_the_rest(self, parameters: Iterable[Tensor], *, makes_them: bool) -> None:
         """The buffers, and those parameters that are in no flat."""
-        for parameter, values in self.values_for(parameters, makes_them=makes_them).items():
+        for parameter, values in self.values_for(parameters, makes=lambda _: makes_them).items():
             parameter.data = values.to(self._device, parameter.dtype).contiguous()
-        for buffer, values in self.values_for(self._model.buffers(), makes_them=makes_them).items():
+        for buffer, values in self.values_for(self._model.buffers(), makes=lambda _: makes_them).items():
             real = values.to(self._device, buffer.dtype, copy=True).contiguous()
             for name in self._names[buffer]:
                 path, _, attribute = name.rpartition(".")

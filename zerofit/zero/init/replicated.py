@@ -1,7 +1,7 @@
 """What every rank keeps in full and zerofit leaves alone: buffers, frozen weights of unknown kinds, and the
 look-up tables of packed ones."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -36,3 +36,11 @@ def replicate(
             values = dense(tensor.data)
             transport.broadcast(values, 0, "receiving the buffers")
             write_back(tensor, values)
+
+
+def share_buffers(model: nn.Module, stage_of: Mapping[str, int], pipeline: Transport) -> None:
+    """In a pipeline, only the stage that runs a module updates its batch statistics."""
+    for name, stage in stage_of.items():
+        values = dense((buffer := model.get_buffer(name)).data)
+        pipeline.broadcast(values, stage, f"sharing {name} with the other pipeline stages")
+        write_back(buffer, values)

@@ -42,7 +42,7 @@ class EarlyViews:
         self._guard, views = Guard(_FollowsWeight, has_true_strides=True), Views()
         self._guard.set_reader(torch.compiler.disable(self._read))
         buffers = {buffer: name for name, buffer in plan.units[0].module.named_buffers()}
-        for flat in plan.flats():
+        for flat in plan.all_flats():
             for name, parameter in flat.parameters.items():
                 # A move to another device leaves views behind in plain PyTorch too.
                 if isinstance(parameter, ShardedByInit) or parameter.device != device or not parameter.numel():

@@ -164,6 +164,11 @@ class WeightSync:
                 self._control.barrier(_END_OF_GATHERED)
                 share_writes(refs, self._mesh, writer)
             return
+        if refs and self._mesh.shape.pipeline > 1:
+            raise ZerofitError(
+                "In a pipeline each stage has only its own weights, so engine.gathered() cannot put them in place. Use "
+                "engine.full_tensor() and engine.set_full_tensor(), engine.full_state_dict() or engine.export()."
+            )
         if split := [ref.name for ref in refs if ref.flat.plan.split_axes == TENSOR_AXES]:
             raise ZerofitError(
                 f"{split[0]} is split over a tensor-parallel group, so no rank can have it whole in place. Use "

@@ -4,7 +4,7 @@ import functools
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -83,6 +83,8 @@ class Triggers:
         self._gives_stand_ins = self._is_paused = self._is_closed = False
         self.copies: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         """By a parameter's id, up-to-date full values that the script holds. They take the place of stand-ins."""
+        self.passed_over: Container[nn.Module] = ()
+        """Blocks that a pipeline calls without running them."""
         self._handles: list[Handle] = []
         self._inner_hooks = {unit: Suspendable() for unit in table.units}
         """They have nothing to do while their unit's own module runs, and any hook slows a module's call."""
@@ -124,7 +126,7 @@ class Triggers:
     # Forward
 
     def _before_forward(self, name: str, unit: Unit, module: nn.Module, _args: Any) -> None:
-        if self._is_paused:
+        if self._is_paused or module in self.passed_over:
             return
         frames = self._of_thread.frames
         outer = frames[-1] if frames else None

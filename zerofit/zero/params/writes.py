@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.comm.mesh import Mesh
+from zerofit.config.mesh import PIPELINE_AXES
 from zerofit.device import dense
 from zerofit.errors import ZerofitError
 from zerofit.zero.guard import ShardedByEngine
 from zerofit.zero.hooks import ModuleHook
-from zerofit.zero.table import ParameterTable
+from zerofit.zero.table import ParameterTable, ParamRef
 
 
 class Writes:
@@ -66,17 +67,20 @@ class Writes:
         if not sources:
             return
         for parameter, ref in self._refs.items():  # in this order on all ranks
-            if parameter not in sources:
+            if parameter not in sources or ref.flat.is_absent:
                 continue
             if not isinstance(parameter, ShardedByEngine):
                 values = dense(parameter.data)
-                self._mesh.broadcast(values, sources[parameter], f"sharing {ref.name}", ref.flat.plan.split_axes)
+                ref.flat.broadcast(values, sources[parameter], f"sharing {ref.name}")
                 parameter.data = values
-            elif not all(parameter in theirs for theirs in written.values()):
+            elif not all(parameter in theirs for rank, theirs in written.items() if self._holds(rank, ref)):
                 raise ZerofitError(
                     f"{ref.name} was written in a forward pass on some ranks only, and at stage 3 those "
                     "values are gone. Write it on every rank, make it a buffer, or use stage 2."
                 )
+
+    def _holds(self, rank: int, ref: ParamRef) -> bool:
+        return self._mesh.shape.index(rank, PIPELINE_AXES) in ref.flat.plan.stages
 
     def _remember(self, weight: Tensor, *_: Any) -> None:
         if weight not in self._before_merge:

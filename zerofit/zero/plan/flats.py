@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from zerofit.comm.mesh import Stages
 from zerofit.config.mesh import SHARD_AXES, Axes, MeshShape
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.low_precision import float8
@@ -32,6 +33,7 @@ class FlatKind(NamedTuple):
     trainable: bool
     split_axes: Axes
     form: Form
+    stages: Stages
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class FlatPlan:
     small: frozenset[int] = frozenset()
     """The positions of the parameters that are persistent, if the policy reshards weights."""
     form: Form = "plain"
+    stages: Stages = (0,)
+    """The pipeline stages that hold it. Each of several makes a part of its gradient."""
 
     @property
     def split_axes(self) -> Axes:
@@ -133,6 +137,7 @@ def plan_units(
     trains: bool,
     splits: Mapping[Tensor, Split],
     shard_axes: Mapping[str, Axes],
+    stages: Mapping[Tensor, Stages],
 ) -> tuple[UnitPlan, ...]:
     """`shard_axes` has, by name, the units that are sharded over other axes of the mesh than the usual ones."""
     dtypes, units = _compute_dtypes(model, policy), find_units(model)
@@ -146,13 +151,16 @@ def plan_units(
     parts = {each for unit in units for weight, its in unit.packed.items() for each in (weight, *its)}
     forms.update(dict.fromkeys(parts, "packed"))
     dtypes |= {part: part.dtype for part in parts}
+    weight_of = {part: weight for unit in units for weight, its in unit.packed.items() for part in its}
     plans, small = [], _small_parameters(model, policy, never={*splits, *parts})
     for index, unit in enumerate(units):
         by_kind: dict[FlatKind, dict[str, Tensor]] = defaultdict(dict)
         for name, parameter in unit.parameters.items():
             trainable, form = trains and parameter.requires_grad, forms.get(parameter, "plain")
             split_axes = splits[parameter].axes if parameter in splits else frozenset()
-            kind = FlatKind(dtypes[parameter], trainable, split_axes, form)
+            kind = FlatKind(
+                dtypes[parameter], trainable, split_axes, form, stages.get(weight_of.get(parameter, parameter), (0,))
+            )
             by_kind[kind][name] = parameter
         flats = []
         for kind, members in by_kind.items():
@@ -161,8 +169,7 @@ def plan_units(
             sizes = [(splits[p].own_shape if kind.split_axes else p.shape).numel() for p in members.values()]
             layout = _pack(sizes, kind.dtype, mesh.size(axes), policy)
             positions = frozenset(position for position, each in enumerate(members.values()) if each in small)
-            flats.append(
-                FlatPlan(members, layout, kind.dtype, kind.trainable, index, axes, own_splits, positions, kind.form)
-            )
+            dtype, trainable, _, form, held_by = kind
+            flats.append(FlatPlan(members, layout, dtype, trainable, index, axes, own_splits, positions, form, held_by))
         plans.append(UnitPlan(unit.name, unit.module, tuple(flats), unit.packed))
     return tuple(plans)

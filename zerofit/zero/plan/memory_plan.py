@@ -1,5 +1,6 @@
 """What a rank will allocate, worked out from shapes alone."""
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,6 +9,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from zerofit.comm.mesh import Stages
 from zerofit.config.mesh import SHARD_AXES, Axes, MeshShape
 from zerofit.device import Tier
 from zerofit.ops import quantising
@@ -62,9 +64,28 @@ class Plan:
     """The data-parallel ranks on each host, where that is known."""
     whole: Mapping[str, int] = field(default_factory=dict)
     """By name, the bytes of the tensors that are in no flat, and so lie in full on every rank's device."""
+    stage: int = 0
+    """This rank's, in a pipeline. Every rank knows all units, and has values only for the flats of its stage."""
+    stage_of_buffer: Mapping[str, int] = field(default_factory=dict)
+    """In a pipeline, by name: the stage whose passes keep a buffer of the state_dict up to date."""
+
+    def all_flats(self) -> Iterator[FlatPlan]:
+        return (flat for unit in self.units for flat in unit.flats)
 
     def flats(self) -> Iterator[FlatPlan]:
-        return (flat for unit in self.units for flat in unit.flats)
+        return filter(self.holds, self.all_flats())
+
+    def holds(self, flat: FlatPlan) -> bool:
+        return self.stage in flat.stages
+
+    @functools.cached_property
+    def blocks(self) -> list[int]:
+        """The indices of this stage's units, without the root."""
+        return list(dict.fromkeys(flat.unit for flat in self.flats() if flat.unit != ROOT))
+
+    @property
+    def ties(self) -> list[Stages]:
+        return list(dict.fromkeys(flat.stages for flat in self.all_flats() if len(flat.stages) > 1))
 
     @property
     def ranks(self) -> int:
@@ -74,11 +95,11 @@ class Plan:
     @property
     def shard_groups(self) -> list[Axes]:
         """The usual one, and any others that units name."""
-        return list(dict.fromkeys([SHARD_AXES, *(flat.shard_axes for flat in self.flats())]))
+        return list(dict.fromkeys([SHARD_AXES, *(flat.shard_axes for flat in self.all_flats())]))
 
     def replicas_of(self, flat: FlatPlan) -> int:
         """How many groups hold the same shards of it."""
-        return self.mesh.size(self.mesh.data_axes - flat.axes)
+        return self.mesh.size(self.mesh.data_axes - flat.axes) * len(flat.stages)
 
     def on_mesh(self, mesh: MeshShape) -> "Plan":
         units = (
@@ -108,14 +129,14 @@ class Plan:
 
     def stays_unsharded(self, unit: int) -> bool:
         """Whether a unit stays from its first use until the step: the root, and the last `unsharded_units` blocks."""
-        return unit == ROOT or unit >= len(self.units) - self.policy.unsharded_units
+        return unit == ROOT or unit in self.blocks[::-1][: self.policy.unsharded_units]
 
     def pool_key(self, flat: FlatPlan, purpose: Purpose) -> PoolKey:
         owner = flat.unit if purpose in ("gather", "clean") and self.stays_unsharded(flat.unit) else None
         return PoolKey(purpose, flat.dtype, flat.trainable, bool(flat.splits), flat.form, flat.shard_axes, owner)
 
     def purposes_of(self, flat: FlatPlan) -> list[Purpose]:
-        return [purpose for purpose, _ in self._borrowings(flat)]
+        return [purpose for purpose, _ in self._borrowings(flat)] if self.holds(flat) else []
 
     def pools(self) -> dict[PoolKey, PoolPlan]:
         borrowers = defaultdict(list)
@@ -144,7 +165,7 @@ class Plan:
 
     def rings(self) -> dict[RingPurpose, int]:
         """The bytes of each of their buffers."""
-        policy, blocks = self.policy, self.units[ROOT + 1 :]
+        policy, blocks = self.policy, [self.units[index] for index in self.blocks]
         rings: dict[RingPurpose, int] = {}
         if policy.has_host_tier and "disk" in (policy.state_tier, policy.weights_tier):
             # With room for a block's gradient, its transfer can run beside the next block's backward.

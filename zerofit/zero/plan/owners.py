@@ -52,7 +52,7 @@ def bytes_for_owning(plan: Plan, reaches: Reaches, index: int) -> Bytes:
     a step, and a sole owner's extra state."""
     policy = plan.policy
     extra: Bytes = Counter()
-    flat_of: dict[Tensor, FlatPlan] = {p: flat for flat in plan.flats() for p in flat.parameters.values()}
+    flat_of: dict[Tensor, FlatPlan] = {p: flat for flat in plan.all_flats() for p in flat.parameters.values()}
     for optimizer, reach in reaches.items():
         if reach is Reach.ELEMENT or policy.state_tier == "disk" or (reach is Reach.MODEL and index):
             continue
@@ -60,7 +60,8 @@ def bytes_for_owning(plan: Plan, reaches: Reaches, index: int) -> Bytes:
             extra.update(_for_blockwise(plan, reaches, optimizer, index))
             continue
         for parameter, state in state_bytes([optimizer], bf16_moments=False).items():
-            flat = flat_of.get(parameter)
+            if (flat := flat_of.get(parameter)) and not plan.holds(flat):
+                continue
             ranks, split = (flat.layout.ranks, flat.splits.get(parameter)) if flat else (plan.ranks, None)
             owners = 1 if reach is Reach.MODEL else ranks
             size = (split.own_shape if split else parameter.shape).numel()

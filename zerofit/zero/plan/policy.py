@@ -42,6 +42,7 @@ class Policy:
     """Where weights are resharded, parameters of up to this many values are not,"""
     persistence_limit: int | None = None
     """as long as together they have no more than this."""
+    is_pipelined: bool = False
     reserves_pool: bool = False
     """On a GPU too, the pool is allocated once: a rank that has run out of memory must still serve the others."""
 
@@ -75,8 +76,8 @@ class Policy:
     @property
     def averages_in_backward(self) -> bool:
         """Whether gradients can cross between groups beside backward. That takes the totals on the device, and for
-        a moment memory that no pool has reserved."""
-        return self.gradient_tier == "device" and not self.reserves_pool
+        a moment memory that no pool has reserved. All ranks must also begin that pass together."""
+        return self.gradient_tier == "device" and not (self.reserves_pool or self.is_pipelined)
 
     def master_dtype(self, compute: torch.dtype) -> torch.dtype:
         """Gradients accumulate in this type too."""

@@ -53,11 +53,11 @@ def _gathered_width(plan: Plan, flat: FlatPlan) -> float:
 def _weights(plan: Plan, traffic: Traffic, has_host_tier: bool) -> None:
     # Of the blocks that take turns, the last stays from its forward to its backward, and the first from its backward
     # to the next forward.
-    taking_turns = [index for index in range(len(plan.units)) if not plan.stays_unsharded(index)]
+    taking_turns = [index for index in plan.blocks if not plan.stays_unsharded(index)]
     for index, unit in enumerate(plan.units):
         first, last = index in taking_turns[:1], index in taking_turns[-1:]
         per_pass, once = (0, 1) if plan.stays_unsharded(index) else (2 - first - last, int(first))
-        for flat in (flat for flat in unit.flats if not flat.is_all_small):
+        for flat in (flat for flat in unit.flats if plan.holds(flat) and not flat.is_all_small):
             for moves in [traffic.per_pass] * per_pass + [traffic.once] * once:
                 shard = flat.layout.shard_size * flat.dtype.itemsize
                 _collective(moves, "gather", flat, _gathered_width(plan, flat))

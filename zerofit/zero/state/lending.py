@@ -75,9 +75,9 @@ class Lender:
             finally:
                 self._keys, self._grads, self._loans = {}, {}, {}
             for flat in written:  # a hook that draws noise has made the replicas differ
-                if (replicas := state.mesh.replicas(flat.plan.axes)).link.size > 1:
+                if flat.replicas.link.size > 1:
                     with flat.master.editing() as values:
-                        replicas.broadcast(values, 0, name)
+                        flat.replicas.broadcast(values, 0, name)
         state.flush_weights(name)  # for what was written through a view, past the guard
 
     @contextmanager

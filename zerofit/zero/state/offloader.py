@@ -79,7 +79,7 @@ class Offloader:
         self._pools.release()
         if self._policy.weights_tier != "device" or self._policy.maps_weights:
             return []
-        return [self._mover(flat.move_weights) for flat in self._state.table.flats]
+        return [self._mover(flat.move_weights) for flat in self._state.table.flats if not flat.is_absent]
 
     def _masters(self) -> list[Move]:
         return self._of_stores([flat.master.store for flat in self._state.table.flats if flat.master.rounded])

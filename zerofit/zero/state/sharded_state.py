@@ -1,6 +1,6 @@
 """A sharded model's state, for all code that is not a pass or a step."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from zerofit.comm.mesh import Mesh
 from zerofit.comm.ordering.control import Control, Message, received_like
 from zerofit.low_precision.wrappers import is_wrapper, with_parts
 from zerofit.zero.grads.reducer import Reducer
+from zerofit.zero.init.replicated import share_buffers
 from zerofit.zero.params.sync import WeightSync
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.step.optimizer_state import OptimizerState
@@ -59,6 +60,7 @@ class ShardedState:
     _policy: Policy
     _weight_sync: WeightSync
     _reducer: Reducer
+    _stage_of_buffer: Mapping[str, int]
     per_parameter: dict[str, PerParameterState] = field(default_factory=dict)
     is_half_updated: bool = False
     """From the start of an update to its end, which an error may have prevented."""
@@ -80,7 +82,9 @@ class ShardedState:
 
     def flush_weights(self, name: str, message: Any = None) -> dict[int, Any]:
         """A rendezvous, after which the master weights have what the user wrote. Gives the ranks' messages."""
-        return self._weight_sync.flush(name, message)
+        messages = self._weight_sync.flush(name, message)
+        share_buffers(self.table.module, self._stage_of_buffer, self.mesh.pipeline)
+        return messages
 
     def flush_gradients(self, name: str, describe: Callable[[], Message]) -> dict[int, Message]:
         """The same, and the gradient so far is complete too. `describe` makes the message, once this rank's own
@@ -190,10 +194,8 @@ class ShardedState:
 
     def add_per_parameter(self, kind: str, dtype: torch.dtype | None, fill: float | None) -> PerParameterState:
         """It has no values until it is reset or loaded."""
-        arrays = {}
-        for flat in self.table.trainable_flats:
-            store = self.tiers.new(flat.layout.shard_size, dtype or flat.master.dtype, self._policy.state_tier)
-            arrays[flat] = flat.array(store)
+        flats, tier = self.table.trainable_flats, self._policy.state_tier
+        arrays = {flat: flat.new_shard(dtype or flat.master.dtype, tier) for flat in flats}
         self.per_parameter[kind] = PerParameterState(arrays, fill)
         return self.per_parameter[kind]
 

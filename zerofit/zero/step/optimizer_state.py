@@ -82,7 +82,7 @@ class OptimizerState:
     def _holds(self, ref: ParamRef, reach: Reach) -> bool:
         if reach is Reach.ELEMENT:
             return ref.flat.layout.fragment(ref.position, ref.flat.local) is not None
-        return self.owner_of(ref.parameter) == ref.flat.transport.link.rank
+        return not ref.flat.is_absent and self.owner_of(ref.parameter) == ref.flat.transport.link.rank
 
     def as_array(self, flat: Flat, key: str, positions: Collection[int]) -> ShardedArray:
         """Call it on every rank. A copy of these parameters' entries, which lie in fragments or in parts."""

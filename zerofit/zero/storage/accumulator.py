@@ -191,8 +191,7 @@ class ShardedAccumulator(Accumulator):
     """For stages 2 and 3. It keeps only its shard; gradients wait as autograd made them until they are sent."""
 
     def _allocate(self) -> ShardedArray:
-        flat = self.flat
-        return flat.array(self._tiers.new(flat.layout.shard_size, flat.master.dtype, self._policy.gradient_tier))
+        return self.flat.new_shard(self.flat.master.dtype, self._policy.gradient_tier)
 
     def add(self, position: int, gradient: Tensor) -> None:
         earlier = self._unsent.get(position)

@@ -34,6 +34,8 @@ class Flat:
     good, and `weights` is a part of `full`. Its *persistent* parameters have values elsewhere (persistent.py).
     """
 
+    is_absent = False
+
     def __init__(
         self,
         plan: FlatPlan,
@@ -43,7 +45,8 @@ class Flat:
         tiers: Tiers,
         values: Values,
     ) -> None:
-        """Call it on every rank. A parameter that is not in `values` starts from its own, as rank 0 has them."""
+        """Call it on every rank. A parameter that is not in `values` starts from its own, as the first rank of its
+        first stage has them."""
         self.plan, self.layout, self._mesh, self._tiers = plan, plan.layout, mesh, tiers
         self.transport = transport
         """Among the ranks that share its shards."""
@@ -60,7 +63,7 @@ class Flat:
             for split, parameter in zip(self.splits, self.parameters, strict=True)
         ]
         self.strides = [torch.empty(shape, device="meta").stride() for shape in self.shapes]
-        self.is_original = mesh.is_original(plan.axes)
+        self.is_original = mesh.is_original(plan.axes) and mesh.stage == plan.stages[0]
         """False where a lower rank has the same shard. A sum or a checkpoint then leaves this one out."""
         self.shard = self.layout.shard(transport.link.rank)
         self.local = self.shard if policy.shard_optimizer else slice(0, self.layout.size)
@@ -69,16 +72,18 @@ class Flat:
         """While it is bound: one for each viewer, and then the span `local`."""
         self.window = Window()
         self._own_users, self._known_views = 0, KnownViews(0)
+        self._fill(values, policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype, policy)
 
-        exact = self._receive(values, policy.master_dtype(plan.dtype) if plan.trainable else plan.dtype)
+    def _fill(self, values: Values, master_dtype: torch.dtype, policy: Policy) -> None:
+        exact = self._receive(values, master_dtype)
         weights = self._place(exact, policy)
         self.weights = self.master = self.array(weights)
-        if exact.dtype != plan.dtype:
-            master = tiers.holding(exact[self.local], exact.dtype, policy.state_tier)
-            self.master = ShardedArray(self.layout, transport, master, rounded=weights)
+        if exact.dtype != self.plan.dtype:
+            master = self._tiers.holding(exact[self.local], exact.dtype, policy.state_tier)
+            self.master = ShardedArray(self.layout, self.transport, master, rounded=weights)
 
     def _receive(self, values: Values, dtype: torch.dtype) -> Tensor:
-        """Rank 0's values of the full flat, not yet rounded to the compute type."""
+        """The first rank's values of the full flat, not yet rounded to the compute type."""
         exact = allocate(self.layout.size, dtype, self._tiers.device.compute).zero_()
         for position, parameter in enumerate(self.parameters):
             own, view = values.get(parameter, parameter), self.view(exact, position)
@@ -89,8 +94,17 @@ class Flat:
             else:
                 view.copy_(own.detach())
             parameter.grad = None
-        self._mesh.broadcast(exact, 0, f"receiving {self.names[0]}", self.plan.split_axes)
+        self.broadcast(exact, self._mesh.first_of(self.plan.stages[0]), f"receiving {self.names[0]}")
         return exact
+
+    def broadcast(self, values: Tensor, source: int, activity: str) -> None:
+        """Among all ranks that hold it, where it is split to those with the same part."""
+        self._mesh.broadcast(values, source, activity, self.plan.split_axes, self.plan.stages)
+
+    @property
+    def replicas(self) -> Transport:
+        """The ranks that hold the same shard, and make other parts of its gradient."""
+        return self._mesh.replicas(self.plan.axes, self.plan.stages)
 
     def _place(self, exact: Tensor, policy: Policy) -> Store:
         """Gives the store of the compute weights."""
@@ -107,6 +121,9 @@ class Flat:
     def array(self, store: Store) -> ShardedArray:
         """For any other values that are laid out and sharded as these weights are."""
         return ShardedArray(self.layout, self.transport, store)
+
+    def new_shard(self, dtype: torch.dtype, tier: Tier) -> ShardedArray:
+        return self.array(self._tiers.new(self.layout.shard_size, dtype, tier))
 
     def close(self) -> None:
         """Parameters that are still bound keep their values."""
@@ -219,17 +236,29 @@ class Flat:
 
     def full_tensors(self, array: ShardedArray, positions: Iterable[int]) -> Iterator[tuple[int, Tensor]]:
         """A collective, for many parameters at once. The tensors may be views of the array."""
-        full = array.all_gather(f"gathering {self.names[0]}")
+        full = array.all_gather(f"gathering {self.names[0]}") if self._is_in_first_stage else None
         for position in positions:
-            yield position, self._joined(position, self.view(full, position))
+            yield position, self._joined(position, None if full is None else self.view(full, position), array.dtype)
 
     def full_tensor(self, array: ShardedArray, position: int, activity: str) -> Tensor:
         """A collective. A copy."""
-        return self._joined(position, array.all_gather_one(position, activity).view(self.shapes[position]))
+        part = array.all_gather_one(position, activity).view(self.shapes[position]) if self._is_in_first_stage else None
+        return self._joined(position, part, array.dtype)
 
-    def _joined(self, position: int, part: Tensor) -> Tensor:
-        split = self.splits[position]
-        return join_parts(split, part, self._mesh, self.names[position]) if split else part
+    @property
+    def _is_in_first_stage(self) -> bool:
+        """Of those that hold it. That one gathers, and sends the result to all others."""
+        return self._mesh.stage == self.plan.stages[0]
+
+    def _joined(self, position: int, part: Tensor | None, dtype: torch.dtype) -> Tensor:
+        split, name = self.splits[position], self.names[position]
+        if part is None:
+            shape = split.shape if split else self.shapes[position]
+            full = torch.empty(shape, dtype=dtype, device=self._tiers.device.compute)
+        else:
+            full = join_parts(split, part, self._mesh, name) if split else part
+        self._mesh.pipeline.broadcast(full, self.plan.stages[0], f"sharing {name} with the other pipeline stages")
+        return full
 
     def set_weight(self, position: int, values: Tensor) -> None:
         """Every rank has the `values`, so each also renews its own full weights."""

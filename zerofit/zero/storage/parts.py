@@ -8,7 +8,7 @@ from zerofit.zero.plan.split import Split
 
 
 def scatter_parts(split: Split, full: Tensor, mesh: Mesh, device: torch.device, name: str) -> Tensor:
-    """The parts of rank 0's values, in its group. Other ranks get zeros."""
+    """The parts of the values of a stage's first rank, in its group. Other ranks get zeros."""
     shape, nothing = split.own_shape, torch.empty(0, dtype=full.dtype, device=device)
     if not mesh.is_original(split.axes):
         return nothing.new_zeros(()).expand(shape)

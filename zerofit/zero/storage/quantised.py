@@ -91,7 +91,7 @@ def open_reductions(world: World, shape: MeshShape, shards: Transport, per_host:
     if per_host == 1:
         world.connect_pairs(shards)
         return Int8Reductions(shards, world.device)
-    replicas = shape.data_parallel // shape.shard
+    replicas = shape.pipeline * shape.data_parallel // shape.shard
     by_host = MeshShape(replicate=replicas, far=shape.shard // per_host, near=per_host, tensor=shape.tensor)
     near, far = (world.group(by_host.groups(frozenset({axis}))) for axis in ("near", "far"))
     world.connect_pairs(far)

@@ -1,0 +1,117 @@
+"""What other stages have, as this one sees it: tensors with a shape and no values.
+
+The model's code before this stage's blocks runs on them. What it makes from one is absent too, and remembers the
+origin. So if a tensor passes around a cut, it is an absent one that reaches a block or the loss.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from zerofit import torch_internals
+from zerofit.errors import ZerofitError
+from zerofit.zero.guard import Guard, ShardedByEngine
+
+
+class Origin(NamedTuple):
+    name: str
+    stage: int
+    is_weight: bool = False
+
+    def refusal(self, reader: str) -> ZerofitError:
+        """For a reader that needs the values."""
+        fix = "Name it in pipeline.replicated" if self.is_weight else "Move the cut with pipeline.cuts"
+        return ZerofitError(
+            f"{self.name} lies in pipeline stage {self.stage}, but {reader} in another stage depends on it, so a "
+            f"tensor passes around a cut. Only the output of the block before a cut crosses it. {fix}, have each "
+            "block pass it on in its output, or use ZeRO stage 3 without a pipeline."
+        )
+
+
+class Absent(Tensor):
+    origin: Origin
+
+    __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
+
+    @classmethod
+    def of(cls, shape: Sequence[int], dtype: torch.dtype, device: torch.device, origin: Origin) -> "Absent":
+        return cls._like(torch.empty(shape, dtype=dtype, device="meta"), device, origin)
+
+    @classmethod
+    def _like(cls, outline: Tensor, device: torch.device, origin: Origin) -> "Absent":
+        absent: Absent = torch_internals.tensor_without_memory(cls, outline, device)
+        absent.origin = origin
+        return absent
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"tensor(in pipeline stage {self.origin.stage}, size={tuple(self.shape)}, dtype={self.dtype})"
+
+    @classmethod
+    def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        first = first_absent((args, kwargs))
+        assert first is not None
+        name = operation.__name__.partition(".")[0]
+        if name.endswith("_like") or name.startswith("new_"):
+            return operation(*map(_zeros_for, args), **kwargs)
+        written = torch_internals.written_by(operation, args, kwargs)
+        for target in (each for each in written if isinstance(each, Tensor) and not isinstance(each, Absent)):
+            # It cannot become absent. On its way to the first block, where it is not read, NaN stands for that.
+            if target.requires_grad or not (first.origin.is_weight and target.is_floating_point()):
+                raise first.origin.refusal(name)
+            target.fill_(torch.nan)
+        if torch.Tag.nondeterministic_seeded in operation.tags:  # all stages must draw alike
+            operation(*map(_zeros_for, args), **kwargs)
+        if len(written) == 1 and torch.Tag.inplace_view not in operation.tags:
+            return written[0]
+        device = kwargs.get("device") or first.device
+        args, kwargs = torch_internals.tree_map(_on_meta, (args, kwargs))
+        try:
+            result = operation(*args, **kwargs)
+        except RuntimeError as error:  # as for item() and nonzero()
+            raise first.origin.refusal(name) from error
+        return torch_internals.tree_map_only(Tensor, lambda each: cls._like(each, device, first.origin), result)
+
+
+def _zeros_for(value: Any) -> Any:
+    if not isinstance(value, Absent):
+        return value
+    return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape).contiguous()
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device="meta")
+    return torch.device("meta") if isinstance(value, torch.device) else value
+
+
+def first_absent(value: Any) -> Absent | None:
+    return next((leaf for leaf in torch_internals.tree_leaves(value) if isinstance(leaf, Absent)), None)
+
+
+class AbsentWeights:
+    """Guards the parameters of the other stages, for good. They are absent tensors in a pass, and else an error."""
+
+    def __init__(self, origins: Mapping[Tensor, Origin]) -> None:
+        self._origins = {id(parameter): origin for parameter, origin in origins.items()}
+        self.is_in_pass = False
+        self._guard = Guard(ShardedByEngine)
+        self._guard.set_reader(self._read)
+        self._guard.put_on(origins)
+
+    def _read(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        def absent(leaf: Any) -> Any:
+            if not self._guard.is_on(leaf):
+                return leaf
+            origin = self._origins[id(leaf)]
+            if not self.is_in_pass:
+                raise ZerofitError(
+                    f"{origin.name} lies in pipeline stage {origin.stage}, so its values are not on this rank. On all "
+                    "ranks, use engine.full_tensor(), engine.full_state_dict() or engine.export()."
+                )
+            return Absent.of(leaf.shape, leaf.dtype, leaf.device, origin)
+
+        args, kwargs = torch_internals.tree_map(absent, (args, kwargs))
+        return function(*args, **kwargs)

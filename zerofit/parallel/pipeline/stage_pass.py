@@ -1,0 +1,161 @@
+"""One run of `loss_fn` on one virtual stage. It stands in for the `forward` of every block."""
+
+import pickle
+from collections import deque
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from zerofit import torch_internals
+from zerofit.errors import RankError, ZerofitError, summarize
+from zerofit.parallel.group import TensorGroup
+from zerofit.parallel.pipeline.absent import Origin, first_absent
+from zerofit.parallel.pipeline.channel import Message
+from zerofit.parallel.pipeline.crossing import Incoming, Outgoing, absent_from, outline_of
+from zerofit.parallel.pipeline.later import LATER, PastTheCut
+from zerofit.parallel.pipeline.plan import ModelLibrary, PipelinePlan
+from zerofit.parallel.pipeline.seeds import Seeds
+
+_NO_CHAIN = (
+    "A pipeline needs blocks that run in their order, each once in a call of the model, and no call may depend on the "
+    "result of another. Use ZeRO stage 3 without a pipeline."
+)
+
+
+class _Record(NamedTuple):
+    """Of a block's call in an earlier stage. A message's content lists them all."""
+
+    block: int
+    stage: int
+    output: bytes
+    attributes: bytes
+    """The tensors that it has left on its modules, as an auxiliary loss often is."""
+
+
+class Surroundings(NamedTuple):
+    plan: PipelinePlan
+    library: ModelLibrary
+    device: torch.device
+    tensor_group: TensorGroup | None
+
+
+class StagePass:
+    """A block before this stage's is passed over: it gives what it gave in its own stage, as absent tensors, or with
+    the values that have arrived if it is the last of them. A block after this stage's ends the call.
+
+    What always holds: no absent tensor reaches one of this stage's blocks, the next stage, or the loss.
+    """
+
+    def __init__(self, around: Surroundings, virtual_stage: int, arrived: Message, seeds: Seeds) -> None:
+        self._plan, self._library, self._device, tensor_group = around
+        self._own, self._stage = self._plan.blocks_of(virtual_stage), virtual_stage % self._plan.stages
+        self.is_last = self._own.stop == len(self._plan.blocks)
+        self.incoming, self.outgoing = Incoming(arrived.tensors, tensor_group), Outgoing(self._device)
+        self._expected: deque[_Record] = deque(arrived.content)
+        self._records: list[_Record] = []
+        self._seeds, self._undo = seeds, ExitStack()
+        self._is_past_the_cut = False
+
+    def run(self, loss_fn: Callable[[], Any]) -> Any:
+        """Gives the result in the last stage, and in any other the message for the next."""
+        with self._undo:
+            try:
+                result = loss_fn()
+            except Exception as error:
+                # From the cut on, `loss_fn` has had no real output. The last stage sees any error that is real.
+                if isinstance(error, RankError) or not self._is_past_the_cut:
+                    raise
+        if self._expected:
+            raise ZerofitError(f"{self._plan.names[self._expected[0].block]} ran in its stage alone. {_NO_CHAIN}")
+        if not self.is_last:
+            tensors, self.outgoing.tensors = self.outgoing.tensors, []
+            return Message(self._records, tensors)
+        if (absent := first_absent(result)) is not None:
+            raise absent.origin.refusal("the loss")
+        return result
+
+    def call_model(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(leaf is LATER for leaf in torch_internals.tree_leaves((args, kwargs))):
+            raise PastTheCut
+        try:
+            return model(*args, **kwargs)
+        except PastTheCut:
+            return LATER
+        finally:
+            self._seeds.after_call()
+
+    def call_block(self, number: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if number >= self._own.stop:
+            if self._is_past_the_cut:
+                raise PastTheCut
+            names = self._plan.names
+            raise ZerofitError(f"{names[number]} was called, but not {names[self._own[-1]]} before it. {_NO_CHAIN}")
+        self._is_past_the_cut = False
+        output = self._run_own(number, forward, args, kwargs) if number in self._own else self._pass_over(number)
+        self._seeds.after_block(number)
+        return output
+
+    def _pass_over(self, number: int) -> Any:
+        name, block = self._plan.names[number], self._plan.blocks[number]
+        if not self._expected or self._expected[0].block != number:
+            raise ZerofitError(f"{name} was called out of turn, or with the result of a later block. {_NO_CHAIN}")
+        self._records.append(record := self._expected.popleft())
+        stashed = Origin(f"A tensor that {name} keeps as an attribute", record.stage)
+        for (path, attribute), value in absent_from(record.attributes, self._device, stashed).items():
+            attributes = vars(block.get_submodule(path))
+            self._undo.callback(attributes.update, {attribute: attributes.get(attribute)})
+            attributes[attribute] = value
+        if number != self._own.start - 1:
+            return absent_from(record.output, self._device, Origin(f"The output of {name}", record.stage))[0]
+        output, collected = self.incoming.unpack(record.output)
+        for key, values in self._library.collected_outputs().items():
+            values[:] = collected[key]
+        return output
+
+    def _run_own(self, number: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        name, block = self._plan.names[number], self._plan.blocks[number]
+        if (absent := first_absent((args, kwargs))) is not None:
+            raise absent.origin.refusal(f"the input of {name}")
+        if self.is_last:
+            return forward(*args, **kwargs)
+        sizes, before = _sizes_of_containers(args, kwargs), _tensor_attributes(block)
+        output = forward(*args, **kwargs)
+        if sizes != _sizes_of_containers(args, kwargs):
+            raise ZerofitError(
+                f"{name} adds to a list or a dict among its arguments, so a tensor passes around a cut. Have each "
+                "block pass it on in its output, or use ZeRO stage 3 without a pipeline."
+            )
+        stashed = {key: value for key, value in _tensor_attributes(block).items() if value is not before.get(key)}
+        try:
+            packed = self._cross(name, output) if number == self._own[-1] else outline_of((output, {}))
+        except (pickle.PicklingError, AttributeError, TypeError) as error:
+            raise ZerofitError(
+                f"The output of {name} cannot be sent to the next pipeline stage. Return tensors in tuples, dicts or "
+                f"objects that can be pickled. {summarize(error)}"
+            ) from error
+        self._records.append(_Record(number, self._stage, packed, outline_of(stashed)))
+        return output
+
+    def _cross(self, name: str, output: Any) -> bytes:
+        if torch_internals.is_in_forward_of_a_function():
+            raise ZerofitError(
+                f"{name} lies before a cut of the pipeline, and inside a reentrant checkpoint, which hides its graph. "
+                "Pass use_reentrant=False, or use activation_checkpointing in the config."
+            )
+        packed = self.outgoing.pack((output, self._library.collected_outputs()))
+        self._is_past_the_cut = True
+        return packed
+
+
+def _sizes_of_containers(args: Any, kwargs: Any) -> list[int]:
+    return [len(each) for each in (*args, *kwargs.values()) if isinstance(each, list | dict)]
+
+
+def _tensor_attributes(block: nn.Module) -> dict[tuple[str, str], Tensor]:
+    modules = block.named_modules()
+    return {
+        (path, name): each for path, module in modules for name, each in vars(module).items() if type(each) is Tensor
+    }

@@ -1,0 +1,90 @@
+"""Splits backward in two. An earlier stage waits only for the gradient of the input, so those of the linear layers'
+weights are made later, when the stage would idle. Other gradients are made at once."""
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from zerofit.errors import ZerofitError
+from zerofit.parallel.pipeline.plan import ModelLibrary
+from zerofit.zero.hooks import WrappedMethod
+
+
+class _Weight(NamedTuple):
+    edge: GradientEdge
+    dtype: torch.dtype
+    is_transposed: bool
+
+
+class Product(NamedTuple):
+    """All that one weight's gradient needs. That is not the weight, so nothing is gathered for it."""
+
+    weight: _Weight
+    input: Tensor
+    gradient: Tensor
+    """Of the output."""
+
+    @torch.no_grad()
+    def add_up(self) -> None:
+        inputs, gradients = (each.reshape(-1, each.shape[-1]) for each in (self.input, self.gradient))
+        inputs = inputs.to(gradients.dtype).conj()
+        product = inputs.T @ gradients if self.weight.is_transposed else gradients.T @ inputs
+        torch.autograd.backward([self.weight.edge], [product.to(self.weight.dtype)])
+
+
+class WeightGradients:
+    def __init__(self, model: nn.Module, library: ModelLibrary, has_own_graph: Callable[[], bool]) -> None:
+        """`has_own_graph` is true where code such as a tile's takes the weights' gradients itself."""
+        self._has_own_graph, self._exits = has_own_graph, ExitStack()
+        self._products: list[Product] | None = None
+        for module in model.modules():
+            is_transposed = library.is_transposed_linear(module)
+            if "forward" not in vars(module) and (is_transposed or type(module).forward is nn.Linear.forward):
+                run = functools.partial(self._run, module, is_transposed)
+                self._exits.callback(WrappedMethod(module, "forward", functools.partial(functools.partial, run)).remove)
+
+    def remove(self) -> None:
+        self._exits.close()
+
+    @contextmanager
+    def into(self, products: list[Product]) -> Iterator[None]:
+        """Around a backward pass, which adds what it puts off to the list."""
+        self._products = products
+        try:
+            yield
+        finally:
+            self._products = None
+
+    def _run(self, module: Any, is_transposed: bool, forward: Callable[..., Any], input: Tensor) -> Any:
+        weight = module.weight
+        is_trained = torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf
+        if not (is_trained and type(input) is Tensor and input.requires_grad) or self._has_own_graph():
+            return forward(input)
+        output = F.linear(input, weight.detach().t() if is_transposed else weight.detach(), module.bias)
+        if type(output) is not Tensor:  # the weight is another stage's
+            return output
+        return _PutOff.apply(output, input, self, _Weight(get_gradient_edge(weight), weight.dtype, is_transposed))
+
+    def note(self, product: Product) -> None:
+        if self._products is None:
+            raise ZerofitError('Under the schedule "zero_bubble", loss_fn cannot take gradients itself. Use "1f1b".')
+        self._products.append(product)
+
+
+class _PutOff(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, output: Tensor, input: Tensor, owner: WeightGradients, weight: _Weight) -> Tensor:
+        context.owner, context.weight = owner, weight
+        context.save_for_backward(input)
+        return output.detach()  # a view could not be changed in place
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
+        context.owner.note(Product(context.weight, context.saved_tensors[0].detach(), gradient))
+        return gradient, None, None, None
