@@ -94,7 +94,8 @@ def measure(name: str, tokens: int, steps: int, gbit: int | None) -> dict[str, A
 def planned(name: str, tokens: int) -> int:
     """For all ranks."""
     from zerofit.config import load_config
-    from zerofit.planner.table import Scenario, make_table
+    from zerofit.planner.rows import Scenario
+    from zerofit.planner.table import make_table
 
     each, micro = CONTESTANTS[name], tokens // LENGTH
     config = load_config(engine_config() | each.sections | {"train_micro_batch_size_per_gpu": micro})

@@ -22,7 +22,8 @@ sys.path.insert(0, str(EXAMPLES))
 import pretrain_gpt as demo  # noqa: E402
 
 from zerofit.config import load_config  # noqa: E402
-from zerofit.planner.table import Scenario, make_table  # noqa: E402
+from zerofit.planner.rows import Scenario  # noqa: E402
+from zerofit.planner.table import make_table  # noqa: E402
 
 QUANTISED = {"zero_quantized_weights": True, "zero_quantized_gradients": True}
 SETTINGS: dict[str, dict[str, Any]] = {

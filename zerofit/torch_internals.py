@@ -56,12 +56,12 @@ def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]
     return ({}, {}) if is_scripted(module) else (module._parameters, module._modules)
 
 
-def persistent_buffers(model: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Those of its state_dict, without calling that."""
-    for name, buffer in model.named_buffers():
+def persistent_buffers(model: torch.nn.Module) -> Iterator[str]:
+    """The names of those in its state_dict, without calling that."""
+    for name, _ in model.named_buffers():
         path, _, attribute = name.rpartition(".")
         if attribute not in model.get_submodule(path)._non_persistent_buffers_set:
-            yield name, buffer
+            yield name
 
 
 def allocates_outputs(operation: Any) -> bool:

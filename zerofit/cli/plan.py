@@ -12,7 +12,8 @@ from zerofit.cli import arguments
 from zerofit.errors import ZerofitError, size_text
 
 if TYPE_CHECKING:
-    from zerofit.planner.table import PlanTable, Row, Scenario
+    from zerofit.planner.rows import Row, Scenario
+    from zerofit.planner.table import PlanTable
 
 _HEADER = (
     "micro-|||master,||activa-|device|recom-|on|on|sent to|to other|to and from|".split("|"),
@@ -42,6 +43,9 @@ def add_to(commands: Any) -> None:
     add(
         "--tensor-size", type=arguments.count, nargs="+", default=(), metavar="N", help="tensor-parallel sizes to cover"
     )
+    add(
+        "--pipeline-stages", type=arguments.count, nargs="+", default=(), metavar="N", help="numbers of stages to cover"
+    )
     add("--backend", choices=("nccl", "gloo"), default="nccl", help="whose pattern of traffic (default: nccl)")
     add("--device-memory", required=True, type=arguments.size, metavar="SIZE", help="of each GPU, as in 80GiB")
     add("--host-memory", type=arguments.size, metavar="SIZE", help="for each rank (default: enough)")
@@ -68,10 +72,10 @@ def _cells(plain: "Row", recomputed: "Row") -> tuple[str, ...]:
 
     traffic = recomputed.traffic_per_step
     return (
-        f"{plain.micro_batch} x {plain.accumulation}",
+        f"{plain.micro_batch} x {plain.accumulation}" + f", {plain.idle_share:.0%} idle" * (plain.pipeline_stages > 1),
         *(of(*kinds.split(",")) for kinds in _COLUMNS),
         *(_gib(*tier.values()) for tier in (plain.device, recomputed.device, recomputed.host, recomputed.disk)),
-        _gib(traffic["network"], plain.sent_in_tensor_group),
+        _gib(traffic["network"], plain.sent_in_tensor_group, plain.sent_between_stages),
         "?" if plain.sent_to_other_hosts is None else _gib(plain.sent_to_other_hosts),
         f"{_gib(traffic['host'])}, {_gib(traffic['disk'])}",
         "yes" if plain.fits else "if recomputed" if recomputed.fits else "no",
@@ -79,7 +83,7 @@ def _cells(plain: "Row", recomputed: "Row") -> tuple[str, ...]:
 
 
 def _lines(scenario: "Scenario", planned: "PlanTable") -> Iterator[str]:
-    from zerofit.planner.table import RUNTIME_BYTES
+    from zerofit.planner.rows import RUNTIME_BYTES
 
     pairs = list(zip(planned.rows[::2], planned.rows[1::2], strict=True))
     widths = [max(map(len, column)) for column in zip(*_HEADER, *(_cells(*pair) for pair in pairs), strict=True)]
@@ -96,6 +100,8 @@ def _lines(scenario: "Scenario", planned: "PlanTable") -> Iterator[str]:
         yield title
         yield from (line(_cells(*pair)) for pair in group)
     yield "\n" + _FOOTNOTE.format(runtime=size_text(RUNTIME_BYTES))
+    if any(row.pipeline_stages > 1 for row in planned.rows):
+        yield "In a pipeline, the memory is that of the fullest stage, and the traffic is the mean over the stages."
     yield from planned.notes
     if row := planned.recommended:
         size = size_text(sum(row.device.values()))
@@ -107,7 +113,7 @@ def _lines(scenario: "Scenario", planned: "PlanTable") -> Iterator[str]:
 
 def _run(options: argparse.Namespace) -> int:
     from zerofit.config import load_config
-    from zerofit.planner import table
+    from zerofit.planner import rows, table
 
     if (
         options.gpus_per_node
@@ -119,7 +125,7 @@ def _run(options: argparse.Namespace) -> int:
         )
     if options.lora_targets and not options.lora_rank:
         raise ZerofitError("--lora-targets needs --lora-rank.")
-    scenario = table.Scenario(
+    scenario = rows.Scenario(
         model=options.model,
         ranks=options.world_size,
         device_memory=options.device_memory,
@@ -133,6 +139,7 @@ def _run(options: argparse.Namespace) -> int:
         quantisation=options.quantize,
         lora_rank=options.lora_rank,
         lora_targets=tuple(options.lora_targets),
+        pipeline_sizes=tuple(dict.fromkeys(options.pipeline_stages)),
     )
     planned = table.make_table(scenario)
     print(json.dumps(dataclasses.asdict(planned), indent=1) if options.json else "\n".join(_lines(scenario, planned)))

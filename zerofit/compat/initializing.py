@@ -20,6 +20,7 @@ from zerofit.config import Config, load_config
 from zerofit.config.loading import settings_of, validate
 from zerofit.engine import OptimizerSource
 from zerofit.engine.engine import insides_of
+from zerofit.engine.step.stage import refuse_outside_batch
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.integrations.hugging_face.sequence_plan import expect_chunks
 from zerofit.optim.factory import Groups
@@ -178,6 +179,8 @@ def initialize(
     _refuse_model_parallelism(mpu, mesh_param)
     source = _source_of(args, config, config_params)
     own = _with_tensor_size(load_config(_without_idle_scheduler(source, optimizer)), model)
+    if own.pipeline.stages > 1:
+        refuse_outside_batch("deepspeed.initialize, whose callers run backward() and step() themselves,")
     own = _with_sequence_size(own, mpu)
     init_distributed(distributed_port=distributed_port)
     _align_arguments(args)

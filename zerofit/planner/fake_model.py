@@ -13,7 +13,6 @@ from torch.overrides import TorchFunctionMode
 
 from zerofit import torch_internals
 from zerofit.autotuning.cost_models.activations import MemoryTracer
-from zerofit.autotuning.findings import Activations
 from zerofit.config import Config
 from zerofit.engine.step import precision
 from zerofit.errors import ZerofitError, summarize
@@ -121,10 +120,8 @@ class _Pass(nn.Module):
         loss.backward()
 
 
-def trace_activations(
-    plan: Plan, config: Config, shape: tuple[int, ...], *, tokens: bool, recomputed: int = 0
-) -> Activations:
-    """For samples of this shape, on a model in which so many blocks are recomputed."""
+def trace_pass(plan: Plan, config: Config, shape: tuple[int, ...], *, tokens: bool) -> MemoryTracer:
+    """For one sample of this shape."""
     model = plan.units[0].module
     with torch_internals.fake_tensors(), _GroupedProducts():
         tensors, unit_of = _with_fake_tensors(plan)
@@ -140,4 +137,4 @@ def trace_activations(
                 torch.func.functional_call(_Pass(model, config), stand_ins, (sample, keywords))
         finally:
             trace.end()
-    return trace.summary(1, recomputed)
+    return trace

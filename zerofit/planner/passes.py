@@ -14,6 +14,7 @@ from zerofit.engine.build.long_sequences import LongSequences
 from zerofit.parallel.expert.layers import ExpertLayers
 from zerofit.parallel.expert.plan import ExpertPlan
 from zerofit.parallel.layers import SplitLayers
+from zerofit.parallel.pipeline.plan import PipelinePlan
 from zerofit.parallel.plan import TensorPlan
 from zerofit.phases import Phases
 from zerofit.planner.fake_group import (
@@ -23,7 +24,8 @@ from zerofit.planner.fake_group import (
     PlannedPages,
     PlannedSequenceGroup,
 )
-from zerofit.planner.fake_model import trace_activations
+from zerofit.planner.fake_model import trace_pass
+from zerofit.planner.stages import StageTrace, noting_products
 from zerofit.tiling.tiles import only_two_tiles
 from zerofit.zero.plan.memory_plan import Plan
 
@@ -39,6 +41,7 @@ class TracedPass:
     offloaded: int = 0
     moved: int = 0
     """To where they are offloaded, and back."""
+    stages: StageTrace | None = None
 
 
 def trace_passes(
@@ -46,6 +49,7 @@ def trace_passes(
     tensor_plan: TensorPlan,
     expert_plan: ExpertPlan,
     long: LongSequences,
+    pipeline: PipelinePlan | None,
     shape: tuple[int, ...],
     *,
     tokens: bool,
@@ -63,11 +67,14 @@ def trace_passes(
             changes.add_experts(ExpertLayers(expert_plan, experts, experts, PlannedExpertWeights, cpu))
             long.apply(changes, sequence, cpu)
             recomputed = changes.recompute(float(recomputes))
-            activations = trace_activations(plan, config, shape, tokens=tokens, recomputed=recomputed)
-        return TracedPass(activations, tensor.sent + sequence.sent, experts.sent, pages.nbytes, pages.moved)
+            with noting_products(long.model, pipeline) as products:
+                tracer = trace_pass(plan, config, shape, tokens=tokens)
+        stages = pipeline and StageTrace(pipeline, blocks, tracer.timeline(), products)
+        sent = tensor.sent + sequence.sent
+        return TracedPass(tracer.summary(1, recomputed), sent, experts.sent, pages.nbytes, pages.moved, stages)
 
     plain = trace(recomputes=False)
-    if _changes_recomputation(config):
+    if pipeline or _changes_recomputation(config):
         return plain, trace(recomputes=True)
     return plain, TracedPass(plain.activations, plain.sent * 1.5)  # it repeats forward's half
 

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -42,21 +42,36 @@ class _Allocation:
 
 
 @dataclass
-class _Call:
+class BlockCall:
     """One call of a block, with the ticks at which its forward starts and ends and its backward starts."""
 
     block: int
     entered: int
     left: int = 0
     reached: int | None = None
+    output_bytes: int = 0
 
 
 @dataclass
 class _Record:
     start: int = 0
-    calls: list[_Call] = field(default_factory=list)
+    calls: list[BlockCall] = field(default_factory=list)
     gradients: list[tuple[int, int, int]] = field(default_factory=list)
     """The tick of each arrival, its unit and its bytes."""
+
+
+class Timeline(NamedTuple):
+    """For each tick, the bytes that are the same for any micro-batch, and those that grow with it."""
+
+    live: np.ndarray
+    waiting: np.ndarray
+    """Gradients, where they are sharded."""
+    calls: list[BlockCall]
+
+
+def _turns(calls: list[BlockCall], end: int) -> list[int]:
+    """The ticks at which backward goes on to another block."""
+    return [*sorted(call.reached for call in calls if call.reached), end]
 
 
 def _tensors(value: Any) -> list[Tensor]:
@@ -129,7 +144,7 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
 
     def _enter(self, index: int, _block: nn.Module, _args: Any) -> None:
         if not torch_internals.inside_autograd():
-            self._record.calls.append(_Call(index, next(self._ticks)))
+            self._record.calls.append(BlockCall(index, next(self._ticks)))
 
     def _leave(self, _block: nn.Module, _args: Any, output: Any) -> None:
         call = next((call for call in reversed(self._record.calls) if not call.left), None)
@@ -139,10 +154,11 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
         for tensor in tensors_in(output, depth=1):
             if allocation := self._live.get(torch_internals.storage_id(tensor)):
                 allocation.is_output = True
+                call.output_bytes += allocation.size
             if tensor.grad_fn:
                 tensor.grad_fn.register_prehook(functools.partial(self._reach, call))
 
-    def _reach(self, call: _Call, _gradients: Any) -> None:
+    def _reach(self, call: BlockCall, _gradients: Any) -> None:
         call.reached = call.reached or next(self._ticks)
 
     def _arrive(self, unit: int, gradient: Tensor | None) -> None:
@@ -156,7 +172,7 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
             (allocation := on_the_way.pop()).fixed = True
             on_the_way += allocation.sources
 
-    def _saved_by(self, call: _Call, until: int, *, recomputed: bool) -> np.ndarray:
+    def _saved_by(self, call: BlockCall, until: int, *, recomputed: bool) -> np.ndarray:
         """What the call keeps for its backward if it is not recomputed."""
         assert call.reached
         if recomputed:  # only the second forward runs with gradients on
@@ -171,18 +187,22 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
         first, last = (bisect.bisect(self._all, tick, key=lambda each: each.born) for tick in (start, stop))
         return self._all[first:last]
 
-    def summary(self, micro_batch: int, recomputed: int) -> Activations:
-        """Given the size of the pass that was traced, and how many blocks it recomputed."""
+    def timeline(self) -> Timeline:
         end, record = next(self._ticks), self._record
         changes = np.zeros((end + 1, 2), dtype=np.int64)
         for allocation in self._all:
             changes[allocation.born] += allocation.parts
             changes[int(min(allocation.died, end))] -= allocation.parts
         live, waiting = changes.cumsum(0)[:end], np.zeros((end, 2), dtype=np.int64)
-        turns = [*sorted(call.reached for call in record.calls if call.reached), end]
+        turns = _turns(record.calls, end)
         for tick, unit, size in record.gradients:
             waiting[tick : end if unit == ROOT else turns[bisect.bisect(turns, tick)], 0] += size
+        return Timeline(live, waiting, record.calls)
 
+    def summary(self, micro_batch: int, recomputed: int) -> Activations:
+        """Given the size of the pass that was traced, and how many blocks it recomputed."""
+        (live, waiting, _), record = self.timeline(), self._record
+        turns = _turns(record.calls, len(live))
         # First as if every block were recomputed. Then each gets its activations back, from the last.
         held: list[list[tuple[slice, np.ndarray]]] = [[] for _ in self._blocks]
         for call in record.calls:

@@ -14,11 +14,15 @@ _MIB = 2**20
 _SLACK = {"cpu": (1.5, 0.4), "cuda": (0.1, 1.0)}
 
 
+def slack_bytes(working_set: int, device: str) -> float:
+    return _SLACK[device][0] * working_set
+
+
 def activation_bytes(activations: Activations, size: int, recomputed: int, *, sharded: bool, device: str) -> Prior:
     """With the allocator's slack. The working set is the peak that remains when every block is recomputed."""
-    taken, (slack, deviation) = Prior(), _SLACK[device]
+    taken = Prior()
     taken.add("activations", activations.peak(size, recomputed, sharded=sharded), 0.08)
-    taken.add("slack", slack * activations.peak(size, -1, sharded=False), deviation)
+    taken.add("slack", slack_bytes(activations.peak(size, -1, sharded=False), device), _SLACK[device][1])
     return taken
 
 

@@ -23,6 +23,7 @@ from zerofit.config.loading import settings_of, validate
 from zerofit.engine.build.capacity import Capacity
 from zerofit.engine.build.sizing import Sizing
 from zerofit.engine.engine import Engine, insides_of
+from zerofit.errors import ConfigError
 from zerofit.integrations.hugging_face.trainer import turn_off_trainers_saves
 from zerofit.phases import Phase
 from zerofit.zero.hooks import ModuleHook, WrappedMethod, takes_hooks, tensors_in
@@ -67,6 +68,11 @@ class Probe:
     """One for each call of `zerofit.initialize`. That of the first engine with an optimizer measures."""
 
     def __init__(self, spec: TrialSpec, base: Config) -> None:
+        if base.pipeline.stages > 1:
+            raise ConfigError(
+                f"{base.source}: zerofit autotune cannot tune a pipeline. Remove that section, or compare its settings "
+                "with zerofit plan."
+            )
         self._spec, self._base = spec, base
         settings = settings_of(base)
         if spec.candidate:

@@ -9,6 +9,7 @@ from zerofit.errors import ConfigError
 from zerofit.integrations.hugging_face import pipeline as hugging_face
 from zerofit.optim.kinds import Reach, Reaches
 from zerofit.parallel.expert.local import is_running_experts
+from zerofit.parallel.pipeline.outer_buffers import OuterBuffers
 from zerofit.parallel.pipeline.plan import PipelinePlan, make_pipeline_plan
 from zerofit.parallel.pipeline.schedule import Schedule
 from zerofit.parallel.pipeline.stage_pass import Surroundings
@@ -37,11 +38,15 @@ def plan_pipeline(model: nn.Module, config: Config, reaches: Reaches, ranks: int
     return plan
 
 
+def has_own_graph() -> bool:
+    return is_in_tile() or is_running_experts()
+
+
 def split_backward(model: ShardedModel, config: Config, changes: ModuleChanges) -> WeightGradients | None:
     """Before anything else wraps a linear layer."""
     if config.pipeline.stages == 1 or not Schedule.of(config.pipeline, 1).puts_off_weights(model.mesh.stage):
         return None
-    gradients = WeightGradients(model.table.module, hugging_face, lambda: is_in_tile() or is_running_experts())
+    gradients = WeightGradients(model.table.module, hugging_face, has_own_graph)
     changes.add(gradients)
     return gradients
 
@@ -50,5 +55,7 @@ def make_stage(
     model: ShardedModel, plan: PipelinePlan, config: Config, changes: ModuleChanges, gradients: WeightGradients | None
 ) -> None:
     """Last, so that its guard lies over those of split weights."""
-    around = Surroundings(plan, hugging_face, model.world.device, changes.tensor_group)
+    around = Surroundings(
+        plan, hugging_face, model.world.device, changes.tensor_group, OuterBuffers(model.table.module, plan)
+    )
     changes.add_stage(Stage(model, config, around, gradients))

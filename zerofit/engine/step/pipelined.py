@@ -25,6 +25,7 @@ from zerofit.parallel.pipeline.schedule import Action, Receive, Schedule, Send
 from zerofit.parallel.pipeline.seeds import Seeds, draw_seed
 from zerofit.parallel.pipeline.stage_pass import StagePass
 from zerofit.parallel.pipeline.weight_gradients import Product
+from zerofit.zero.init.replicated import share_buffers
 
 _program_of = functools.lru_cache(maxsize=16)(Schedule.program_of)
 
@@ -39,6 +40,13 @@ class _Batch(NamedTuple):
     seed: int | None
 
 
+class _Outcome(NamedTuple):
+    """And after them."""
+
+    failure: Failure | None
+    changed_buffers: list[str]
+
+
 def run_in_stages(
     call: str, stage: Stage, micro_batches: MicroBatches, weights: Weights, passes: BackwardPasses | None
 ) -> None:
@@ -48,19 +56,25 @@ def run_in_stages(
         number, seed = _agree(call, stage, micro_batches, trains=bool(passes))
         schedule = Schedule.of(stage.config.pipeline, number, trains=bool(passes))
         run, randomness = _Run(stage, micro_batches, weights, passes, seed), random_state.capture(device, 0)
+        buffers = stage.around.outer_buffers.copies()
         try:
             with stage.apart():
                 run.follow(schedule)
             if passes and not run.is_stopped:  # while the earlier stages still compute
                 model.reducer.send_remaining()
+                model.reducer.show_placeholders()
         except BaseException as error:
             if not model.world.link.failure:
                 model.world.link.abort_after(error, "was stopped in its pipeline's schedule, which ends the engine")
             raise
         finally:
             random_state.restore(randomness, device, 0)
-        failures = model.control.all_gather(call, run.error and Failure.of(run.error))
-    if not (failed := {rank: Failure(*fields) for rank, fields in failures.items() if fields}):
+        mine = _Outcome(run.error and Failure.of(run.error), stage.around.outer_buffers.changed_since(buffers))
+        outcomes = model.control.all_gather(call, mine)
+        stages = {rank: model.mesh.shape.index(rank, PIPELINE_AXES) for rank in reversed(outcomes)}
+        changed_in = {name: its for rank, its in stages.items() for name in outcomes[rank].changed_buffers}
+        share_buffers(model.table.module, changed_in, model.mesh.pipeline)
+    if not (failed := {rank: Failure(*each.failure) for rank, each in outcomes.items() if each.failure}):
         return
     if passes:
         model.reducer.clear()
@@ -74,7 +88,7 @@ def _agree(call: str, stage: Stage, micro_batches: MicroBatches, *, trains: bool
     """Gives the most micro-batches that any pipeline has, and this one's seed."""
     model, mesh = stage.model, stage.model.mesh
     first, leader = (mesh.shape.group_of(mesh.rank, axes)[0] for axes in (PIPELINE_AXES, PIPELINE_AXES | TENSOR_AXES))
-    seed = draw_seed() if trains else 0
+    seed = draw_seed()
     mine = _Batch(first, micro_batches.number, _checksum(micro_batches.batch), seed if mesh.rank == first else None)
     reports = model.control.all_gather(call, mine)
     for rank, report in reports.items():

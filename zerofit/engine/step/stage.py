@@ -6,11 +6,9 @@ from contextlib import ExitStack, contextmanager
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
 
 from zerofit import torch_internals
 from zerofit.config import Config
-from zerofit.engine.blocks.buffers import copied, install
 from zerofit.errors import ZerofitError
 from zerofit.parallel.pipeline.absent import AbsentWeights, Origin
 from zerofit.parallel.pipeline.stage_pass import StagePass, Surroundings
@@ -22,9 +20,9 @@ from zerofit.zero.registry import Registry
 
 def refuse_outside_batch(call: str) -> NoReturn:
     raise ZerofitError(
-        f"{call} cannot be used with pipeline.stages, since the stages must have several micro-batches at once. Use "
-        "engine.train_batch(batch, loss_fn) and engine.eval_batch(), or zerofit.fit. For Trainer, Lightning or "
-        "generation, remove the `pipeline` section and use ZeRO stage 3; checkpoints load either way."
+        f"{call} cannot be used with pipeline.stages, since the stages must have several micro-batches at once. On the "
+        "engine of zerofit.initialize, use train_batch(batch, loss_fn), eval_batch() or zerofit.fit. For Trainer, "
+        "Lightning or generation, remove the `pipeline` section and use ZeRO stage 3; checkpoints load either way."
     )
 
 
@@ -43,16 +41,12 @@ class Stage:
     ) -> None:
         self.model, self.config, self.around, self.weight_gradients = model, config, around, weight_gradients
         self._pass: StagePass | None = None
-        table, plan = model.table, around.plan
+        table = model.table
         named = ((weight, table.ref_under(weight)) for weight in (*table.refs, *table.packed))
         self._absent = AbsentWeights(
-            {weight: Origin(ref.name, ref.flat.plan.stages[0], True) for weight, ref in named if ref.flat.is_absent}
+            {weight: Origin((ref.name,), ref.flat.plan.stages[0], True) for weight, ref in named if ref.flat.is_absent}
         )
         self._hook = table.module.register_forward_pre_hook(ModuleHook(self._check_call, boundary=True), prepend=True)
-        in_blocks = tuple(f"{name}." for name in plan.names)
-        self._outer_buffers = {
-            name: virtual for name, virtual in plan.virtual_stage_of_buffer.items() if not name.startswith(in_blocks)
-        }
         model.world.link.ranks_per_stage = model.mesh.shape.per_stage
 
     def remove(self) -> None:
@@ -97,12 +91,7 @@ class Stage:
 
     @contextmanager
     def running(self, stage_pass: StagePass, virtual_stage: int) -> Iterator[None]:
-        module, triggers, plan = self.model.table.module, self.model.triggers, self.around.plan
-        # The code outside the blocks runs for each virtual stage, and must update its statistics in one alone.
-        paths = (name.rpartition(".") for name, virtual in self._outer_buffers.items() if virtual != virtual_stage)
-        owners: Iterator[tuple[nn.Module, str]] = ((module.get_submodule(path), name) for path, _, name in paths)
-        buffers = [(owner, name, getattr(owner, name)) for owner, name in owners]
-        install(copied(buffers))
+        triggers, plan = self.model.triggers, self.around.plan
         if triggers:
             triggers.passed_over = set(plan.blocks[: plan.starts[virtual_stage]])
         self._pass, self._absent.is_in_pass = stage_pass, True
@@ -113,4 +102,3 @@ class Stage:
             self._pass, self._absent.is_in_pass = None, False
             if triggers:
                 triggers.passed_over = ()
-            install(buffers)

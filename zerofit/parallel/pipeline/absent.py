@@ -4,34 +4,43 @@ The model's code before this stage's blocks runs on them. What it makes from one
 origin. So if a tensor passes around a cut, it is an absent one that reaches a block or the loss.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zerofit import torch_internals
-from zerofit.errors import ZerofitError
+from zerofit.errors import ZerofitError, some_of
 from zerofit.zero.guard import Guard, ShardedByEngine
 
 
 class Origin(NamedTuple):
-    name: str
+    names: tuple[str, ...]
     stage: int
-    is_weight: bool = False
+    are_weights: bool = False
+
+    def joined(self, other: "Origin") -> "Origin":
+        """All the weights, since each must be replicated. That cannot help where a block's output is among them."""
+        if self.are_weights and other.are_weights:
+            return self._replace(names=tuple(dict.fromkeys(self.names + other.names)))
+        return other if self.are_weights else self
 
     def refusal(self, reader: str) -> ZerofitError:
         """For a reader that needs the values."""
-        fix = "Name it in pipeline.replicated" if self.is_weight else "Move the cut with pipeline.cuts"
+        fix = "Name each weight in pipeline.replicated" if self.are_weights else "Move the cut with pipeline.cuts"
         return ZerofitError(
-            f"{self.name} lies in pipeline stage {self.stage}, but {reader} in another stage depends on it, so a "
-            f"tensor passes around a cut. Only the output of the block before a cut crosses it. {fix}, have each "
-            "block pass it on in its output, or use ZeRO stage 3 without a pipeline."
+            f"A tensor passes around a cut of the pipeline: {reader} depends on {some_of(list(self.names), 10)}, of "
+            f"stage {self.stage}. Only the output of the block before a cut crosses it. {fix}, have each block pass "
+            "the tensor on in its output, or use ZeRO stage 3 without a pipeline."
         )
 
 
 class Absent(Tensor):
     origin: Origin
+    is_before_blocks: ClassVar[bool] = False
+    """Whether the model is on its way to its first block, and that is passed over."""
 
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
 
@@ -51,28 +60,29 @@ class Absent(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        first = first_absent((args, kwargs))
-        assert first is not None
+        first = next(leaf for leaf in torch_internals.tree_leaves((args, kwargs)) if isinstance(leaf, Absent))
+        origin = origin_of((args, kwargs)) or first.origin
         name = operation.__name__.partition(".")[0]
         if name.endswith("_like") or name.startswith("new_"):
             return operation(*map(_zeros_for, args), **kwargs)
         written = torch_internals.written_by(operation, args, kwargs)
         for target in (each for each in written if isinstance(each, Tensor) and not isinstance(each, Absent)):
             # It cannot become absent. On its way to the first block, where it is not read, NaN stands for that.
-            if target.requires_grad or not (first.origin.is_weight and target.is_floating_point()):
-                raise first.origin.refusal(name)
+            if not (cls.is_before_blocks and origin.are_weights and target.is_floating_point()):
+                raise origin.refusal(f"a call of {name}")
             target.fill_(torch.nan)
         if torch.Tag.nondeterministic_seeded in operation.tags:  # all stages must draw alike
             operation(*map(_zeros_for, args), **kwargs)
         if len(written) == 1 and torch.Tag.inplace_view not in operation.tags:
+            written[0].origin = origin
             return written[0]
         device = kwargs.get("device") or first.device
         args, kwargs = torch_internals.tree_map(_on_meta, (args, kwargs))
         try:
             result = operation(*args, **kwargs)
         except RuntimeError as error:  # as for item() and nonzero()
-            raise first.origin.refusal(name) from error
-        return torch_internals.tree_map_only(Tensor, lambda each: cls._like(each, device, first.origin), result)
+            raise origin.refusal(f"a call of {name}") from error
+        return torch_internals.tree_map_only(Tensor, lambda each: cls._like(each, device, origin), result)
 
 
 def _zeros_for(value: Any) -> Any:
@@ -87,8 +97,10 @@ def _on_meta(value: Any) -> Any:
     return torch.device("meta") if isinstance(value, torch.device) else value
 
 
-def first_absent(value: Any) -> Absent | None:
-    return next((leaf for leaf in torch_internals.tree_leaves(value) if isinstance(leaf, Absent)), None)
+def origin_of(value: Any) -> Origin | None:
+    """Of the absent tensors in it."""
+    origins = [leaf.origin for leaf in torch_internals.tree_leaves(value) if isinstance(leaf, Absent)]
+    return functools.reduce(Origin.joined, origins) if origins else None
 
 
 class AbsentWeights:
@@ -108,8 +120,8 @@ class AbsentWeights:
             origin = self._origins[id(leaf)]
             if not self.is_in_pass:
                 raise ZerofitError(
-                    f"{origin.name} lies in pipeline stage {origin.stage}, so its values are not on this rank. On all "
-                    "ranks, use engine.full_tensor(), engine.full_state_dict() or engine.export()."
+                    f"{origin.names[0]} lies in pipeline stage {origin.stage}, so its values are not on this rank. "
+                    "On all ranks, use engine.full_tensor(), engine.full_state_dict() or engine.export()."
                 )
             return Absent.of(leaf.shape, leaf.dtype, leaf.device, origin)
 

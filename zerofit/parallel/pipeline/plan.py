@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any, Protocol
 
@@ -16,7 +16,7 @@ from zerofit.comm.mesh import Stages
 from zerofit.config import Config
 from zerofit.errors import ConfigError, some_of
 from zerofit.low_precision import packed
-from zerofit.parallel.pipeline.uses import Use, uses_of
+from zerofit.parallel.pipeline.uses import Use, in_order_of_use, uses_of
 from zerofit.zero.plan.units import find_units
 
 # A table is only looked up, but its gradient is dense, and must be added up in every pass.
@@ -46,18 +46,21 @@ class PipelinePlan:
     stages: int
     stages_of: dict[Tensor, Stages]
     """For each parameter."""
-    virtual_stage_of_buffer: dict[str, int]
-    """For those of the state_dict, by name: the first that uses it."""
 
     def blocks_of(self, virtual_stage: int) -> range:
         return range(*[*self.starts, len(self.blocks)][virtual_stage : virtual_stage + 2])
 
-    def virtual_stages_of(self, stage: int) -> range:
-        return range(stage, len(self.starts), self.stages)
+    def stage_of(self, block: int) -> int:
+        return (bisect.bisect(self.starts, block) - 1) % self.stages
 
     @property
     def stage_of_buffer(self) -> dict[str, int]:
-        return {name: virtual % self.stages for name, virtual in self.virtual_stage_of_buffer.items()}
+        """By name, for those of the blocks that are in the state_dict."""
+        return {
+            f"{self.names[number]}.{name}": self.stage_of(number)
+            for number, block in enumerate(self.blocks)
+            for name in torch_internals.persistent_buffers(block)
+        }
 
 
 def make_pipeline_plan(model: nn.Module, config: Config, library: ModelLibrary) -> PipelinePlan | None:
@@ -73,40 +76,36 @@ def make_pipeline_plan(model: nn.Module, config: Config, library: ModelLibrary) 
             f"{type(model).__name__} has {len(blocks)}{f' ({some_of(names)})' * bool(names)}. Use fewer stages."
         )
     uses = uses_of(model, blocks)
-    starts = balanced(_work_by_block(model, uses, library), count) if section.cuts is None else _given(config, names)
-    virtual_stages: dict[Tensor, set[int]] = defaultdict(set)
+    work = _work_by_block(model, uses, library)
+    starts = _chosen(names, work, count) if section.cuts is None else _given(config, names)
+    plan = PipelinePlan(names, blocks, starts, section.stages, {})
+    users: dict[Tensor, set[int]] = defaultdict(set)
     for thing, block in uses:
-        for tensor in _tensors_of(thing):
-            virtual_stages[tensor].add(bisect.bisect(starts, block) - 1)
-    for tensor in _replicated(model, config, blocks):
-        virtual_stages[tensor] = set(range(count))
-    for tensor in _tensors_of(model):
-        virtual_stages.setdefault(tensor, {0, count - 1})
-    stages_of: dict[Tensor, Stages] = {
-        weight: tuple(sorted({each % section.stages for each in virtual_stages[weight]}))
-        for weight in model.parameters()
-    }
-    buffers = {name: min(virtual_stages[buffer]) for name, buffer in torch_internals.persistent_buffers(model)}
-    return PipelinePlan(names, blocks, starts, section.stages, stages_of, buffers)
+        for weight in _weights_of(thing):
+            users[weight].add(plan.stage_of(block))
+    for weight in _replicated(model, config, blocks):
+        users[weight].update(range(section.stages))
+    at_both_ends = {0, section.stages - 1}  # for a weight that no `forward` names
+    return replace(plan, stages_of={each: tuple(sorted(users[each] or at_both_ends)) for each in model.parameters()})
 
 
 def _chain_of(model: nn.Module) -> dict[str, nn.Module]:
     """Where a small model's embedding and head are units too, they are still no blocks of the chain."""
-    units = {unit.name: unit.module for unit in find_units(model)[1:]}
+    units = {unit.module: unit.name for unit in find_units(model)[1:]}
     lists = (each for each in model.modules() if isinstance(each, nn.ModuleList | nn.Sequential))
-    listed = {child for each in lists for child in each.children()}
-    return {name: module for name, module in units.items() if module in listed} or units
+    listed = {child for each in lists for child in each.children() if child in units}
+    return {units[block]: block for block in in_order_of_use(model, listed or units)}
 
 
-def _tensors_of(thing: nn.Module | Tensor) -> list[Tensor]:
-    return [thing] if isinstance(thing, Tensor) else [*thing.parameters(), *thing.buffers()]
+def _weights_of(thing: nn.Module | Tensor) -> list[Tensor]:
+    return [thing] if isinstance(thing, Tensor) else list(thing.parameters())
 
 
 def _replicated(model: nn.Module, config: Config, blocks: list[nn.Module]) -> Iterator[Tensor]:
-    in_blocks = {each for block in blocks for each in _tensors_of(block)}
+    in_blocks = {each for block in blocks for each in _weights_of(block)}
     named: list[tuple[str, Any]] = [*model.named_modules(), *model.named_parameters(remove_duplicate=False)]
     for pattern in config.pipeline.replicated:
-        found = {each for name, thing in named if fnmatchcase(name, pattern) for each in _tensors_of(thing)}
+        found = {each for name, thing in named if fnmatchcase(name, pattern) for each in _weights_of(thing)}
         if not found - in_blocks:
             outside = [name for name, weight in model.named_parameters() if weight not in in_blocks]
             raise ConfigError(
@@ -146,6 +145,20 @@ def _work_by_block(model: nn.Module, uses: list[Use], library: ModelLibrary) -> 
             share = _WORK_OF_A_TABLE if isinstance(module, nn.Embedding | nn.EmbeddingBag) else 1
             total[block] += share * sum(map(work, module.parameters(recurse=False)))
     return total
+
+
+def _chosen(names: list[str], work: list[float], count: int) -> list[int]:
+    """If one list has most of the work, all cuts lie in it. What is beside it, such as a vision tower, is no chain
+    with it."""
+    members: dict[str, list[int]] = defaultdict(list)
+    for number, name in enumerate(names):
+        members[name.rpartition(".")[0]].append(number)
+    main = max(members.values(), key=lambda numbers: sum(work[number] for number in numbers))
+    first, last = main[0], main[-1]
+    if len(main) < count or 2 * sum(work[first : last + 1]) < sum(work):
+        return balanced(work, count)
+    merged = [sum(work[: first + 1]), *work[first + 1 : last], sum(work[last:])]
+    return [0, *(first + start for start in balanced(merged, count)[1:])]
 
 
 def balanced(work: Sequence[float], parts: int) -> list[int]:

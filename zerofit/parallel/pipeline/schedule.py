@@ -72,6 +72,11 @@ class Schedule:
         is_other = source != action.virtual_stage and 0 <= source < self.stages * self.per_stage
         return action._replace(virtual_stage=source) if is_other else None
 
+    def most_in_flight(self, stage: int) -> int:
+        """Passes through its virtual stages that have had their forward, and not their backward."""
+        changes = ({"forward": 1, "backward": -1}.get(action.kind, 0) for action in self.actions_of(stage))
+        return max(itertools.accumulate(changes))
+
     @functools.cached_property
     def times(self) -> dict[Action, range]:
         """When each action would run, if a virtual stage's forward took 1, its backward 2, and sending nothing."""

@@ -12,16 +12,17 @@ from torch import Tensor, nn
 from zerofit import torch_internals
 from zerofit.errors import RankError, ZerofitError, summarize
 from zerofit.parallel.group import TensorGroup
-from zerofit.parallel.pipeline.absent import Origin, first_absent
+from zerofit.parallel.pipeline.absent import Absent, Origin, origin_of
 from zerofit.parallel.pipeline.channel import Message
 from zerofit.parallel.pipeline.crossing import Incoming, Outgoing, absent_from, outline_of
 from zerofit.parallel.pipeline.later import LATER, PastTheCut
+from zerofit.parallel.pipeline.outer_buffers import OuterBuffers
 from zerofit.parallel.pipeline.plan import ModelLibrary, PipelinePlan
 from zerofit.parallel.pipeline.seeds import Seeds
 
 _NO_CHAIN = (
     "A pipeline needs blocks that run in their order, each once in a call of the model, and no call may depend on the "
-    "result of another. Use ZeRO stage 3 without a pipeline."
+    "result of another. Move the cuts with pipeline.cuts, or use ZeRO stage 3 without a pipeline."
 )
 
 
@@ -33,6 +34,8 @@ class _Record(NamedTuple):
     output: bytes
     attributes: bytes
     """The tensors that it has left on its modules, as an auxiliary loss often is."""
+    collected: bytes = b""
+    """What the model's library had collected from all blocks so far, if this one lies before a cut."""
 
 
 class Surroundings(NamedTuple):
@@ -40,6 +43,7 @@ class Surroundings(NamedTuple):
     library: ModelLibrary
     device: torch.device
     tensor_group: TensorGroup | None
+    outer_buffers: OuterBuffers
 
 
 class StagePass:
@@ -50,18 +54,21 @@ class StagePass:
     """
 
     def __init__(self, around: Surroundings, virtual_stage: int, arrived: Message, seeds: Seeds) -> None:
-        self._plan, self._library, self._device, tensor_group = around
+        self._outer_buffers, self._collected = around.outer_buffers, b""
+        self._plan, self._library, self._device, tensor_group, _ = around
         self._own, self._stage = self._plan.blocks_of(virtual_stage), virtual_stage % self._plan.stages
         self.is_last = self._own.stop == len(self._plan.blocks)
         self.incoming, self.outgoing = Incoming(arrived.tensors, tensor_group), Outgoing(self._device)
         self._expected: deque[_Record] = deque(arrived.content)
         self._records: list[_Record] = []
-        self._seeds, self._undo = seeds, ExitStack()
+        self._seeds, self._undo, self._before_blocks = seeds, ExitStack(), ExitStack()
         self._is_past_the_cut = False
 
     def run(self, loss_fn: Callable[[], Any]) -> Any:
         """Gives the result in the last stage, and in any other the message for the next."""
         with self._undo:
+            self._undo.callback(self._before_blocks.close)
+            self._begin_call()
             try:
                 result = loss_fn()
             except Exception as error:
@@ -73,13 +80,14 @@ class StagePass:
         if not self.is_last:
             tensors, self.outgoing.tensors = self.outgoing.tensors, []
             return Message(self._records, tensors)
-        if (absent := first_absent(result)) is not None:
-            raise absent.origin.refusal("the loss")
+        if origin := origin_of(result):
+            raise origin.refusal("the loss")
         return result
 
     def call_model(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(leaf is LATER for leaf in torch_internals.tree_leaves((args, kwargs))):
             raise PastTheCut
+        self._begin_call()
         try:
             return model(*args, **kwargs)
         except PastTheCut:
@@ -87,13 +95,23 @@ class StagePass:
         finally:
             self._seeds.after_call()
 
+    def _begin_call(self) -> None:
+        """The code before the blocks is the first virtual stage's work. Any other only goes through it."""
+        if self._own.start:
+            self._before_blocks.enter_context(self._outer_buffers.unchanged())
+            self._before_blocks.callback(setattr, Absent, "is_before_blocks", False)
+            Absent.is_before_blocks = True
+
     def call_block(self, number: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if number >= self._own.stop:
             if self._is_past_the_cut:
+                collected = self.outgoing.pack(self._library.collected_outputs())
+                self._records[-1] = self._records[-1]._replace(collected=collected)
                 raise PastTheCut
             names = self._plan.names
             raise ZerofitError(f"{names[number]} was called, but not {names[self._own[-1]]} before it. {_NO_CHAIN}")
         self._is_past_the_cut = False
+        self._before_blocks.close()
         output = self._run_own(number, forward, args, kwargs) if number in self._own else self._pass_over(number)
         self._seeds.after_block(number)
         return output
@@ -103,22 +121,24 @@ class StagePass:
         if not self._expected or self._expected[0].block != number:
             raise ZerofitError(f"{name} was called out of turn, or with the result of a later block. {_NO_CHAIN}")
         self._records.append(record := self._expected.popleft())
-        stashed = Origin(f"A tensor that {name} keeps as an attribute", record.stage)
+        stashed = Origin((f"a tensor that {name} keeps as an attribute",), record.stage)
         for (path, attribute), value in absent_from(record.attributes, self._device, stashed).items():
             attributes = vars(block.get_submodule(path))
             self._undo.callback(attributes.update, {attribute: attributes.get(attribute)})
             attributes[attribute] = value
         if number != self._own.start - 1:
-            return absent_from(record.output, self._device, Origin(f"The output of {name}", record.stage))[0]
-        output, collected = self.incoming.unpack(record.output)
-        for key, values in self._library.collected_outputs().items():
-            values[:] = collected[key]
-        return output
+            return absent_from(record.output, self._device, Origin((f"the output of {name}",), record.stage))
+        self._collected = record.collected
+        return self.incoming.unpack(record.output)
 
     def _run_own(self, number: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         name, block = self._plan.names[number], self._plan.blocks[number]
-        if (absent := first_absent((args, kwargs))) is not None:
-            raise absent.origin.refusal(f"the input of {name}")
+        if origin := origin_of((args, kwargs)):
+            raise origin.refusal(f"the input of {name}")
+        if self._collected:  # only now, when the hooks of the blocks that were passed over have added theirs
+            collected, self._collected = self.incoming.unpack(self._collected), b""
+            for key, values in self._library.collected_outputs().items():
+                values[:] = collected[key]
         if self.is_last:
             return forward(*args, **kwargs)
         sizes, before = _sizes_of_containers(args, kwargs), _tensor_attributes(block)
@@ -130,7 +150,7 @@ class StagePass:
             )
         stashed = {key: value for key, value in _tensor_attributes(block).items() if value is not before.get(key)}
         try:
-            packed = self._cross(name, output) if number == self._own[-1] else outline_of((output, {}))
+            packed = self._cross(name, output) if number == self._own[-1] else outline_of(output)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ZerofitError(
                 f"The output of {name} cannot be sent to the next pipeline stage. Return tensors in tuples, dicts or "
@@ -145,7 +165,7 @@ class StagePass:
                 f"{name} lies before a cut of the pipeline, and inside a reentrant checkpoint, which hides its graph. "
                 "Pass use_reentrant=False, or use activation_checkpointing in the config."
             )
-        packed = self.outgoing.pack((output, self._library.collected_outputs()))
+        packed = self.outgoing.pack(output)
         self._is_past_the_cut = True
         return packed
 

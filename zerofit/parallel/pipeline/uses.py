@@ -6,7 +6,7 @@ They must be placed before any batch is known. A wrong guess is never silent: th
 import ast
 import inspect
 import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -18,6 +18,17 @@ class Use(NamedTuple):
     """The number of the block whose stage runs it. What lies between two blocks runs with the second."""
 
 
+def in_order_of_use(model: nn.Module, blocks: Collection[nn.Module]) -> list[nn.Module]:
+    def visit(module: nn.Module) -> Iterator[nn.Module]:
+        if module in blocks:
+            yield module
+        elif any(each in blocks for each in module.modules()):
+            named = [each for each in _used_by(module) if isinstance(each, nn.Module)]
+            yield from (block for child in dict.fromkeys([*named, *module.children()]) for block in visit(child))
+
+    return list(dict.fromkeys(visit(model)))
+
+
 def uses_of(model: nn.Module, blocks: Sequence[nn.Module]) -> list[Use]:
     """Of the blocks too. What no `forward` names is left out."""
     numbers = {block: number for number, block in enumerate(blocks)}
@@ -25,28 +36,29 @@ def uses_of(model: nn.Module, blocks: Sequence[nn.Module]) -> list[Use]:
     def blocks_in(thing: nn.Module | Tensor) -> set[int]:
         return set() if isinstance(thing, Tensor) else {numbers[each] for each in thing.modules() if each in numbers}
 
-    def visit(module: nn.Module) -> Iterator[Use]:
-        if module in numbers:
-            yield Use(module, numbers[module])
-            return
-        is_list = isinstance(module, nn.Sequential | nn.ModuleList) and _has_no_forward_of_its_own(module)
-        named: list[Any] = list(module.children() if is_list else _named_in(module, type(module).forward, ()))
-        inner = list(map(blocks_in, named))
-        for at, thing in enumerate(named):
+    def visit(module: Any) -> Iterator[Use]:
+        used = _used_by(module)
+        inner = list(map(blocks_in, used))
+        for at, thing in enumerate(used):
             if any(inner) and not inner[at]:
                 before, after = set().union(*inner[:at]), set().union(*inner[at:])
                 following = min(max(before) + 1, len(blocks) - 1) if before else min(after)
                 yield from (Use(thing, number) for number in {following} | (before & after))
-        for child in dict.fromkeys(named if any(inner) else module.children()):
-            if blocks_in(child):
+        for child in dict.fromkeys(used if any(inner) else module.children()):
+            if blocks_in(child) and child not in numbers:
                 yield from visit(child)
 
     found = {(id(use.thing), use.block): use for use in (*visit(model), *map(Use, blocks, range(len(blocks))))}
     return list(found.values())
 
 
-def _has_no_forward_of_its_own(module: nn.Module) -> bool:
-    return type(module).forward in (nn.Module.forward, nn.Sequential.forward)
+def _used_by(module: nn.Module) -> list[nn.Module | Tensor]:
+    forward = type(module).forward
+    is_list = isinstance(module, nn.Sequential | nn.ModuleList) and forward in (
+        nn.Module.forward,
+        nn.Sequential.forward,
+    )
+    return list(module.children() if is_list else _named_in(module, forward, ()))
 
 
 def _named_in(module: nn.Module, method: Any, callers: tuple[Any, ...]) -> Iterator[nn.Module | Tensor]:

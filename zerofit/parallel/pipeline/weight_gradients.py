@@ -38,15 +38,18 @@ class Product(NamedTuple):
         torch.autograd.backward([self.weight.edge], [product.to(self.weight.dtype)])
 
 
+def is_linear(module: nn.Module, library: ModelLibrary) -> bool:
+    return type(module).forward is nn.Linear.forward or library.is_transposed_linear(module)
+
+
 class WeightGradients:
     def __init__(self, model: nn.Module, library: ModelLibrary, has_own_graph: Callable[[], bool]) -> None:
         """`has_own_graph` is true where code such as a tile's takes the weights' gradients itself."""
         self._has_own_graph, self._exits = has_own_graph, ExitStack()
         self._products: list[Product] | None = None
         for module in model.modules():
-            is_transposed = library.is_transposed_linear(module)
-            if "forward" not in vars(module) and (is_transposed or type(module).forward is nn.Linear.forward):
-                run = functools.partial(self._run, module, is_transposed)
+            if is_linear(module, library) and "forward" not in vars(module):
+                run = functools.partial(self._run, module, library.is_transposed_linear(module))
                 self._exits.callback(WrappedMethod(module, "forward", functools.partial(functools.partial, run)).remove)
 
     def remove(self) -> None:

@@ -67,7 +67,7 @@ class Plan:
     stage: int = 0
     """This rank's, in a pipeline. Every rank knows all units, and has values only for the flats of its stage."""
     stage_of_buffer: Mapping[str, int] = field(default_factory=dict)
-    """In a pipeline, by name: the stage whose passes keep a buffer of the state_dict up to date."""
+    """In a pipeline, by name: the stage whose passes keep a block's buffer up to date."""
 
     def all_flats(self) -> Iterator[FlatPlan]:
         return (flat for unit in self.units for flat in unit.flats)

@@ -136,6 +136,8 @@ class BetweenHosts:
 
     def __init__(self, plan: Plan, state_bytes: Mapping[Tensor, float], per_host: int) -> None:
         mesh = plan.mesh
+        self._ties_leave = bool(plan.ties) and mesh.pipeline * mesh.data_parallel > per_host
+        per_host = min(per_host, mesh.data_parallel)
         self._share_of_tokens = max(mesh.expert - per_host, 0) / max(mesh.expert - 1, 1)
         # The ranks that have the same experts are like a smaller job, with fewer of them on each host.
         of_experts = replace(_only(plan, experts=True), mesh=MeshShape(**mesh.sizes | {"expert": 1}))
@@ -146,7 +148,7 @@ class BetweenHosts:
         total = int(sent_to_experts * self._share_of_tokens)
         for plan, traffic, per_host in self._jobs:
             sent = {move: traffic.in_a_step(move, passes) for move in get_args(Move)}
-            total += _leaving_the_host(plan, sent, per_host)
+            total += _leaving_the_host(plan, sent, per_host, ties_leave=self._ties_leave)
         return total
 
 
@@ -157,7 +159,7 @@ def _only(plan: Plan, *, experts: bool) -> Plan:
     return replace(plan, units=tuple(replace(unit, flats=chosen(unit)) for unit in plan.units))
 
 
-def _leaving_the_host(plan: Plan, sent: Mapping[Move, int], per_host: int) -> int:
+def _leaving_the_host(plan: Plan, sent: Mapping[Move, int], per_host: int, *, ties_leave: bool) -> int:
     """A ring, as NCCL's, leaves a host at one of its ranks. Over gloo, or quantised, a rank sends to each other."""
     near = min(plan.ranks, per_host)
     direct = (plan.ranks - near) / max(plan.ranks - 1, 1)
@@ -167,5 +169,6 @@ def _leaving_the_host(plan: Plan, sent: Mapping[Move, int], per_host: int) -> in
         return int(sent["gather"] * gathers + sent["between"])
     reductions = direct if plan.policy.quantises_gradients else gathers
     groups_on_host = max(per_host // plan.ranks, 1)
-    between = sent["between"] / groups_on_host if plan.mesh.data_parallel // plan.ranks > groups_on_host else 0.0
+    replicas_leave = plan.mesh.data_parallel // plan.ranks > groups_on_host
+    between = sent["between"] / groups_on_host if replicas_leave or ties_leave else 0.0
     return int(sent["gather"] * gathers + sent["reduce"] * reductions + between)
