@@ -40,6 +40,7 @@ bench: .venv/bench
 	$(BIN)/python benchmarks/long_sequences.py
 	$(BIN)/python benchmarks/qlora.py
 	$(BIN)/python benchmarks/experts.py
+	$(BIN)/python benchmarks/pipeline.py
 
 bench-autotune: .venv/dev
 	CUDA_VISIBLE_DEVICES= $(BIN)/python benchmarks/autotuning.py

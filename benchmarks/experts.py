@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from contestant import LIBRARIES, engine_config
-from measuring import MIB, behind_a_link, finish_job, join_job, publish, run_job, table, with_spread
+from measuring import MIB, behind_a_link, finish_job, join_job, publish, run_job, sent_so_far, table, with_spread
 from torch import Tensor, nn
 
 RANKS, VOCABULARY, LENGTH, WARM_UP = 4, 2048, 512, 2
@@ -50,15 +50,6 @@ def build_model() -> nn.Module:
     sizes = {"vocab_size": VOCABULARY, "hidden_size": 256, "num_hidden_layers": 4}
     model: nn.Module = Qwen3MoeForCausalLM(Qwen3MoeConfig(use_cache=False, **sizes, **attention, **experts))
     return model
-
-
-def sent_so_far() -> int:
-    """By all ranks, as the namespace's loopback counts it."""
-    dist.barrier()
-    lines = map(str.split, Path("/proc/net/dev").read_text().splitlines())
-    count = next(int(fields[1]) for fields in lines if fields[0] == "lo:")
-    dist.barrier()
-    return count
 
 
 def measure_on_a_rank() -> None:

@@ -41,6 +41,15 @@ def behind_a_link(gbit: int | None) -> list[str]:
     return ["unshare", "--net", "--map-root-user", "sh", "-c", f'ip link set lo up && {limit} && exec "$@"', "sh"]
 
 
+def sent_so_far() -> int:
+    """By all ranks, as the namespace's loopback counts it."""
+    dist.barrier()
+    lines = map(str.split, Path("/proc/net/dev").read_text().splitlines())
+    count = next(int(fields[1]) for fields in lines if fields[0] == "lo:")
+    dist.barrier()
+    return count
+
+
 def join_job() -> tuple[dict[str, Any], torch.device]:
     job, device = json.loads(sys.argv[1]), torch.device("cpu")
     if job["device"] == "cuda":

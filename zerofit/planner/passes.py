@@ -69,7 +69,7 @@ def trace_passes(
             recomputed = changes.recompute(float(recomputes))
             with noting_products(long.model, pipeline) as products:
                 tracer = trace_pass(plan, config, shape, tokens=tokens)
-        stages = pipeline and StageTrace(pipeline, blocks, tracer.timeline(), products)
+        stages = StageTrace(pipeline, blocks, tracer.timeline(), products) if pipeline else None
         sent = tensor.sent + sequence.sent
         return TracedPass(tracer.summary(1, recomputed), sent, experts.sent, pages.nbytes, pages.moved, stages)
 

@@ -69,8 +69,8 @@ def run_in_stages(
             raise
         finally:
             random_state.restore(randomness, device, 0)
-        mine = _Outcome(run.error and Failure.of(run.error), stage.around.outer_buffers.changed_since(buffers))
-        outcomes = model.control.all_gather(call, mine)
+        failure = Failure.of(run.error) if run.error else None
+        outcomes = model.control.all_gather(call, _Outcome(failure, stage.around.outer_buffers.changed_since(buffers)))
         stages = {rank: model.mesh.shape.index(rank, PIPELINE_AXES) for rank in reversed(outcomes)}
         changed_in = {name: its for rank, its in stages.items() for name in outcomes[rank].changed_buffers}
         share_buffers(model.table.module, changed_in, model.mesh.pipeline)
