@@ -56,6 +56,10 @@ def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]
     return ({}, {}) if is_scripted(module) else (module._parameters, module._modules)
 
 
+def forward_hooks_of(module: torch.nn.Module) -> Iterable[Any]:
+    return module._forward_hooks.values()
+
+
 def persistent_buffers(model: torch.nn.Module) -> Iterator[str]:
     """The names of those in its state_dict, without calling that."""
     for name, _ in model.named_buffers():

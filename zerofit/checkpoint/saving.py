@@ -100,6 +100,7 @@ class Save:
             used = state.flush_gradients(CALL, lambda: [state.used_positions(flat) for flat in flats])
         else:
             used = state.flush_weights(CALL, [[] for _ in flats])
+        state.share_buffers()
         with on_all_ranks():
             mine = _Asked(folders.check_tag(options.tag), options.exclude_frozen, options.background)
             inventory = Inventory(state)

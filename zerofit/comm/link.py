@@ -69,6 +69,7 @@ class Link:
         self.group: Any = self.new_group(None)
         self._roll_call = RollCall(dist.PrefixStore("zerofit", self.group.get_group_store()), self.rank, self.size)
         self.failure: RankError | None = None
+        self._has_noted_error = False
         self.phases = Phases()
         self.ranks_per_stage: int | None = None
         """While an engine has a pipeline, so that errors can name the stage."""
@@ -142,11 +143,13 @@ class Link:
         """Note this rank's error where the others will look if they lose touch with it."""
         if self.size > 1 and not self.failure and not isinstance(error, RankError):
             self._roll_call.note_error(error)
+            self._has_noted_error = True
 
     def clear_error(self) -> None:
         """This rank has got over its error."""
-        if self.size > 1 and not self.failure:
+        if self._has_noted_error and not self.failure:
             self._roll_call.note_error(None)
+            self._has_noted_error = False
 
     def abort_after(self, error: BaseException, what_happened: str) -> None:
         """This rank can no longer keep in step with the others."""

@@ -25,6 +25,7 @@ from zerofit.engine.step.backward import BackwardPasses
 from zerofit.engine.step.micro_batching import MicroBatching
 from zerofit.engine.step.optimizer_step import OptimizerStep
 from zerofit.engine.step.stage import refuse_outside_batch
+from zerofit.engine.step.weighted import TRAIN
 from zerofit.engine.step.whole_batch import WholeBatch, evaluating
 from zerofit.errors import ConfigError, ZerofitError
 from zerofit.integrations.hugging_face.export import describe
@@ -165,7 +166,7 @@ class Engine(nn.Module):
         """
         self._optimizer_step()
         weighting = self._whole(batch, loss_fn).train(self._passes(), self._progress)
-        with self._model().alone("engine.train_batch()"):
+        with self._model().alone(TRAIN):
             return self._update(weighting).mean_loss
 
     def eval_batch(self, batch: Any, loss_fn: LossFunction) -> float:

@@ -103,6 +103,7 @@ def _splits(config: Config, ranks: int) -> list[tuple[int, int]]:
         accumulation = config.gradient_accumulation_steps or (_USUAL_ROUNDS * stages if stages > 1 else 1)
         return [(micro, accumulation) for micro in sorted({*_MICRO_BATCHES, sizes.micro or 1})]
     share = config.train_batch_size // (ranks // config.ranks_per_batch)
+    config.check_micro_batches(share)
     micros = {*_MICRO_BATCHES, config.train_micro_batch_size_per_gpu or 1}
     return [(micro, share // micro) for micro in sorted(micros) if not share % micro and share // micro >= stages]
 

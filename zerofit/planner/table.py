@@ -64,7 +64,7 @@ def _rows_for(scenario: Scenario, model: nn.Module, reaches: Reaches, notes: lis
         needs_inbox=scenario.over_gloo,
         ranks_per_host=scenario.ranks_per_host,
         splits={**tensor_plan.splits, **expert_plan.splits},
-        pipeline=plan_pipeline(model, config, reaches, scenario.ranks),
+        pipeline=plan_pipeline(model, config, reaches),
     )
     plan, long, passes = sizing.plan(config), LongSequences.of(model, config), (TracedPass(), TracedPass())
     try:

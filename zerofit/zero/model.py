@@ -254,6 +254,7 @@ class ShardedModel:
     def _update(self, updater: Updater, selection: Selection, scale: float) -> None:
         units = self.table.units
         updated = [flat.parameters[position] for flat, positions in selection.items() for position in positions]
+        updated += self.table.absent  # so that an old view of one is known to be stale
         past_part_guards = torch_internals.unguarded() if self.table.has_parts else nullcontext()
         with self.weight_sync.writing(updated), self.weight_sync.guards_off(), past_part_guards:
             for wait in [wait for unit in units for wait in unit.prepare_update(selection)]:
@@ -279,6 +280,7 @@ class ShardedModel:
             with (
                 self.state.writing_weights(),
                 self.weight_sync.guards_off(),
+                torch_internals.unguarded() if self.table.absent else nullcontext(),
                 self.updater.on_owners(stepper, self.control, call),
             ):
                 yield

@@ -41,6 +41,8 @@ class ParameterTable:
         }
         self.packed = {weight: parts for unit in units for weight, parts in unit.packed.items()}
         """Each with its parts, which are in `refs`. A wrapper itself is not."""
+        self.absent = {parameter for flat in self.flats if flat.is_absent for parameter in flat.parameters}
+        """Those that only other stages of a pipeline hold."""
         self.has_parts = any(flat.plan.splits for flat in self.flats)
         self.persistent = {flat.parameters[position] for flat in self.flats for position in flat.persistent}
         self.unmanaged: dict[Tensor, str] = {

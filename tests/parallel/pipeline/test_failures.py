@@ -25,6 +25,7 @@ from tests.support.transports import LATE
 from zerofit import ConfigError, RankError
 from zerofit.compat import deepspeed
 from zerofit.config import load_config
+from zerofit.training import SelectiveBackprop, fit
 
 SGD = {"optimizer": {"type": "SGD", "params": {"lr": 0.1}}}
 
@@ -114,6 +115,8 @@ def test_calls_that_need_the_whole_model_at_once_are_refused_with_the_way_out(tw
         assert "engine.full_tensor()" in refusal(lambda: engine.gathered().__enter__())
         assert "needs at least 2 micro-batches" in refusal(engine.train_batch, x[:2], mean_output)
         assert "Ranks 0 and 1 are stages of one" in refusal(engine.train_batch, x * engine.rank, mean_output)
+        selecting = {"steps": 1, "callbacks": [SelectiveBackprop(mean_output)], "progress": False}
+        assert "without a pipeline" in refusal(fit, engine, x, mean_output, **selecting)
         engine.train_batch(x, mean_output)
         return engine.global_steps
 
@@ -152,7 +155,7 @@ def test_an_error_names_its_stage_on_all_ranks_and_they_can_go_on(four, culprit,
 
 
 @pytest.mark.parametrize(("where", "stage"), [("forward", 1), pytest.param("backward", 3, marks=pytest.mark.slow)])
-def test_a_death_ends_all_stages_well_before_the_deadline_and_names_its_own(four, where, stage):
+def test_a_death_ends_all_stages_well_before_the_deadline_and_names_its_own(four, new_ranks, where, stage):
     case = staged(Case(), 4)
 
     def run(rank):

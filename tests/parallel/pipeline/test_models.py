@@ -1,6 +1,10 @@
 """What a model and a `loss_fn` may do in a pipeline. What they may not is refused, and changes no weight."""
 
+import contextlib
 import functools
+import gc
+import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,14 +21,16 @@ from tests.support.parity import (
     assert_matches,
     assert_same_bits,
     assert_same_weights,
+    loss_fn_of,
     start_case,
     train_engine,
     train_plain,
     train_sharded,
 )
-from tests.support.pipelines import every_schedule, model_case, running, staged
+from tests.support.pipelines import every_schedule, model_case, running, staged, unstaged
 from tests.support.ranks import DEVICE, start
 from tests.support.sampling import slow
+from tests.support.saved_runs import collect_warnings
 from tests.support.transports import LATE
 from zerofit import ZerofitError
 
@@ -85,9 +91,15 @@ def frozen_start():
     return stack
 
 
+def spectral():
+    for block in (stack := Stack()).blocks:
+        nn.utils.parametrizations.spectral_norm(block.up)
+    return stack
+
+
 def two_calls(model, turn):
     with torch.no_grad():
-        target = model(turn.floats(2, 7, salt="target")).detach().mean(0)
+        target = (~(model(turn.floats(2, 7, salt="target")) > 0)).float().mean(0)
     return (model(turn.floats(4, 7)) - target).square().mean() + model(turn.floats(3, 7, salt="more"))[0].sum()
 
 
@@ -116,6 +128,23 @@ CHAINS = {
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_chain_matches(four, name, stages, schedule, stage):
     assert_matches(four, staged(CHAINS[name], stages, schedule), stage, LATE)
+
+
+def test_zero_bubble_runs_a_parametrisation_once(two):
+    assert_matches(two, staged(Case(spectral), 2, "zero_bubble"), 3, LATE)
+
+
+@every_schedule
+def test_loss_fn_may_change_its_micro_batch_in_place(two, schedule):
+    case = Case(loss=lambda model, turn: model(turn.floats(4, 7).div_(3)).square().mean(), steps=1)
+    case = staged(case, 2, schedule, {"train_micro_batch_size_per_gpu": 4})
+
+    def run(rank):
+        engine, batch = start_case(case, 1, rank, LATE), torch.cat([Turn(0, at, 0).floats(4, 7) for at in range(3)])
+        engine.train_batch(batch, lambda engine, x: engine(x.div_(3)).square().mean())
+        return engine.full_state_dict()
+
+    assert_same_weights(two.run(run)[0], train_plain(case, 1))
 
 
 class Conditioned(Stack):
@@ -149,7 +178,7 @@ def test_other_hub_models_match(two, name):
     case = Case(
         functools.partial(trained_model, name), lambda m, turn: loss_of(m, batch_for(name, turn.micro)), steps=1
     )
-    assert_matches(two, staged(case, replicated=ARCHITECTURES[name]), 3, LATE)
+    assert_matches(two, staged(case, cuts=[2] if "Causal" in name else None, replicated=ARCHITECTURES[name]), 3, LATE)
 
 
 def test_all_hidden_states_of_a_hub_model_reach_the_loss(four):
@@ -170,18 +199,56 @@ def with_statistics():
 
 
 @every_schedule
-def test_batch_statistics_come_from_the_stage_that_ran_them(two, schedule):
+def test_batch_statistics_come_from_the_stage_that_ran_them(two, one, tmp_path, schedule):
     case = staged(Case(with_statistics, steps=1), 2, schedule)
     plain = case.build()
     for micro in range(case.accumulation):
         case.loss(plain, Turn(0, micro, 0))
 
     def run(rank):
-        train_engine(engine := start_case(case, 3, rank, LATE), case)
-        return {name: value for name, value in engine.full_state_dict().items() if name in dict(plain.named_buffers())}
+        engine = start_case(case, 3, rank, LATE)
+        engine.train_batch(torch.arange(case.accumulation), loss_fn_of(case, 0))
+        engine.save_checkpoint(tmp_path)
+        return engine.full_state_dict()
 
-    for buffers in two.run(run):
-        assert_same_weights(buffers, {name: buffer.cpu() for name, buffer in plain.named_buffers()})
+    def load(_rank):
+        (engine := start_case(unstaged(case), 0, 0, LATE)).load_checkpoint(tmp_path)
+        return engine.full_state_dict()
+
+    expected = {name: buffer.cpu() for name, buffer in plain.named_buffers()}
+    for state in (*two.run(run), *one.run(load)):
+        assert_same_weights({name: state[name] for name in expected}, expected)
+
+
+@every_schedule
+def test_no_activation_waits_for_the_garbage_collector_even_after_an_error(two, schedule):
+    case = staged(Case(), 2, schedule)
+
+    def run(rank):
+        engine, outputs = start_case(case, 3, rank, LATE), []
+        for block in engine.module.blocks:
+            block.register_forward_hook(lambda _, __, output: outputs.append(weakref.ref(output)))
+        gc.disable()
+        try:
+            train_engine(engine, case, [0])
+            engine.module.head.register_forward_hook(lambda *_: 1 / 0)
+            with contextlib.suppress(ZeroDivisionError, ZerofitError):
+                train_engine(engine, case, [1])
+            return len(outputs), sum(each() is not None for each in outputs)
+        finally:
+            gc.enable()
+
+    assert all(count and not alive for count, alive in two.run(run))
+
+
+def test_a_hook_inside_a_block_gets_a_warning(two):
+    def run(rank):
+        engine, said = start_case(case := staged(Case()), 1, rank, LATE), collect_warnings()
+        engine.module.blocks[0].down.register_forward_hook(lambda *_: None)
+        train_engine(engine, case)
+        return [each for each in said if "hook on a block's down (Linear)" in each]
+
+    assert list(map(len, two.run(run))) == [1, 0]
 
 
 @every_schedule
@@ -227,8 +294,11 @@ def from_the_first_block(stack, x):
 class Stashing(Block):
     def forward(self, x, losses=None):
         self.auxiliary = x.square().mean()
-        if losses is not None:
+        self.by_name = {"balance": self.auxiliary}
+        if isinstance(losses, list):
             losses.append(self.auxiliary)
+        elif losses is not None:
+            losses.total += self.auxiliary
         return super().forward(x)
 
 
@@ -237,6 +307,39 @@ def into_a_list(stack, x):
     for block in stack.blocks:
         x = block(x, losses)
     return x + sum(losses)
+
+
+def into_an_object(stack, x):
+    losses = SimpleNamespace(total=torch.zeros(()))
+    for block in stack.blocks:
+        x = block(x, losses)
+    return x + losses.total
+
+
+def in_dicts(model, turn):
+    return model(turn.floats(4, 7)).mean() + sum(
+        getattr(each, "by_name", {}).get("balance", 0) for each in model.blocks
+    )
+
+
+class Biased(Conditioned):
+    def forward(self, x):
+        bias = torch.zeros(7)
+        bias += self.condition.bias
+        x = self.first(x)
+        for block in self.blocks:
+            x = block(x * bias)
+        return self.head(x)
+
+
+def across_a_cut(stack, x):
+    return stack.blocks[3](
+        checkpoint(lambda x: stack.blocks[2](stack.blocks[1](x)), stack.blocks[0](x), use_reentrant=False)
+    )
+
+
+def noise_between_calls(model, turn):
+    return F.dropout(model(turn.floats(4, 7))).mean() + model(torch.randn(4, 7)).mean()
 
 
 def stashed(model, turn):
@@ -258,7 +361,12 @@ REFUSED = {
     "from the first block": (running(from_the_first_block), "the loss depends on the output of blocks.0, of stage 0"),
     "into every block": (Case(Conditioned), "input of blocks.2 depends on the output|condition.weight.*replicated"),
     "in an attribute": (Case(lambda: Stack(block=Stashing), stashed), "a tensor that blocks.0 keeps as an attribute"),
-    "in a list": (running(into_a_list, block=Stashing), "blocks.0 adds to a list"),
+    "in a list": (running(into_a_list, block=Stashing), "blocks.0 writes one into its arguments"),
+    "in an object": (running(into_an_object, block=Stashing), "blocks.0 writes one into its arguments"),
+    "in a dict": (Case(lambda: Stack(block=Stashing), in_dicts), "a tensor that blocks.0 keeps as an attribute"),
+    "added in place": (Case(Biased), "input of blocks.2 depends on condition.bias"),
+    "a checkpoint across the cut": (running(across_a_cut), "blocks.. is recomputed together with blocks across"),
+    "noise between calls": (Case(loss=noise_between_calls), "make all calls before it reads"),
     "twice through": (running(lambda stack, x: chain(stack, chain(stack, x))), "blocks.0 was called out of turn"),
     "out of order": (running(lambda stack, x: stack.blocks[0](stack.blocks[3](x))), "blocks.3 was called, but not"),
     "its own result": (Case(loss=lambda m, t: m(F.pad(m(t.floats(4, 7)), (0, 4))).mean()), "result of a later block"),

@@ -9,10 +9,11 @@ import torch.nn.functional as F
 from torch.utils.data import TensorDataset
 
 import zerofit
-from tests.integrations.kit import on_meta, tensors_in
+from tests.integrations.kit import on_meta, refusal, tensors_in
+from tests.optim.test_methods import Averaging
 from tests.support.language_models import language_model, with_lora
 from tests.support.mixtures import family_case
-from tests.support.models import TiedLanguageModel, next_token_loss
+from tests.support.models import Stack, TiedLanguageModel, next_token_loss
 from tests.support.parity import (
     Case,
     adamw,
@@ -24,7 +25,7 @@ from tests.support.parity import (
     train_plain,
 )
 from tests.support.pipelines import every_schedule, model_case, staged, unstaged
-from tests.support.ranks import start
+from tests.support.ranks import DEVICE, start
 from tests.support.transports import LATE
 from zerofit.compat import deepspeed
 from zerofit.integrations.hugging_face.stored_values import StoredValues
@@ -165,6 +166,54 @@ def test_an_adapter_is_saved_without_its_base_and_exported_merged(four, two, tmp
     assert_same_bits(tensors_in(tmp_path / "staged"), tensors_in(tmp_path / "whole"))
 
 
+@pytest.mark.parametrize("stage", [1, 3])
+def test_an_optimizers_own_method_reaches_all_stages(four, two, stage):
+    def run(case, rank):
+        train_engine(engine := start_case(case, stage, rank, LATE), case, [0, 1])
+        engine.optimizer.swap(True)
+        swapped = engine.full_state_dict()
+        engine.optimizer.swap(False)
+        return swapped, train_engine(engine, case, [2])
+
+    case = staged(TIED.but(optimizer=Averaging))
+    assert_same_weights(four.run(functools.partial(run, case))[-1], two.run(functools.partial(run, unstaged(case)))[0])
+
+
+@pytest.mark.slow
+def test_muons_state_of_another_stages_experts_can_be_read(four, two):
+    def run(case, rank):
+        train_engine(engine := start_case(case, 3, rank, LATE), case, [0])
+        return engine.optimizer.state_dict()["state"]
+
+    case = staged(family_case("mixtral", 2, {"optimizer": {"type": "Muon"}}, num_hidden_layers=4))
+    assert_same_weights(four.run(functools.partial(run, case))[0], two.run(functools.partial(run, unstaged(case)))[0])
+
+
+def test_a_stage_that_trains_nothing_sees_the_gradients_of_the_others(two, one):
+    def model():
+        (stack := Stack()).first.requires_grad_(False)
+        stack.blocks[:2].requires_grad_(False)
+        return stack
+
+    def run(case, rank):
+        engine = start_case(case, 1, rank, LATE)
+        engine.add_step_observer(lambda _: torch.nn.utils.clip_grad_norm_(engine.parameters(), 0.1), before=True)
+        return train_engine(engine, case)
+
+    case = staged(Case(model), cuts=[2])
+    assert_same_weights(two.run(functools.partial(run, case))[0], one.run(functools.partial(run, unstaged(case)))[0])
+
+
+def test_a_view_from_before_the_start_of_another_stages_weight_is_not_left_stale(two):
+    def run(rank):
+        views = (model := Stack().to(DEVICE)).state_dict()
+        engine = start(model, {"pipeline": {"stages": 2}, "gradient_accumulation_steps": 2}, optimizer=adamw)
+        engine.train_batch(torch.ones(2, 7), lambda engine, x: engine(x).mean())
+        return refusal(views[f"blocks.{3 - 3 * rank}.up.weight"].clone)
+
+    assert all("lies in pipeline stage" in error for error in two.run(run))
+
+
 @every_stage
 def test_any_rank_reads_and_writes_any_stages_tensors_and_hooks_see_them_all(four, two, stage):
     def run(case, rank):
@@ -186,7 +235,7 @@ def test_any_rank_reads_and_writes_any_stages_tensors_and_hooks_see_them_all(fou
             seen.append(engine.full_tensor(name, kind))
             engine.set_full_tensor(name, kind, seen[-1] + 1)
         engine.optimizer.load_state_dict(engine.optimizer.state_dict())
-        engine.offload_states(), engine.reload_states()
+        engine.add_companion("copy"), engine.offload_states(), engine.reload_states()
         return [each.cpu() for each in seen], train_engine(engine, case, [1])
 
     expected = two.run(functools.partial(run, unstaged(staged(TIED))))[0]

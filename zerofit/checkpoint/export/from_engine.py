@@ -27,6 +27,7 @@ def export_model(
     """Call it on every rank. Rank 0 writes."""
     control = state.control
     state.flush_weights(CALL)
+    state.share_buffers()
     export, batches = None, []
     with control.raising_on_all_ranks(CALL, NOT_EXPORTED):
         inventory = Inventory(state)

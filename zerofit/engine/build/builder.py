@@ -152,8 +152,10 @@ def _prepare(
         ranks_per_host=neighbours if hosts_are_alike else None,
         splits={**tensor_plan.splits, **expert_plan.splits},
         shard_axes=shard_axes,
-        pipeline=pipeline.plan_pipeline(model, config, reaches, world.size),
+        pipeline=pipeline.plan_pipeline(model, config, reaches),
     )
+    if optimizer:
+        pipeline.check_batch(config, world.size)
     for part, reach in reaches.items():
         if reach is Reach.MODEL and world.size > 1:
             name = type(part).__name__

@@ -25,8 +25,8 @@ def check_model(model: nn.Module, registry: Registry) -> None:
     for name, tensor in (*model.named_parameters(), *model.named_buffers()):
         if isinstance(tensor, ShardedByEngine) or registry.model_with(tensor):
             raise ZerofitError(
-                f"{name} belongs to another engine. Destroy that one first (at stage 3, build a new model from its "
-                "full_state_dict()), or put both models in one nn.ModuleDict under one engine."
+                f"{name} belongs to another engine. Destroy that one first (at stage 3 or in a pipeline, build a new "
+                "model from its full_state_dict()), or put both models in one nn.ModuleDict under one engine."
             )
         if nn.parameter.is_lazy(tensor):
             raise ZerofitError(f"{name} has no shape yet. Run one forward pass before zerofit.initialize.")

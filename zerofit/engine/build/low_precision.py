@@ -34,7 +34,7 @@ def pack_weights(
     if not stored and any(asked_for(each) and each.device.type == "meta" for each in pretrained_models(model)):
         raise ZerofitError("The model has a quantization_config, and is on the meta device. Pass `weights=` for it.")
     zero = config.zero_optimization
-    may_shard = zero.stage == 3 or "stage" in zero.unfilled
+    may_shard = zero.stage == 3 or "stage" in zero.unfilled or config.pipeline.stages > 1
     names: dict[Tensor, str] = {weight: name for name, weight in model.named_parameters()}
     for weight, ((layer, _), *_) in _owners(model).items():
         if stored and weight in stored.to_pack:

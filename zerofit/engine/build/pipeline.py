@@ -18,17 +18,16 @@ from zerofit.tiling.tiles import is_in_tile
 from zerofit.zero.model import ShardedModel
 
 
-def plan_pipeline(model: nn.Module, config: Config, reaches: Reaches, ranks: int) -> PipelinePlan | None:
-    """It changes nothing, and refuses what the model, the optimizer or the batch cannot have."""
+def plan_pipeline(model: nn.Module, config: Config, reaches: Reaches) -> PipelinePlan | None:
+    """It changes nothing, and refuses what the model or the optimizer cannot have."""
     if not (plan := make_pipeline_plan(model, config, hugging_face)):
         return None
-    if reaches and (config.train_batch_size or config.gradient_accumulation_steps):  # else each batch tells
-        config.check_micro_batches(config.batch_sizes(ranks).accumulation)
     for optimizer in (optimizer for optimizer, reach in reaches.items() if reach is Reach.MODEL):
         raise ConfigError(
             f"{config.source}: {type(optimizer).__name__} may couple its tensors, and a pipeline stage has only some "
             "of them. Use an optimizer from torch.optim, or ZeRO stage 3 without a pipeline."
         )
+    hugging_face.check_can_collect(model, config.source)
     for name, module in model.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm:
             raise ConfigError(
@@ -36,6 +35,12 @@ def plan_pipeline(model: nn.Module, config: Config, reaches: Reaches, ranks: int
                 "that are still in the pipeline. Remove that, or the `pipeline` section."
             )
     return plan
+
+
+def check_batch(config: Config, ranks: int) -> None:
+    """Where the config does not say how large a step is, each batch does."""
+    if config.train_batch_size or config.gradient_accumulation_steps:
+        config.check_micro_batches(config.batch_sizes(ranks).accumulation)
 
 
 def has_own_graph() -> bool:

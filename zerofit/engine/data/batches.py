@@ -20,8 +20,11 @@ def map_tensors(function: Callable[[Any], Any], batch: Any) -> Any:
     return function(batch)
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    return map_tensors(lambda value: value.to(device, non_blocking=True) if isinstance(value, Tensor) else value, batch)
+def to_device(batch: Any, device: torch.device, *, copy: bool = False) -> Any:
+    def move(value: Any) -> Any:
+        return value.to(device, non_blocking=True, copy=copy) if isinstance(value, Tensor) else value
+
+    return map_tensors(move, batch)
 
 
 def _is_per_sample(value: Any) -> bool:

@@ -17,7 +17,7 @@ from zerofit.config.mesh import PIPELINE_AXES, TENSOR_AXES
 from zerofit.engine.data.batches import map_tensors
 from zerofit.engine.step.backward import BackwardPasses
 from zerofit.engine.step.stage import Stage
-from zerofit.engine.step.weighted import MicroBatches, Weights
+from zerofit.engine.step.weighted import EVALUATE, TRAIN, MicroBatches, Weights
 from zerofit.errors import RankError, ZerofitError
 from zerofit.parallel.checks import checksum_of
 from zerofit.parallel.pipeline.channel import Channel, Message
@@ -47,30 +47,16 @@ class _Outcome(NamedTuple):
     changed_buffers: list[str]
 
 
-def run_in_stages(
-    call: str, stage: Stage, micro_batches: MicroBatches, weights: Weights, passes: BackwardPasses | None
-) -> None:
+def run_in_stages(stage: Stage, micro_batches: MicroBatches, weights: Weights, passes: BackwardPasses | None) -> None:
     """Call it on every rank; without `passes` to evaluate. After an error on any, all raise, and have no gradient."""
-    model, device = stage.model, stage.model.world.device
+    model, buffers, call = stage.model, stage.around.outer_buffers, TRAIN if passes else EVALUATE
     with model.alone(call):
-        number, seed = _agree(call, stage, micro_batches, trains=bool(passes))
-        schedule = Schedule.of(stage.config.pipeline, number, trains=bool(passes))
-        run, randomness = _Run(stage, micro_batches, weights, passes, seed), random_state.capture(device, 0)
-        buffers = stage.around.outer_buffers.copies()
-        try:
-            with stage.apart():
-                run.follow(schedule)
-            if passes and not run.is_stopped:  # while the earlier stages still compute
-                model.reducer.send_remaining()
-                model.reducer.show_placeholders()
-        except BaseException as error:
-            if not model.world.link.failure:
-                model.world.link.abort_after(error, "was stopped in its pipeline's schedule, which ends the engine")
-            raise
-        finally:
-            random_state.restore(randomness, device, 0)
-        failure = Failure.of(run.error) if run.error else None
-        outcomes = model.control.all_gather(call, _Outcome(failure, stage.around.outer_buffers.changed_since(buffers)))
+        model.world.link.clear_error()  # or a later death would be put down to one that the script has caught
+        number, seed = _agree(call, stage, micro_batches)
+        run, copies = _Run(stage, micro_batches, weights, passes, seed), buffers.copies()
+        run.follow(Schedule.of(stage.config.pipeline, number, trains=bool(passes)))
+        mine = _Outcome(Failure.of(run.error) if run.error else None, buffers.changed_since(copies))
+        outcomes = model.control.all_gather(call, mine)
         stages = {rank: model.mesh.shape.index(rank, PIPELINE_AXES) for rank in reversed(outcomes)}
         changed_in = {name: its for rank, its in stages.items() for name in outcomes[rank].changed_buffers}
         share_buffers(model.table.module, changed_in, model.mesh.pipeline)
@@ -78,17 +64,21 @@ def run_in_stages(
         return
     if passes:
         model.reducer.clear()
-    if run.error and not isinstance(run.error, RankError):
-        raise run.error
+    try:
+        if run.error and not isinstance(run.error, RankError):
+            raise run.error
+    finally:
+        run.error = None  # its traceback leads back here, and holds the activations
     rank = min(failed, key=lambda rank: failed[rank].kind == RankError.__name__)  # the cause, and not who heard of it
     raise RankError(f"{name_ranks([rank], model.mesh.shape.per_stage)} failed with {failed[rank].summary}")
 
 
-def _agree(call: str, stage: Stage, micro_batches: MicroBatches, *, trains: bool) -> tuple[int, int]:
+def _agree(call: str, stage: Stage, micro_batches: MicroBatches) -> tuple[int, int]:
     """Gives the most micro-batches that any pipeline has, and this one's seed."""
     model, mesh = stage.model, stage.model.mesh
     first, leader = (mesh.shape.group_of(mesh.rank, axes)[0] for axes in (PIPELINE_AXES, PIPELINE_AXES | TENSOR_AXES))
-    seed = draw_seed()
+    with torch.random.fork_rng([], enabled=call == EVALUATE):  # an evaluation must not change the training
+        seed = draw_seed()
     mine = _Batch(first, micro_batches.number, _checksum(micro_batches.batch), seed if mesh.rank == first else None)
     reports = model.control.all_gather(call, mine)
     for rank, report in reports.items():
@@ -99,9 +89,9 @@ def _agree(call: str, stage: Stage, micro_batches: MicroBatches, *, trains: bool
                 "random transforms with that."
             )
     number = max(report.micro_batches for report in reports.values())
-    if trains and stage.config.batch_sizes(model.world.size).accumulation < stage.config.pipeline.stages:
+    if call == TRAIN and stage.config.batch_sizes(model.world.size).accumulation < stage.config.pipeline.stages:
         stage.config.check_micro_batches(number)  # else this is an epoch's short last batch
-    return number, reports[leader].seed or 0
+    return number, (reports[leader].seed or 0) + mine.checksum * (call == EVALUATE)
 
 
 def _checksum(batch: Any) -> int:
@@ -133,10 +123,26 @@ class _Run:
         self._model, self._sequencer, self._seed = stage.model, stage.model.world.sequencer, seed
         self._in_flight: dict[tuple[int, int], _InFlight] = {}
         self.error: Exception | None = None
-        self.is_stopped = False
+        self._is_stopped = False
         """By an error, here or in another stage."""
 
     def follow(self, schedule: Schedule) -> None:
+        link, reducer, device = self._model.world.link, self._model.reducer, self._model.world.device
+        randomness = random_state.capture(device, 0)
+        try:
+            with self._stage.apart():
+                self._follow(schedule)
+            if self._passes and not self._is_stopped:
+                reducer.send_remaining()  # while the earlier stages still compute
+                reducer.placeholders.show()  # also in a stage that trains nothing, whose script sees all gradients
+        except BaseException as error:
+            if not link.failure:
+                link.abort_after(error, "was stopped in its pipeline's schedule, which ends the engine")
+            raise
+        finally:
+            random_state.restore(randomness, device, 0)
+
+    def _follow(self, schedule: Schedule) -> None:
         channel = Channel(self._model.mesh.pipeline, self._model.world.device)
         program, result = _program_of(schedule, self._model.mesh.stage), None
         for step in program:
@@ -148,10 +154,10 @@ class _Run:
             else:
                 arrived = channel.take(step) if schedule.needs(step) else Message((), ())
                 exists = step.micro_batch < self._micro_batches.number
-                self.is_stopped |= exists and not arrived
+                self._is_stopped |= exists and not arrived
                 # A later stage sends its gradient first, and has time to reduce afterwards.
                 before_step = step is program[-1] and step.virtual_stage == 0
-                result = self._attempt(step, arrived if exists and not self.is_stopped else None, before_step)
+                result = self._attempt(step, arrived if exists and not self._is_stopped else None, before_step)
         channel.finish()
 
     def _attempt(self, action: Action, arrived: Message | None, before_step: bool) -> Message | None:
@@ -165,7 +171,7 @@ class _Run:
                 self._model.control.report_failure(error)
             if self._model.world.link.failure:
                 raise
-            self.error, self.is_stopped = self.error or error, True
+            self.error, self._is_stopped = self.error or error, True
             self._in_flight.clear()
             return None
 
@@ -177,7 +183,8 @@ class _Run:
                 return None
             stage_pass = StagePass(self._stage.around, virtual, arrived, Seeds(self._seed, index, device))
             with self._stage.running(stage_pass, virtual):
-                result = stage_pass.run(functools.partial(self._micro_batches.run, index, device))
+                # `loss_fn` may change it in place, while other passes have it or its neighbours.
+                result = stage_pass.run(functools.partial(self._micro_batches.run, index, device, on_a_copy=True))
             loss = self._micro_batches.loss_and_count(index, result) if stage_pass.is_last else None
         if self._passes:
             self._in_flight[virtual, index] = _InFlight(stage_pass, self._sequencer.path, loss)

@@ -51,6 +51,7 @@ class Stage:
 
     def remove(self) -> None:
         self._hook.remove()
+        self._absent.is_destroyed = True
         self.model.world.link.ranks_per_stage = None
         del self.model
 
@@ -85,9 +86,14 @@ class Stage:
 
     @torch.compiler.disable
     def _call_block(self, number: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not self._pass or torch_internals.inside_autograd():  # a recomputation
-            return forward(*args, **kwargs)
-        return self._pass.call_block(number, forward, args, kwargs)
+        if self._pass and not torch_internals.inside_autograd():
+            return self._pass.call_block(number, forward, args, kwargs)
+        if self.around.plan.stage_of(number) != self.model.mesh.stage:
+            raise ZerofitError(
+                f"{self.around.plan.names[number]} is recomputed together with blocks across a cut of the pipeline. "
+                "Put a checkpoint around each block alone, or use activation_checkpointing in the config."
+            )
+        return forward(*args, **kwargs)
 
     @contextmanager
     def running(self, stage_pass: StagePass, virtual_stage: int) -> Iterator[None]:

@@ -11,6 +11,8 @@ from zerofit.comm.ordering.control import Control
 from zerofit.engine.data import batches
 from zerofit.zero.model import Weighting
 
+TRAIN, EVALUATE = "engine.train_batch()", "engine.eval_batch()"
+
 
 class MicroBatches(NamedTuple):
     batch: Any
@@ -22,12 +24,10 @@ class MicroBatches(NamedTuple):
     def number(self) -> int:
         return math.ceil(self.samples / self.size)
 
-    def run(self, index: int, device: torch.device) -> Any:
+    def run(self, index: int, device: torch.device, *, on_a_copy: bool = False) -> Any:
         """What `loss_fn` returns for one of them."""
-        start = index * self.size
-        return self.loss_of(
-            batches.to_device(batches.take_samples(self.batch, slice(start, start + self.size)), device)
-        )
+        micro_batch = batches.take_samples(self.batch, slice(index * self.size, (index + 1) * self.size))
+        return self.loss_of(batches.to_device(micro_batch, device, copy=on_a_copy))
 
     def loss_and_count(self, index: int, result: Any) -> tuple[Tensor, Tensor | float]:
         return batches.loss_and_count(result, min(self.size, self.samples - index * self.size))
@@ -44,7 +44,7 @@ class Weights:
     def agree_on_unit(self, first_count: Tensor | float) -> None:
         """fp16 gradients overflow if weighted by thousands of tokens, so ranks agree on a unit for the counts."""
         if self._scaled_passes:
-            largest = max(1.0, *self._control.all_gather("engine.train_batch()", float(first_count)).values())
+            largest = max(1.0, *self._control.all_gather(TRAIN, float(first_count)).values())
             self._unit = 2.0 ** math.ceil(math.log2(largest * self._scaled_passes))
 
     def add(self, loss: Tensor, count: Tensor | float) -> Tensor:

@@ -14,12 +14,10 @@ from zerofit.engine.progress import Progress
 from zerofit.engine.step.backward import BackwardPasses
 from zerofit.engine.step.pipelined import run_in_stages
 from zerofit.engine.step.stage import Stage
-from zerofit.engine.step.weighted import MicroBatches, Weights, run_in_turn
+from zerofit.engine.step.weighted import EVALUATE, TRAIN, MicroBatches, Weights, run_in_turn
 from zerofit.errors import ZerofitError
 from zerofit.phases import Phases
 from zerofit.zero.model import ShardedModel, Weighting
-
-_TRAIN, _EVALUATE = "engine.train_batch()", "engine.eval_batch()"
 
 
 @contextmanager
@@ -56,20 +54,20 @@ class WholeBatch:
         model, batching = self._model, progress.batching
         if progress.micro_steps:
             way_out = "Finish the accumulation that is under way first" + ", without the pipeline" * bool(self._stage)
-            raise ZerofitError(f"{_TRAIN} is a whole step. {way_out}.")
+            raise ZerofitError(f"{TRAIN} is a whole step. {way_out}.")
         passes.begin()
         if not self._samples:
             progress.loaders.note_backward()
 
         def backward(loss: Tensor, weight: Tensor, before_step: bool) -> None:
-            with model.alone(_TRAIN):
+            with model.alone(TRAIN):
                 passes.run(loss, weight, before_step)
 
         def run(size: int) -> Weighting:
             device = model.world.device
             weights = Weights(model.control, device, batching.accumulation() if progress.scaler.enabled else None)
             if self._stage:
-                run_in_stages(_TRAIN, self._stage, self._micro_batches(size), weights, passes)
+                run_in_stages(self._stage, self._micro_batches(size), weights, passes)
             else:
                 run_in_turn(self._micro_batches(size), weights, device, backward)
             return weights.total
@@ -83,10 +81,10 @@ class WholeBatch:
         micro_batches = self._micro_batches(batching.micro() if batching.splitter else self._size(batching))
         with model.running():
             if self._stage:
-                run_in_stages(_EVALUATE, self._stage, micro_batches, weights, None)
+                run_in_stages(self._stage, micro_batches, weights, None)
             else:
                 run_in_turn(micro_batches, weights, model.world.device, None)
-        with model.alone(_EVALUATE):
-            model.control.barrier(_EVALUATE)
-            weight, loss = model.world.add_up(torch.stack(weights.total), _EVALUATE)
+        with model.alone(EVALUATE):
+            model.control.barrier(EVALUATE)
+            weight, loss = model.world.add_up(torch.stack(weights.total), EVALUATE)
         return loss / weight if weight else math.nan

@@ -25,6 +25,7 @@ def hub_weights(state: ShardedState, dtype: torch.dtype | None = None) -> Iterat
     asked = state.flush_weights(CALL, repr(dtype))
     if len(set(asked.values())) > 1:
         raise RankError(f"The ranks passed different types to {CALL}: {asked}. Pass the same on all ranks.")
+    state.share_buffers()
     with state.control.raising_on_all_ranks(CALL, _refusal):
         check_dtype(dtype)
         plain = PlainWeights(state, CALL, dequantises=False)

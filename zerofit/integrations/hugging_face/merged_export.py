@@ -22,6 +22,7 @@ def export_merged(state: ShardedState, directory: Path, dtype: torch.dtype | Non
     """Call it on every rank. Rank 0 merges and writes, a block at a time."""
     control = state.control
     state.flush_weights(f"{CALL} with merge_adapters")
+    state.share_buffers()
     export, needs = None, []
     with control.raising_on_all_ranks(CALL, NOT_EXPORTED):
         if exclude_frozen:

@@ -14,6 +14,7 @@ the block before a cut **crosses** it. All else that earlier stages made is **ab
     channel.py           sends those
     absent.py            stands for what earlier stages have
     later.py             stands for what later stages will make
+    side_effects.py      notices what leaves a block in another way
     outer_buffers.py     keeps batch statistics outside the blocks from being updated twice
     seeds.py             has all stages draw the same random numbers outside the blocks
     weight_gradients.py  puts off a part of backward, for the zero-bubble schedule

@@ -39,8 +39,8 @@ class Origin(NamedTuple):
 
 class Absent(Tensor):
     origin: Origin
-    is_before_blocks: ClassVar[bool] = False
-    """Whether the model is on its way to its first block, and that is passed over."""
+    spoilt: ClassVar[list[Origin] | None] = None
+    """On the model's way to a first block that is passed over: what was written to real tensors, which then get NaN."""
 
     __torch_function__ = torch_internals.no_torch_function  # type: ignore[assignment]
 
@@ -64,15 +64,15 @@ class Absent(Tensor):
         origin = origin_of((args, kwargs)) or first.origin
         name = operation.__name__.partition(".")[0]
         if name.endswith("_like") or name.startswith("new_"):
-            return operation(*map(_zeros_for, args), **kwargs)
+            return _on_zeros(operation, args, kwargs)
         written = torch_internals.written_by(operation, args, kwargs)
         for target in (each for each in written if isinstance(each, Tensor) and not isinstance(each, Absent)):
-            # It cannot become absent. On its way to the first block, where it is not read, NaN stands for that.
-            if not (cls.is_before_blocks and origin.are_weights and target.is_floating_point()):
+            if cls.spoilt is None or not target.is_floating_point():
                 raise origin.refusal(f"a call of {name}")
-            target.fill_(torch.nan)
+            cls.spoilt.append(origin)
+            target.fill_(torch.nan)  # it cannot become absent itself
         if torch.Tag.nondeterministic_seeded in operation.tags:  # all stages must draw alike
-            operation(*map(_zeros_for, args), **kwargs)
+            _on_zeros(operation, args, kwargs)
         if len(written) == 1 and torch.Tag.inplace_view not in operation.tags:
             written[0].origin = origin
             return written[0]
@@ -85,10 +85,12 @@ class Absent(Tensor):
         return torch_internals.tree_map_only(Tensor, lambda each: cls._like(each, device, origin), result)
 
 
-def _zeros_for(value: Any) -> Any:
-    if not isinstance(value, Absent):
-        return value
-    return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape).contiguous()
+def _on_zeros(operation: Any, args: Any, kwargs: Any) -> Any:
+    def zeros(absent: Absent) -> Tensor:
+        return torch.zeros(absent.shape, dtype=absent.dtype, device=absent.device)
+
+    args, kwargs = torch_internals.tree_map_only(Absent, zeros, (args, kwargs))
+    return operation(*args, **kwargs)
 
 
 def _on_meta(value: Any) -> Any:
@@ -108,7 +110,7 @@ class AbsentWeights:
 
     def __init__(self, origins: Mapping[Tensor, Origin]) -> None:
         self._origins = {id(parameter): origin for parameter, origin in origins.items()}
-        self.is_in_pass = False
+        self.is_in_pass = self.is_destroyed = False
         self._guard = Guard(ShardedByEngine)
         self._guard.set_reader(self._read)
         self._guard.put_on(origins)
@@ -119,9 +121,10 @@ class AbsentWeights:
                 return leaf
             origin = self._origins[id(leaf)]
             if not self.is_in_pass:
+                when = "Before engine.destroy(), on all ranks" if self.is_destroyed else "On all ranks"
                 raise ZerofitError(
                     f"{origin.names[0]} lies in pipeline stage {origin.stage}, so its values are not on this rank. "
-                    "On all ranks, use engine.full_tensor(), engine.full_state_dict() or engine.export()."
+                    f"{when}, use engine.full_tensor(), engine.full_state_dict() or engine.export()."
                 )
             return Absent.of(leaf.shape, leaf.dtype, leaf.device, origin)
 

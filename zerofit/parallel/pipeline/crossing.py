@@ -29,21 +29,31 @@ class _Slot(NamedTuple):
     """Along which a tensor-parallel group has split it."""
 
 
-def _dump(value: Any, slot_for: Callable[[Tensor], _Slot | None]) -> bytes:
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, each: Any) -> Any:
-            return slot_for(each) if isinstance(each, Tensor) else None
+class _Pickler(pickle.Pickler):
+    slot_for: Callable[[Tensor], _Slot | None]
 
-    Pickler(file := io.BytesIO()).dump(value)
+    def persistent_id(self, each: Any) -> Any:
+        return self.slot_for(each) if isinstance(each, Tensor) else None
+
+
+class _Unpickler(pickle.Unpickler):
+    tensor_for: Callable[[_Slot], Tensor]
+
+    def persistent_load(self, slot: Any) -> Any:
+        return self.tensor_for(slot)
+
+
+def _dump(value: Any, slot_for: Callable[[Tensor], _Slot | None]) -> bytes:
+    pickler = _Pickler(file := io.BytesIO())
+    pickler.slot_for = slot_for
+    pickler.dump(value)
     return file.getvalue()
 
 
 def _load(data: bytes, tensor_for: Callable[[_Slot], Tensor]) -> Any:
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, slot: Any) -> Any:
-            return tensor_for(slot)
-
-    return Unpickler(io.BytesIO(data)).load()
+    unpickler = _Unpickler(io.BytesIO(data))
+    unpickler.tensor_for = tensor_for
+    return unpickler.load()
 
 
 def outline_of(value: Any) -> bytes:

@@ -32,6 +32,9 @@ class ModelLibrary(Protocol):
     def collected_outputs(self) -> dict[str, list[Any]]:
         """The very lists to which the running call has the blocks add their inner results."""
 
+    def is_cache(self, value: Any) -> bool:
+        """Each block writes its own part of one, which no other reads."""
+
     def is_transposed_linear(self, module: nn.Module) -> bool: ...
 
 

@@ -18,16 +18,18 @@ class Seeds:
 
     def __init__(self, seed: int, micro_batch: int, device: torch.device) -> None:
         self._text, self._device, self._calls = f"{seed} {micro_batch}", device, 0
-        first = self._seed("start")
-        random.seed(first)
-        np.random.seed(first)
+        self._seed_all()
 
     def after_block(self, number: int) -> None:
         self._seed(str(number))
 
     def after_call(self) -> None:
         self._calls += 1
-        self._seed("call")
+        self._seed_all()
+
+    def _seed_all(self) -> None:
+        random.seed(seed := self._seed("call"))
+        np.random.seed(seed)
 
     def _seed(self, place: str) -> int:
         seed = zlib.crc32(f"{self._text} {self._calls} {place}".encode())

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from zerofit import torch_internals
 from zerofit.errors import RankError, ZerofitError, summarize
@@ -19,6 +19,8 @@ from zerofit.parallel.pipeline.later import LATER, PastTheCut
 from zerofit.parallel.pipeline.outer_buffers import OuterBuffers
 from zerofit.parallel.pipeline.plan import ModelLibrary, PipelinePlan
 from zerofit.parallel.pipeline.seeds import Seeds
+from zerofit.parallel.pipeline.side_effects import SideEffects
+from zerofit.zero.hooks import tensors_in
 
 _NO_CHAIN = (
     "A pipeline needs blocks that run in their order, each once in a call of the model, and no call may depend on the "
@@ -63,6 +65,7 @@ class StagePass:
         self._records: list[_Record] = []
         self._seeds, self._undo, self._before_blocks = seeds, ExitStack(), ExitStack()
         self._is_past_the_cut = False
+        self._spoilt: list[Origin] = []
 
     def run(self, loss_fn: Callable[[], Any]) -> Any:
         """Gives the result in the last stage, and in any other the message for the next."""
@@ -97,15 +100,18 @@ class StagePass:
 
     def _begin_call(self) -> None:
         """The code before the blocks is the first virtual stage's work. Any other only goes through it."""
-        if self._own.start:
+        self._is_past_the_cut = False
+        if self._own.start and Absent.spoilt is None:
             self._before_blocks.enter_context(self._outer_buffers.unchanged())
-            self._before_blocks.callback(setattr, Absent, "is_before_blocks", False)
-            Absent.is_before_blocks = True
+            self._before_blocks.callback(setattr, Absent, "spoilt", None)
+            Absent.spoilt = self._spoilt
 
     def call_block(self, number: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if number >= self._own.stop:
             if self._is_past_the_cut:
+                self._is_past_the_cut = False  # an error in this is a real one
                 collected = self.outgoing.pack(self._library.collected_outputs())
+                self._is_past_the_cut = True
                 self._records[-1] = self._records[-1]._replace(collected=collected)
                 raise PastTheCut
             names = self._plan.names
@@ -119,7 +125,10 @@ class StagePass:
     def _pass_over(self, number: int) -> Any:
         name, block = self._plan.names[number], self._plan.blocks[number]
         if not self._expected or self._expected[0].block != number:
-            raise ZerofitError(f"{name} was called out of turn, or with the result of a later block. {_NO_CHAIN}")
+            raise ZerofitError(
+                f"{name} was called out of turn, or with the result of a later block. If loss_fn calls the model more "
+                f"than once, make all calls before it reads or unpacks any result. {_NO_CHAIN}"
+            )
         self._records.append(record := self._expected.popleft())
         stashed = Origin((f"a tensor that {name} keeps as an attribute",), record.stage)
         for (path, attribute), value in absent_from(record.attributes, self._device, stashed).items():
@@ -128,12 +137,19 @@ class StagePass:
             attributes[attribute] = value
         if number != self._own.start - 1:
             return absent_from(record.output, self._device, Origin((f"the output of {name}",), record.stage))
-        self._collected = record.collected
-        return self.incoming.unpack(record.output)
+        output, self._collected = self.incoming.unpack(record.output), record.collected
+        if self._spoilt and _has_nan(output):  # as after an overflow, when NaN shows nothing
+            self._spoilt.clear()
+        return output
+
+    def _take_spoilt(self, arguments: Any) -> Origin | None:
+        origin = self._spoilt[0] if self._spoilt and _has_nan(arguments) else None
+        self._spoilt.clear()
+        return origin
 
     def _run_own(self, number: int, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         name, block = self._plan.names[number], self._plan.blocks[number]
-        if origin := origin_of((args, kwargs)):
+        if origin := origin_of((args, kwargs)) or self._take_spoilt((args, kwargs)):
             raise origin.refusal(f"the input of {name}")
         if self._collected:  # only now, when the hooks of the blocks that were passed over have added theirs
             collected, self._collected = self.incoming.unpack(self._collected), b""
@@ -141,22 +157,18 @@ class StagePass:
                 values[:] = collected[key]
         if self.is_last:
             return forward(*args, **kwargs)
-        sizes, before = _sizes_of_containers(args, kwargs), _tensor_attributes(block)
-        output = forward(*args, **kwargs)
-        if sizes != _sizes_of_containers(args, kwargs):
-            raise ZerofitError(
-                f"{name} adds to a list or a dict among its arguments, so a tensor passes around a cut. Have each "
-                "block pass it on in its output, or use ZeRO stage 3 without a pipeline."
-            )
-        stashed = {key: value for key, value in _tensor_attributes(block).items() if value is not before.get(key)}
+        # The first is the hidden state, which a block may change in place.
+        effects = SideEffects(name, block, [*args, *kwargs.values()][1:], self._library.is_cache)
+        effects.check(output := forward(*args, **kwargs))
         try:
+            stashed = outline_of(effects.stashed())
             packed = self._cross(name, output) if number == self._own[-1] else outline_of(output)
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise ZerofitError(
                 f"The output of {name} cannot be sent to the next pipeline stage. Return tensors in tuples, dicts or "
                 f"objects that can be pickled. {summarize(error)}"
             ) from error
-        self._records.append(_Record(number, self._stage, packed, outline_of(stashed)))
+        self._records.append(_Record(number, self._stage, packed, stashed))
         return output
 
     def _cross(self, name: str, output: Any) -> bytes:
@@ -170,12 +182,5 @@ class StagePass:
         return packed
 
 
-def _sizes_of_containers(args: Any, kwargs: Any) -> list[int]:
-    return [len(each) for each in (*args, *kwargs.values()) if isinstance(each, list | dict)]
-
-
-def _tensor_attributes(block: nn.Module) -> dict[tuple[str, str], Tensor]:
-    modules = block.named_modules()
-    return {
-        (path, name): each for path, module in modules for name, each in vars(module).items() if type(each) is Tensor
-    }
+def _has_nan(value: Any) -> bool:
+    return any(type(each) is Tensor and each.isnan().any() for each in tensors_in(value))

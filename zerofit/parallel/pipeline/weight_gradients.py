@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from zerofit import torch_internals
 from zerofit.errors import ZerofitError
+from zerofit.parallel.pipeline.absent import Absent
 from zerofit.parallel.pipeline.plan import ModelLibrary
 from zerofit.zero.hooks import WrappedMethod
 
@@ -65,14 +67,14 @@ class WeightGradients:
             self._products = None
 
     def _run(self, module: Any, is_transposed: bool, forward: Callable[..., Any], input: Tensor) -> Any:
-        weight = module.weight
-        is_trained = torch.is_grad_enabled() and weight.requires_grad and weight.is_leaf
-        if not (is_trained and type(input) is Tensor and input.requires_grad) or self._has_own_graph():
+        weight = torch_internals.members_of(module)[0].get("weight")  # a parametrisation must not run twice
+        is_on_the_way = torch.is_grad_enabled() and type(input) is Tensor and input.requires_grad
+        if weight is None or not (is_on_the_way and weight.requires_grad) or self._has_own_graph():
             return forward(input)
-        output = F.linear(input, weight.detach().t() if is_transposed else weight.detach(), module.bias)
-        if type(output) is not Tensor:  # the weight is another stage's
-            return output
-        return _PutOff.apply(output, input, self, _Weight(get_gradient_edge(weight), weight.dtype, is_transposed))
+        if isinstance(values := weight.detach(), Absent):
+            return forward(input)
+        about = _Weight(get_gradient_edge(weight), weight.dtype, is_transposed)
+        return _Linear.apply(input, values.t() if is_transposed else values, module.bias, self, about)
 
     def note(self, product: Product) -> None:
         if self._products is None:
@@ -80,14 +82,20 @@ class WeightGradients:
         self._products.append(product)
 
 
-class _PutOff(torch.autograd.Function):
+class _Linear(torch.autograd.Function):
+    """It saves the weight and not autocast's copy, which stage 3 could not release."""
+
     @staticmethod
-    def forward(context: Any, output: Tensor, input: Tensor, owner: WeightGradients, weight: _Weight) -> Tensor:
+    def forward(
+        context: Any, input: Tensor, values: Tensor, bias: Tensor | None, owner: WeightGradients, weight: _Weight
+    ) -> Tensor:
         context.owner, context.weight = owner, weight
-        context.save_for_backward(input)
-        return output.detach()  # a view could not be changed in place
+        context.save_for_backward(input, values)
+        return F.linear(input, values, bias).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Any, ...]:
-        context.owner.note(Product(context.weight, context.saved_tensors[0].detach(), gradient))
-        return gradient, None, None, None
+        input, values = context.saved_tensors
+        context.owner.note(Product(context.weight, input.detach(), gradient))
+        of_bias = gradient.reshape(-1, gradient.shape[-1]).sum(0) if context.needs_input_grad[2] else None
+        return gradient @ values.to(gradient.dtype).conj(), None, of_bias, None, None

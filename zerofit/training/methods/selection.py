@@ -38,6 +38,10 @@ class SelectiveBackprop(Method):
         self._sample_losses, self._keep = sample_losses, check_share("keep", keep, excluded=0)
         self._start, self._until = check_share("start", start), check_share("until", until)
 
+    def on_start(self, run: Run) -> None:
+        if run.engine.config.pipeline.stages > 1:
+            raise ZerofitError("SelectiveBackprop needs each sample's loss on all ranks. Use it without a pipeline.")
+
     def on_batch(self, run: Run, batch: Any) -> Any:
         is_on = self._start <= run.progress < self._until
         return select_hardest(run.engine, batch, self._sample_losses, self._keep) if is_on else batch

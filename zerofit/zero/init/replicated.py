@@ -11,6 +11,8 @@ from zerofit.comm.transports.base import Transport
 from zerofit.device import dense, write_back
 from zerofit.low_precision import bitsandbytes, packed
 
+_MOST_DIMENSIONS = 16
+
 
 def replicate(
     model: nn.Module,
@@ -41,6 +43,11 @@ def replicate(
 def share_buffers(model: nn.Module, stage_of: Mapping[str, int], pipeline: Transport) -> None:
     """In a pipeline, only the stage that runs a module updates its batch statistics."""
     for name, stage in stage_of.items():
-        values = dense((buffer := model.get_buffer(name)).data)
-        pipeline.broadcast(values, stage, f"sharing {name} with the other pipeline stages")
+        buffer, activity = model.get_buffer(name), f"sharing {name} with the other pipeline stages"
+        # A quantisation observer gives its buffers their shapes when it first runs.
+        sizes = torch.tensor([*buffer.shape, *[-1] * _MOST_DIMENSIONS][:_MOST_DIMENSIONS], device=buffer.device)
+        pipeline.broadcast(sizes, stage, activity)
+        if (shape := tuple(size for size in sizes.tolist() if size >= 0)) != buffer.shape:
+            buffer.data = buffer.new_zeros(shape)
+        pipeline.broadcast(values := dense(buffer.data), stage, activity)
         write_back(buffer, values)

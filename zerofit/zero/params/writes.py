@@ -67,17 +67,25 @@ class Writes:
         if not sources:
             return
         for parameter, ref in self._refs.items():  # in this order on all ranks
-            if parameter not in sources or ref.flat.is_absent:
+            if parameter not in sources:
                 continue
-            if not isinstance(parameter, ShardedByEngine):
-                values = dense(parameter.data)
-                ref.flat.broadcast(values, sources[parameter], f"sharing {ref.name}")
-                parameter.data = values
+            if not self._is_resharded(ref):
+                if not ref.flat.is_absent:
+                    values = dense(parameter.data)
+                    ref.flat.broadcast(values, sources[parameter], f"sharing {ref.name}")
+                    parameter.data = values
             elif not all(parameter in theirs for rank, theirs in written.items() if self._holds(rank, ref)):
                 raise ZerofitError(
                     f"{ref.name} was written in a forward pass on some ranks only, and at stage 3 those "
                     "values are gone. Write it on every rank, make it a buffer, or use stage 2."
                 )
+
+    def _is_resharded(self, ref: ParamRef) -> bool:
+        """Where it is held. The other stages must come to the same answer."""
+        flat = ref.flat
+        if flat.is_absent:
+            return flat.is_resharded and ref.position not in flat.plan.small
+        return isinstance(ref.parameter, ShardedByEngine)
 
     def _holds(self, rank: int, ref: ParamRef) -> bool:
         return self._mesh.shape.index(rank, PIPELINE_AXES) in ref.flat.plan.stages

@@ -193,7 +193,8 @@ class Plan:
 
     def chunk_size(self) -> int:
         """The elements that a streamed update takes at a time."""
-        largest = max((_kept(flat, self.policy.shard_optimizer) for flat in self.flats()), default=1)
+        # Of all stages, since it decides the noise of stochastic rounding, and a tied weight must round alike in each.
+        largest = max((_kept(flat, self.policy.shard_optimizer) for flat in self.all_flats()), default=1)
         return min(round_up(self.policy.chunk_size, ON_DISK_MULTIPLE), largest)
 
     def bytes_by_kind(self, state_bytes: Mapping[Tensor, float]) -> Bytes:

@@ -102,7 +102,8 @@ class Offloader:
         def of_store(store: MemoryStore) -> Move:
             return self._mover(lambda copy, tier: store.relocate(copy(store.memory), tier))
 
-        return [of_store(store) for store in stores if isinstance(store, MemoryStore) and store.tier == "device"]
+        on_device = (store for store in stores if store.tier == "device" and store.size)  # an absent flat's is empty
+        return [of_store(store) for store in on_device if isinstance(store, MemoryStore)]
 
     def _of_tensor(self, tensor: Tensor) -> Move:
         return self._mover(lambda copy, _tier: setattr(tensor, "data", copy(tensor)))

@@ -82,9 +82,11 @@ class ShardedState:
 
     def flush_weights(self, name: str, message: Any = None) -> dict[int, Any]:
         """A rendezvous, after which the master weights have what the user wrote. Gives the ranks' messages."""
-        messages = self._weight_sync.flush(name, message)
+        return self._weight_sync.flush(name, message)
+
+    def share_buffers(self) -> None:
+        """After a flush, for whoever reads the whole state_dict."""
         share_buffers(self.table.module, self._stage_of_buffer, self.mesh.pipeline)
-        return messages
 
     def flush_gradients(self, name: str, describe: Callable[[], Message]) -> dict[int, Message]:
         """The same, and the gradient so far is complete too. `describe` makes the message, once this rank's own
@@ -130,6 +132,7 @@ class ShardedState:
     ) -> dict[str, Any]:
         """`rounded` gives the compute weights in place of the master weights."""
         self.flush_weights("engine.full_state_dict()")
+        self.share_buffers()
         module, keeps = self.table.module, self.rank == 0 or not rank0_only
         left_out: set[Tensor] = {each for each in module.parameters() if exclude_frozen and not each.requires_grad}
         left_out |= {part for weight in left_out for part in self.table.packed.get(weight, ())}

@@ -93,7 +93,7 @@ class OptimizerState:
                 owners[position] = self.owner_of(flat.parameters[position])
             elif fragment := flat.layout.fragment(position, flat.local):
                 values[fragment.in_span] = loaded(self.of(flat.parameters[position])[key])
-        if owners:
+        if owners and not flat.is_absent:
             mine = [at for at, owner in owners.items() if owner == flat.transport.link.rank]
             fulls = {at: loaded(self.of(flat.parameters[at])[key]) for at in mine}
             array.scatter(owners, fulls, f"sharing the optimizer's {key} of {flat.names[0]}")

@@ -64,6 +64,7 @@ def standing_in(
     mine = {at: torch_internals.tree_map(_outline, state[p]) for at, p in enumerate(parameters) if state.get(p)}
     outlines = {int(at): each for theirs in control.all_gather(name, mine).values() for at, each in theirs.items()}
     originals = {parameter: parameter.data for parameter in parameters}
+    may_lack_values = policy.reshards_weights or policy.is_pipelined
     try:
         for at, parameter in enumerate(parameters):
             if parameter in masters:
@@ -71,7 +72,7 @@ def standing_in(
                 continue
             if policy.maps_weights:  # a write would linger in this rank's private pages
                 parameter.data = parameter.data.to(trained[parameter], copy=True)
-            elif policy.reshards_weights or (parameter.dtype, parameter.device) != (trained[parameter], device):
+            elif may_lack_values or (parameter.dtype, parameter.device) != (trained[parameter], device):
                 parameter.data = scratch.like(parameter.shape, trained[parameter])
             if at in outlines:
                 state[parameter] = _from_outline(outlines[at], scratch)

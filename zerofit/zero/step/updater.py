@@ -77,8 +77,9 @@ class Updater:
         """On every rank, around a method of an optimizer that needs full tensors."""
         part = _part_for(stepper, {flat: list(range(len(flat.parameters))) for flat in self._accumulators})
         trained = {flat.parameters[at]: flat.master.dtype for flat, positions in part.items() for at in positions}
+        held = {flat: positions for flat, positions in part.items() if not flat.is_absent}
         with (
-            self._full_tensors.on_owners(stepper, part) as masters,
+            self._full_tensors.on_owners(stepper, held) as masters,
             standing_in(stepper.optimizer, trained, masters, self._policy, self.state.device, control, name),
         ):
             yield

@@ -3,8 +3,6 @@
 So all ranks have the same table, and code that reads or writes this rank's fragments finds none.
 """
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
@@ -15,7 +13,7 @@ from zerofit.zero.hooks import do_nothing
 from zerofit.zero.plan.layout import Layout
 from zerofit.zero.plan.policy import Policy
 from zerofit.zero.storage.accumulator import Accumulator
-from zerofit.zero.storage.array import Owners, ShardedArray
+from zerofit.zero.storage.array import ShardedArray
 from zerofit.zero.storage.flat import Flat, Values
 from zerofit.zero.storage.stores import Store
 
@@ -26,9 +24,6 @@ class _AbsentArray(ShardedArray):
     def __init__(self, layout: Layout, transport: Transport, store: Store) -> None:
         super().__init__(layout, transport, store)
         self.shard = self.local = _NOTHING
-
-    def scatter(self, owners: Owners, fulls: Mapping[int, Tensor], activity: str) -> None:
-        """The owners are in another stage."""
 
 
 class AbsentFlat(Flat):

@@ -52,7 +52,7 @@ class Flat:
         """Among the ranks that share its shards."""
         self.names = list(plan.parameters)
         self.parameters: list[Tensor] = list(plan.parameters.values())
-        self._is_resharded = policy.reshards_weights
+        self.is_resharded = policy.reshards_weights
         self.persistent = plan.small if policy.reshards_weights else frozenset()
         self._viewed = [at for at in range(len(self.parameters)) if at not in self.persistent]
         self.viewers = [self.parameters[position] for position in self._viewed]
@@ -225,7 +225,7 @@ class Flat:
         """To other memory, which `move` gives."""
         store = self.weights.store
         assert isinstance(store, MemoryStore)
-        if self._is_resharded or self.full is None:
+        if self.is_resharded or self.full is None:
             store.relocate(move(store.memory), tier)
         else:
             self.take_back_assigned(Views())
