@@ -41,7 +41,8 @@ class SideEffects:
         if any(each.requires_grad if torch.is_grad_enabled() else each.is_floating_point() for each in written):
             raise ZerofitError(
                 f"A tensor passes around a cut of the pipeline: {self._name} writes one into its arguments. Have each "
-                "block pass it on in its output, put it in the last stage with pipeline.cuts, or use ZeRO stage 3 without a pipeline."
+                "block pass it on in its output, put it in the last stage with pipeline.cuts, or use ZeRO stage 3 "
+                "without a pipeline."
             )
         for path, module in self._block.named_modules(prefix=self._name):
             if module is not self._block and any(map(_is_the_users, torch_internals.forward_hooks_of(module))):

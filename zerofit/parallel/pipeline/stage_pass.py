@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from zerofit import torch_internals
 from zerofit.errors import RankError, ZerofitError, summarize
