@@ -103,12 +103,12 @@ def test_public_surface_is_deliberate():
         ZerofitError fit initialize"""
     assert zerofit.__all__ == names.split()
     assert all(getattr(zerofit, name) for name in zerofit.__all__) and zerofit.compat.__all__ == ["install"]
-    methods = """add_companion add_state add_step_observer backward companions dataloader destroy export for_each_shard
-        forward freeze_and_free full_state_dict full_tensor full_weights gather_from_ranks gathered get_global_grad_norm
-        global_samples global_steps gradient_accumulation_steps is_gradient_accumulation_boundary load_checkpoint
-        loss_scale memory_report no_sync offload_states reload_states save_checkpoint scale set_full_tensor
-        set_gradient_accumulation_boundary skipped_steps step step_loss sum_over_ranks tokens_per_expert train_batch
-        train_batch_size train_micro_batch_size_per_gpu wait_for_checkpoint watch_phases zero_grad"""
+    methods = """add_companion add_state add_step_observer backward companions dataloader destroy eval_batch export
+        for_each_shard forward freeze_and_free full_state_dict full_tensor full_weights gather_from_ranks gathered
+        get_global_grad_norm global_samples global_steps gradient_accumulation_steps is_gradient_accumulation_boundary
+        load_checkpoint loss_scale memory_report no_sync offload_states reload_states save_checkpoint scale
+        set_full_tensor set_gradient_accumulation_boundary skipped_steps step step_loss sum_over_ranks tokens_per_expert
+        train_batch train_batch_size train_micro_batch_size_per_gpu wait_for_checkpoint watch_phases zero_grad"""
     assert sorted(name for name in vars(zerofit.Engine) if not name.startswith("_")) == methods.split()
     training = """Callback ChannelsLast GradientStatistics LabelSmoothing LayerFreezing MixUp MovingAverage
         ProgressiveResizing Pruning Run SelectiveBackprop SequenceLengthWarmup averaged_weights evaluate fit

@@ -90,7 +90,7 @@ def test_node_is_the_ranks_of_a_host(four):
         return engine._model().mesh.shape.sizes, engine.full_state_dict()
 
     (shape, first), *_, (_, last) = four.run(shapes)
-    assert shape == {"replicate": 2, "shard": 2, "expert": 1, "tensor": 1}
+    assert shape == {"pipeline": 1, "replicate": 2, "shard": 2, "expert": 1, "tensor": 1}
     assert_same_bits(last, first)
 
 

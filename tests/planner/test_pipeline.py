@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.integrations.kit import slow as slow_row
 from tests.planner.test_planner import plan, row_of  # noqa: F401
 from tests.support.language_models import VOCABULARY, language_model
 from tests.support.ranks import DEVICE, after_task, start
@@ -15,6 +16,7 @@ from zerofit.autotuning.cost_models.activations import MemoryTracer
 
 TOKENS = 256
 SHAPE = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 8, "use_cache": False}
+OTHERS = [(4, "1f1b", 1), (2, "1f1b", 3), (2, "zero_bubble", 3), *((2, "interleaved", stage) for stage in (1, 2, 3))]
 
 pytestmark = pytest.mark.skipif(DEVICE != "cpu", reason="it counts what a double of the transport gets")
 
@@ -45,18 +47,7 @@ def count_sent():
 
 
 @pytest.mark.parametrize("recomputed", [False, *slow(True)])
-@pytest.mark.parametrize(
-    ("stages", "schedule", "stage"),
-    [
-        (4, "1f1b", 1),
-        (2, "zero_bubble", 3),
-        (2, "interleaved", 1),
-        *(
-            pytest.param(*row, marks=pytest.mark.slow)
-            for row in ((2, "1f1b", 3), (2, "interleaved", 3), (4, "interleaved", 2), (4, "zero_bubble", 0))
-        ),
-    ],
-)
+@pytest.mark.parametrize(("stages", "schedule", "stage"), [(4, "zero_bubble", 0), *(slow_row(*row) for row in OTHERS)])
 def test_memory_and_traffic_are_those_of_a_real_step(four, plan, tmp_path, stages, schedule, stage, recomputed):  # noqa: F811
     settings = {
         "optimizer": {"type": "AdamW"},

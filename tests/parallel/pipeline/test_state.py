@@ -150,6 +150,7 @@ def test_the_first_weights_do_not_depend_on_the_stages(four, made_in):
     assert_same_bits(others, [without] * 2)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_saved_without_its_base_and_exported_merged(four, two, tmp_path):
     case = staged(model_case("llama").but(model=lambda: with_lora(language_model(num_hidden_layers=4))))
 

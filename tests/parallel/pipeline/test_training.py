@@ -224,7 +224,7 @@ def test_in_fp16_all_stages_skip_an_overflow_in_one_and_then_train_as_without_a_
 
 
 @pytest.mark.parametrize("precision", [{"bf16": {"enabled": True}}, {"torch_autocast": {"enabled": True}}], ids=str)
-@every_schedule
+@pytest.mark.parametrize("schedule", [*slow("1f1b", "interleaved"), "zero_bubble"])
 def test_16_bits_give_the_bits_that_they_give_without_a_pipeline(two, one, precision, schedule):
     case = staged(model_case("llama", 4), 2, schedule, precision).but(clip=0)
     torch.testing.assert_close(
