@@ -207,7 +207,7 @@ def race(shape: Shape, names: list[str], rounds: int, gbit: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gbit", type=int, default=1, help="for all ranks together")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
     pipelines = [name for name, (_, schedule) in CONTESTANTS.items() if schedule]

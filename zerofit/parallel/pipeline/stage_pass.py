@@ -36,7 +36,7 @@ class _Record(NamedTuple):
     output: bytes
     attributes: bytes
     """The tensors that it has left on its modules, as an auxiliary loss often is."""
-    collected: bytes = b""
+    collected: bytes = outline_of({})
     """What the model's library had collected from all blocks so far, if this one lies before a cut."""
 
 
@@ -56,8 +56,7 @@ class StagePass:
     """
 
     def __init__(self, around: Surroundings, virtual_stage: int, arrived: Message, seeds: Seeds) -> None:
-        self._outer_buffers, self._collected = around.outer_buffers, b""
-        self._plan, self._library, self._device, tensor_group, _ = around
+        self._plan, self._library, self._device, tensor_group, self._outer_buffers = around
         self._own, self._stage = self._plan.blocks_of(virtual_stage), virtual_stage % self._plan.stages
         self.is_last = self._own.stop == len(self._plan.blocks)
         self.incoming, self.outgoing = Incoming(arrived.tensors, tensor_group), Outgoing(self._device)
@@ -66,6 +65,7 @@ class StagePass:
         self._seeds, self._undo, self._before_blocks = seeds, ExitStack(), ExitStack()
         self._is_past_the_cut = False
         self._spoilt: list[Origin] = []
+        self._collected = b""
 
     def run(self, loss_fn: Callable[[], Any]) -> Any:
         """Gives the result in the last stage, and in any other the message for the next."""
