@@ -6,7 +6,7 @@ docs/architecture.md lists the undocumented behaviour that other files rely on.
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from datetime import timedelta
 from typing import Any
@@ -56,7 +56,7 @@ def members_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]
     return ({}, {}) if is_scripted(module) else (module._parameters, module._modules)
 
 
-def forward_hooks_of(module: torch.nn.Module) -> Iterable[Any]:
+def forward_hooks_of(module: torch.nn.Module) -> Collection[Any]:
     return module._forward_hooks.values()
 
 

@@ -76,6 +76,8 @@ class Absent(Tensor):
         if len(written) == 1 and torch.Tag.inplace_view not in operation.tags:
             written[0].origin = origin
             return written[0]
+        if operation is torch.ops.aten.embedding.default:  # the usual one, whose meta kernel is slow Python
+            return cls.of((*args[1].shape, args[0].shape[1]), args[0].dtype, first.device, origin)
         device = kwargs.get("device") or first.device
         args, kwargs = torch_internals.tree_map(_on_meta, (args, kwargs))
         try:

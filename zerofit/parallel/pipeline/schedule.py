@@ -2,13 +2,13 @@
 
 With 3 stages and 4 micro-batches, where F is forward, B backward, and W the part of it that can be put off:
 
-    1f1b          F0 F1 F2 .  .  .  .  B0 B0 F3 .  .  B1 B1 ...
-                  .  F0 F1 .  .  B0 B0 F2 .  B1 B1 F3 ...
-                  .  .  F0 B0 B0 F1 B1 B1 F2 B2 B2 ...
+    1f1b          F0 F1 F2 .  .  .  .  B0 B0 F3 B1 B1 .  B2 B2 .  B3 B3
+                  .  F0 F1 .  .  B0 B0 F2 B1 B1 F3 B2 B2 .  B3 B3 .  .
+                  .  .  F0 B0 B0 F1 B1 B1 F2 B2 B2 F3 B3 B3 .  .  .  .
 
-    zero_bubble   F0 F1 F2 .  .  B0 B0 F3 B1 B1 ...
-                  .  F0 F1 .  B0 F2 .  B1 W0 F3 ...
-                  .  .  F0 B0 F1 B1 F2 B2 W0 ...
+    zero_bubble   F0 F1 F2 .  .  B0 B0 F3 B1 B1 B2 B2 B3 B3
+                  .  F0 F1 .  B0 F2 B1 W0 F3 B2 W1 B3 W2 W3
+                  .  .  F0 B0 F1 B1 F2 B2 W0 F3 B3 W1 W2 W3
 """
 
 import functools

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from zerofit.zero.hooks import tensors_in
 
 _log = logging.getLogger("zerofit")
 _OF_EVERY_MODULE = set(vars(nn.Module()))
+_MAY_HAVE_TENSORS = {Tensor, list, tuple, dict, OrderedDict, defaultdict}
 _KNOWN_HOOKS = ("zerofit.", "torch.", "transformers.")
 
 Attributes = dict[tuple[str, str], Any]
@@ -24,16 +26,16 @@ class SideEffects:
     """Make it just before a block's call."""
 
     def __init__(self, name: str, block: nn.Module, arguments: list[Any], is_cache: Callable[[Any], bool]) -> None:
-        self._name, self._block = name, block
+        self._name, self._modules = name, list(block.named_modules())
         self._arguments = [each for each in arguments if not is_cache(each)]
         self._in_arguments, self._in_attributes = _versions(self._arguments), _versions(self._attributes().values())
 
     def _attributes(self) -> Attributes:
         return {
             (path, name): value
-            for path, module in self._block.named_modules()
-            for name in vars(module).keys() - _OF_EVERY_MODULE
-            if isinstance(value := vars(module)[name], Tensor | list | tuple | dict)
+            for path, module in self._modules
+            for name, value in vars(module).items()
+            if name not in _OF_EVERY_MODULE and type(value) in _MAY_HAVE_TENSORS
         }
 
     def check(self, output: Any) -> None:
@@ -44,9 +46,9 @@ class SideEffects:
                 "block pass it on in its output, put it in the last stage with pipeline.cuts, or use ZeRO stage 3 "
                 "without a pipeline."
             )
-        for path, module in self._block.named_modules(prefix=self._name):
-            if module is not self._block and any(map(_is_the_users, torch_internals.forward_hooks_of(module))):
-                _warn_of_hook(type(module).__name__, path.removeprefix(self._name))
+        for path, module in self._modules[1:]:
+            if (hooks := torch_internals.forward_hooks_of(module)) and any(map(_is_the_users, hooks)):
+                _warn_of_hook(type(module).__name__, path)
 
     def stashed(self) -> Attributes:
         """Those in which the call has left a tensor, as it often does an auxiliary loss."""
@@ -71,5 +73,5 @@ def _warn_of_hook(kind: str, path: str) -> None:
     _log.warning(
         "zerofit: the forward hook on a block's %s (%s) runs only in that block's pipeline stage. A loss cannot use "
         "what it collects: the last stage would have only its own blocks' part.",
-        *(path.lstrip("."), kind),
+        *(path, kind),
     )
