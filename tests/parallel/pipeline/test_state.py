@@ -26,6 +26,7 @@ from tests.support.parity import (
 )
 from tests.support.pipelines import every_schedule, model_case, staged, unstaged
 from tests.support.ranks import DEVICE, start
+from tests.support.sampling import slow
 from tests.support.transports import LATE
 from zerofit.compat import deepspeed
 from zerofit.integrations.hugging_face.stored_values import StoredValues
@@ -133,8 +134,11 @@ def test_each_stage_reads_only_its_weights_and_the_export_is_the_hubs_file(four,
     assert_same_bits(tensors_in(tmp_path / "export"), stored)
 
 
-@pytest.mark.parametrize("made_in", ["meta", "zero.Init"])
-def test_the_first_weights_do_not_depend_on_the_stages(four, made_in):
+@pytest.mark.parametrize("made_in", ["meta", *slow("zero.Init")])
+def test_the_first_weights_do_not_depend_on_the_stages(four, request, made_in):
+    if made_in == "zero.Init":  # it keeps its connections, and so their transport, until the process ends
+        request.addfinalizer(four.close)
+
     def run(rank):
         states = []
         for stages in (1, 2, 4):
