@@ -175,6 +175,7 @@ WHOLE_SHARES = (
             "asked for 8, it gave",
         ),
         ([START, WHOLE_SHARES], "asked for 8 micro-batches in a step, it made 1 backward"),
+        (['config["pipeline"] = {"stages": 2}', START, WHOLE_SHARES], "cannot tune a pipeline. Remove that section"),
     ],
 )
 def test_script_that_cannot_be_tuned_is_told_the_fix(script, autotune, forked_launches, parts, says):
