@@ -110,6 +110,21 @@ def test_first_real_cause_is_reported(script, zerofit_command, tmp_path, fault, 
     assert ("[1] [rank1]: Traceback" in ran.stderr) == (code == 1)
 
 
+PIPELINE = """
+import os, torch, zerofit
+model = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Tanh()) for _ in range(2)))
+config = {"optimizer": {"type": "SGD"}, "gradient_accumulation_steps": 2, "pipeline": {"stages": 2}}
+engine = zerofit.initialize(model, config)
+"""
+
+
+@pytest.mark.parametrize("fault", ["1 / 0", *slow("os.kill(os.getpid(), 9)")])
+def test_a_failed_rank_of_a_pipeline_is_named_with_its_stage(script, launch, fault):
+    train = "engine.train_batch(torch.ones(2, 2), lambda engine, x: engine(x).sum())"
+    *_, err = launch("-n", 2, script(PIPELINE, f"model[1][1].register_forward_pre_hook(lambda *_: {fault})", train))
+    assert err.splitlines()[-1].startswith("zerofit launch: Rank 1 (pipeline stage 1) on localhost "), err
+
+
 @pytest.mark.parametrize(
     "end", ["workers finish", *slow("a worker raises"), "launcher is killed", "agent is killed", "ctrl-c"]
 )

@@ -2,7 +2,7 @@
 
 import re
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 _TRACEBACK = "Traceback (most recent call last):"
@@ -28,6 +28,8 @@ class Failure:
     error_output: bytes
     was_ended: bool = False
     """By the launcher, after it had raised."""
+    stage: str = ""
+    """In a pipeline, as the other ranks have named it."""
 
     @property
     def error(self) -> str:
@@ -41,7 +43,7 @@ class Failure:
         return bool(_ECHO.search(self.error)) or _NCCLS_ECHO in self.error_output[-4096:]
 
     def __str__(self) -> str:
-        who = f"Rank {self.rank} on {self.host}"
+        who = f"Rank {self.rank}{self.stage} on {self.host}"
         if self.was_ended:
             return f"{who} raised, and was ended before it had exited. {self.error}"
         if self.code > 0:
@@ -55,7 +57,12 @@ def causes(failures: list[Failure]) -> list[Failure]:
     real = [failure for failure in failures if not failure.is_echo]
     first, *others = real or failures[:1]
     distinct = {failure.error: failure for failure in reversed(others) if failure.error not in ("", first.error)}
-    return [first, *reversed(distinct.values())][:4]
+    return [_with_stage(each, failures) for each in (first, *reversed(distinct.values()))][:4]
+
+
+def _with_stage(failure: Failure, failures: list[Failure]) -> Failure:
+    named = re.search(rf"\b{failure.rank}( \(pipeline stage \d+\))", "\n".join(each.error for each in failures))
+    return replace(failure, stage=named[1]) if named else failure
 
 
 def outcome_of(found: list[Failure]) -> Outcome:
