@@ -167,7 +167,7 @@ class Engine(nn.Module):
         self._optimizer_step()
         weighting = self._whole(batch, loss_fn).train(self._passes(), self._progress)
         with self._model().alone(TRAIN):
-            return self._update(weighting).mean_loss
+            return self._update(weighting, is_whole_batch=True).mean_loss
 
     def eval_batch(self, batch: Any, loss_fn: LossFunction) -> float:
         """Call it on every rank. The same mean loss, in evaluation mode and with no gradient."""
@@ -460,11 +460,13 @@ class Engine(nn.Module):
         assert self._live_passes
         return self._live_passes
 
-    def _update(self, weighting: Weighting) -> StepResult:
+    def _update(self, weighting: Weighting, *, is_whole_batch: bool = False) -> StepResult:
         loss_is_known = self._passes().losses_are_known
         self._passes().forget()
-        with self._phases.during("update"), self._model().running():
-            for observer in list(self._observers[True]):
+        model, before = self._model(), list(self._observers[True])
+        weighted = model.weighted(weighting, is_observed=is_whole_batch and bool(before))
+        with self._phases.during("update"), model.running(), weighted:
+            for observer in before:
                 observer(self)
             result = self._optimizer_step().run(weighting)
         self._checkpoints.attachments.after_update()
@@ -478,7 +480,7 @@ class Engine(nn.Module):
         self._checkpoints.note_whole_step()
         if result.hook_error:
             raise result.hook_error
-        with self._model().running():
+        with model.running():
             for observer in list(self._observers[False]):
                 observer(self)
         if self._autosave:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -172,6 +172,10 @@ class ShardedModel:
                 if not (model.reducer.is_receiving or model.weight_sync.are_offloaded):
                     exits.enter_context(model.reducer.receiving(scale, before_step=reduces and model is self))
             yield
+
+    def weighted(self, weighting: Weighting, *, is_observed: bool) -> AbstractContextManager[None]:
+        """Around the step of a `train_batch`, and the observers before it, to whom `.grad` must be the mean."""
+        return self._grad_attribute.weighted(weighting.weight, is_used=is_observed)
 
     def step(self, weighting: Weighting, clip: float, *, finds_non_finite: bool) -> StepResult:
         """Call it on every rank. It updates the weights, unless the gradient is not finite, and drops the gradient."""

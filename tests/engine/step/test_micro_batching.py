@@ -110,6 +110,55 @@ def test_sample_that_does_not_fit_is_an_error_on_all_ranks(two, stage):
     assert two.run(run) == [0, 0]
 
 
+def _assign(model):
+    model.head.bias.grad = torch.full_like(model.head.bias, 0.25)
+
+
+EDITS = {
+    "clip": lambda model: nn.utils.clip_grad_norm_(model.parameters(), 0.1),
+    "add": lambda model: model.first.bias.grad.add_(0.25),
+    "assign": _assign,
+}
+
+
+@every_stage
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize("stages", [1, 2])
+def test_observer_before_the_step_has_the_mean_gradient_and_not_the_weighted_sum(two, stage, edit, stages):
+    case = Case(config={"pipeline": {"stages": stages}}, accumulation=2)
+    batches = [[Turn(step, 0, rank).floats(4 + 2 * rank, 7) for rank in range(2 // stages)] for step in range(2)]
+
+    def run(rank):
+        engine, seen = start_case(case, stage, rank, BOTH_KINDS[0]), []
+        engine.add_step_observer(lambda _: EDITS[edit](engine.module), before=True)
+        engine.add_step_observer(lambda _: seen.append(engine.full_tensor("first.bias", "gradient").cpu()), before=True)
+        for shares in batches:
+            engine.train_batch(shares[engine.data_parallel_rank], lambda engine, x: (squares(engine, x), 5 * len(x)))
+        return seen, weights_of(engine.module, engine.full_state_dict())
+
+    model, seen = case.build(), []
+    optimizer = case.optimizer(model.parameters())
+    for shares in batches:
+        squares(model, torch.cat(shares)).backward()
+        EDITS[edit](model)
+        seen.append(model.first.bias.grad.cpu())
+        optimizer.step(), optimizer.zero_grad()
+    assert_same_weights(two.run(run)[0], (seen, weights_of(model, model.state_dict())))
+
+
+@every_stage
+def test_observer_on_one_rank_alone_reads_the_mean_gradient_of_a_batch(two, stage):
+    def run(rank):
+        engine, seen = start_case(Case(accumulation=2), stage, rank, BOTH_KINDS[0]), []
+        if rank == 1:
+            engine.add_step_observer(lambda _: seen.append(engine.module.first.bias.grad.clone().cpu()), before=True)
+        engine.train_batch(None if rank else Turn(0, 0, 0).floats(5, 7), squares)
+        return seen
+
+    squares(model := Case().build(), Turn(0, 0, 0).floats(5, 7)).backward()
+    assert_same_weights(two.run(run)[1], [model.first.bias.grad.cpu()])
+
+
 def test_other_errors_are_not_retried(two):
     def run(rank):
         engine, calls = start_case(Case(config=automatic(2)), 3, rank, BOTH_KINDS[0]), []

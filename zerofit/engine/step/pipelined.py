@@ -134,7 +134,6 @@ class _Run:
                 self._follow(schedule)
             if self._passes and not self._is_stopped:
                 reducer.send_remaining()  # while the earlier stages still compute
-                reducer.placeholders.show()  # also in a stage that trains nothing, whose script sees all gradients
         except BaseException as error:
             if not link.failure:
                 link.abort_after(error, "was stopped in its pipeline's schedule, which ends the engine")

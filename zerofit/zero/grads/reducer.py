@@ -50,6 +50,8 @@ class Reducer:
     ) -> None:
         self._units, self._mesh, self._sequencer = table.units, mesh, sequencer
         self.loss_scale, self._shards_gradients = loss_scale, policy.shard_gradients
+        self.weight = 1.0
+        """The mean over the ranks of their micro-batches' weights, while the user may see `train_batch`'s gradient."""
         self.accumulators = {flat: each for unit in table.units for flat, each in unit.accumulators.items()}
         self._to_one_scale = {
             flat: mesh.shape.shard / mesh.shape.size(flat.plan.axes - TENSOR_AXES) * len(flat.plan.stages)
@@ -92,7 +94,7 @@ class Reducer:
     @property
     def total_scale(self) -> float:
         """A reduction adds and does not divide, so that the division can be part of the update's one factor."""
-        return self.loss_scale() * self._mesh.shape.shard
+        return self.loss_scale() * self._mesh.shape.shard * self.weight
 
     # During backward
 
@@ -178,7 +180,7 @@ class Reducer:
         unit, flat, position = ref
         if self._in_flight is unit and not self._shards_gradients:
             self.wait()  # the reduction is still reading this very buffer
-        factor *= self._to_one_scale[flat]
+        factor *= self._to_one_scale[flat] * self.weight
         gradient = gradient.detach()
         if unit in self.averager.closed:
             self._late.append((ref, gradient, factor))
@@ -279,7 +281,7 @@ class Reducer:
         if dropped and not any(accumulator.used for accumulator in self.accumulators.values()):
             self.history.backwards = 0
         for ref, gradient in reversed(edits.assigned):  # in the order of a backward pass
-            self._add(ref, gradient, self.loss_scale())
+            self._add(ref, gradient, self.loss_scale() / len(ref.flat.plan.stages))  # each stage assigns all of it
 
 
 class _ReduceOperation:

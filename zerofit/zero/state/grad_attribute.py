@@ -1,5 +1,7 @@
 """Gives `.grad` its values between backward and step: the mean over the ranks so far, without the loss scale."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +30,8 @@ class _Request(NamedTuple):
     factor: str | None = None
     """Or what to multiply them by. As text, since a NaN differs from itself."""
     writes: bool = False
+    weighs: bool = False
+    """Whether it is only to add up the weights of a batch."""
 
 
 class GradAttribute:
@@ -42,11 +46,25 @@ class GradAttribute:
         self._state, self._reducer, self._step = state, reducer, step
         self._refs = list(state.table.refs.values())
         self._numbers = {ref.parameter: number for number, ref in enumerate(self._refs)}
+        self._weight: Tensor | None = None
         reducer.placeholders.read = self._run
 
     @property
     def host(self) -> Host:
         return Host(self._step, _NAME, self._serve)
+
+    @contextmanager
+    def weighted(self, weight: Tensor, *, is_used: bool) -> Iterator[None]:
+        """Around a step whose gradient is a weighted sum. The ranks add up their weights ahead of the update only if
+        one will use `.grad`, since the host must wait for the device to do so."""
+        self._weight = weight
+        try:
+            if is_used:
+                self._ask([], weighs=True)
+                self._reducer.placeholders.show()  # also with no sample, or in a stage that trains nothing
+            yield
+        finally:
+            self._weight, self._reducer.weight = None, 1.0
 
     # On the rank that uses a placeholder
 
@@ -121,6 +139,10 @@ class GradAttribute:
 
     def _answer(self, request: _Request) -> list[Tensor]:
         refs = [self._refs[number] for number in request.numbers]
+        if request.weighs:
+            assert self._weight is not None
+            self._state.mesh.everyone.all_reduce(total := self._weight.clone(), _NAME)
+            self._reducer.weight = (float(total) or 1) / self._state.mesh.shape.per_stage
         if request.norm:
             return [self._norm(ref, request.norm) for ref in refs]
         if request.factor is None:
