@@ -69,7 +69,8 @@ def race(check: Check) -> None:
     check.attempt("kernels", lambda: _kernels(check))
     workload = _workload(check, LLAMA_1B, warm_up_steps=3, steps=9)
     ours = [Contestant(f"zerofit stage {stage}", "zerofit", zero={"stage": stage}) for stage in (1, 3)]
-    eager = [Contestant("plain PyTorch", "plain"), Contestant("FSDP2", "fsdp2"), *ours]
+    tiled = Contestant("zerofit stage 3, tiled loss", "zerofit", zero={"stage": 3}, config={"tiling": {"loss": True}})
+    eager = [Contestant("plain PyTorch", "plain"), Contestant("FSDP2", "fsdp2"), *ours, tiled]
     frugal = Contestant("zerofit stage 3, bf16 moments", "zerofit", zero={"stage": 3}, bf16_moments=True)
     theirs = [Contestant(f"DeepSpeed stage {stage}", "deepspeed", zero={"stage": stage}) for stage in (1, 3)]
     _run(check, "Eager", [*eager, frugal, *theirs], workload)

@@ -22,8 +22,7 @@ def on_host(weights):
 
 
 def step(engine, name):
-    batch = {key: value.to(DEVICE) for key, value in batch_for(name, engine.data_parallel_rank).items()}
-    engine.backward(loss_of(engine, batch))
+    engine.backward(loss_of(engine, batch_for(name, engine.data_parallel_rank)))
     engine.step()
 
 

@@ -39,7 +39,8 @@ def pretrained(folder, form=None, **options):
     from transformers import AutoModelForCausalLM
 
     options |= {"quantization_config": settings_of(form)} if form else {}
-    return AutoModelForCausalLM.from_pretrained(folder, **options).train()
+    model = AutoModelForCausalLM.from_pretrained(folder, **options).train()
+    return model if model.device.type == DEVICE else model.to(DEVICE)
 
 
 def published(folder, form, *, is_packed, kind="llama", **options):

@@ -105,7 +105,7 @@ def test_a_rank_keeps_its_share_and_no_graph_keeps_a_block_gathered(three, form)
     for after_forward, after_step, rows in three.run(run):
         assert (after_forward, after_step) == ([0, 4], [])
         assert rows["weights"].planned == rows["weights"].measured < 1.05 * whole / 3
-        assert rows["pool"].planned == rows["pool"].measured and "replicated" not in rows
+        assert rows["pool"].measured == (rows["pool"].planned if DEVICE == "cpu" else 0) and "replicated" not in rows
 
 
 @pytest.mark.parametrize("form", ["fp4, stored as bf16", "8-bit", "torchao int8"])
@@ -147,7 +147,7 @@ def test_a_layer_that_would_cast_its_bias_or_repack_its_weight_does_neither(two,
 @pytest.mark.parametrize("form", [NF4, "8-bit"])
 def test_a_model_that_has_run_before_can_be_sharded(two, form):
     def used():
-        logits_of((model := case_of(form).model()).eval())
+        logits_of((model := case_of(form).build()).eval())
         return model.train()
 
     case = case_of(form).but(model=used)

@@ -8,6 +8,7 @@ import torch
 from tests.engine.blocks.test_graphs import graphs_and_breaks, start_compiled
 from tests.integrations.kit import refusal, slow
 from tests.support.language_models import (
+    FUSED_ATTENTION,
     MODELS,
     RECOMPUTED,
     TILING,
@@ -136,7 +137,7 @@ def test_a_sequence_shorter_than_the_group_is_not_split(three):
 
 def test_no_rank_makes_the_hidden_states_of_the_whole_sequence(two):
     def largest(rank):
-        model = language_model(vocab_size=8, hidden_size=32, intermediate_size=32, use_cache=False)
+        model = language_model(vocab_size=8, hidden_size=32, intermediate_size=32, use_cache=False, **FUSED_ATTENTION)
         tokens, engine = TURN.tokens(8, 1, 256), start(model, HALVES | {"optimizer": {"type": "SGD"}})
         return largest_tensor(lambda: engine.backward(engine(tokens, labels=tokens).loss))
 

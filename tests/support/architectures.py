@@ -15,6 +15,9 @@ import inspect
 import re
 
 import torch
+from torch.utils._pytree import tree_map_only
+
+from tests.support.ranks import DEVICE
 
 WIDTH, HEADS, HEAD, INNER, LAYERS, VOCABULARY, IMAGE, PATCH = 32, 4, 8, 48, 4, 160, 16, 4
 PLAIN_TOKENS = range(10, 60)
@@ -316,9 +319,11 @@ def _one_layer_of_each_kind(values, depth, new_depth):
 def batch_for(name, seed):
     """One sequence. That of a vision-language model has an image, unless `gets_images` says no."""
     generator = torch.Generator().manual_seed(seed)
-    if gets_images(name):
-        return _image_batch(name, generator, *_image_layout(name))
-    return _text_batch(name, generator)
+    with torch.device("cpu"):
+        batch = (
+            _image_batch(name, generator, *_image_layout(name)) if gets_images(name) else _text_batch(name, generator)
+        )
+    return tree_map_only(torch.Tensor, lambda each: each.to(DEVICE), batch)
 
 
 def gets_images(name):

@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 
 import zerofit
+from zerofit.comm.transports.base import Transport
 
 DEVICE = os.environ.get("ZEROFIT_TEST_DEVICE", "cpu")
 GPU_BACKEND = os.environ.get("ZEROFIT_TEST_BACKEND", "nccl")
@@ -75,10 +76,17 @@ def _take_a_gpu(rank, size):
     if GPU_BACKEND == "gloo":
         mock.patch("zerofit.torch_internals.new_nccl_group", _new_gloo_group).start()
         mock.patch("zerofit.torch_internals.abort_nccl_groups").start()
+        mock.patch.object(Transport, "_between_two", _through_the_host).start()
 
 
 def _new_gloo_group(timeout, ranks=None):
     return dist.new_group(ranks, timeout=timeout, backend="gloo")
+
+
+def _through_the_host(transport, start, tensor, peer, activity, direct=Transport._between_two):
+    """gloo's collectives take CUDA tensors, but its sends and receives do not."""
+    wait = direct(transport, start, on_host := tensor.cpu(), peer, activity)
+    return lambda: (wait(), start is dist.irecv and tensor.copy_(on_host))
 
 
 def _answer(task, rank):

@@ -11,6 +11,7 @@ from torch import nn
 from tests.engine.blocks.test_graphs import graphs_and_breaks, start_compiled
 from tests.integrations.kit import refusal
 from tests.support.language_models import (
+    FUSED_ATTENTION,
     MODELS,
     RECOMPUTED,
     TILING,
@@ -33,7 +34,7 @@ from tests.support.parity import (
     train_plain,
     train_sharded,
 )
-from tests.support.ranks import start
+from tests.support.ranks import DEVICE, start
 from tests.support.transports import LATE
 from zerofit import tiling
 
@@ -93,7 +94,7 @@ def test_compiled_blocks_share_their_graphs(two):
 
 def test_no_tensor_is_as_large_as_the_logits_or_an_mlps_activation(one):
     def largest(_rank, config):
-        model = language_model(vocab_size=200, intermediate_size=200, hidden_size=8, use_cache=False)
+        model = language_model(vocab_size=200, intermediate_size=200, hidden_size=8, use_cache=False, **FUSED_ATTENTION)
         tokens, engine = TURN.tokens(200, 1, 64), start(model, config | {"optimizer": {"type": "SGD"}})
         return largest_tensor(lambda: engine.backward(engine(tokens, labels=tokens).loss))
 
@@ -150,7 +151,7 @@ def test_a_write_to_the_logits_or_to_a_view_of_them_shows_in_both(one):
             logits = model(**padded(TURN)).logits
             earlier = logits.float().view(-1, 61)
             logits[:, 2:, 50:].fill_(-9)
-            return F.cross_entropy(earlier, torch.arange(34)), logits.clone()
+            return F.cross_entropy(earlier, torch.arange(34, device=DEVICE)), logits.clone()
 
     (actual,) = one.run(lambda rank: edited(start_case(case_of(config=TILING), 3, rank, LATE)))
     assert_same_weights(actual, edited(case_of().build()))

@@ -10,6 +10,7 @@ import torch
 
 from tests.optim.test_experts import MIXTURE, MUON
 from tests.support.parity import adamw, assert_same_bits, assert_same_weights, start_case, train_engine, train_plain
+from tests.support.ranks import DEVICE
 from tests.support.saved_runs import collect_warnings, refusal, state_of
 from tests.support.tiers import offloading
 from tests.support.transports import TRANSPORTS
@@ -36,7 +37,8 @@ class _Steady:
         self.shift = shift
 
     def tokens(self, below, *shape, salt):
-        return (torch.arange(torch.Size(shape).numel()).square() + self.shift).remainder(below).view(shape)
+        places = torch.arange(torch.Size(shape).numel(), device=DEVICE)
+        return (places.square() + self.shift).remainder(below).view(shape)
 
 
 def as_released(parameters):

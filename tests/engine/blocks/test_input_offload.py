@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.engine.blocks.test_graphs import start_compiled
 from tests.integrations.kit import notices, refusal
-from tests.support.language_models import RECOMPUTED, TILING, case_of, checkpointing, padded
+from tests.support.language_models import FUSED_ATTENTION, RECOMPUTED, TILING, case_of, checkpointing, padded
 from tests.support.models import Stack
 from tests.support.parity import (
     Case,
@@ -185,7 +185,7 @@ def counted(engine):
 @pytest.mark.parametrize("switched_on", [False, True], ids=["config", "the model's own switch"])
 def test_what_is_kept_is_not_computed_again(one, switched_on):
     def run(rank, config):
-        engine = start_case(case_of(config=config), 3, rank, LATE)
+        engine = start_case(case_of(config=config, **FUSED_ATTENTION), 3, rank, LATE)
         if switched_on and config:
             engine.module.gradient_checkpointing_enable()
         return counted(engine)

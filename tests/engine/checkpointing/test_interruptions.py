@@ -24,7 +24,7 @@ from tests.support.parity import (
     train_engine,
     train_plain,
 )
-from tests.support.ranks import after_task
+from tests.support.ranks import DEVICE, after_task
 from tests.support.saved_runs import collect_warnings, refusal
 from tests.support.transports import TRANSPORTS
 from zerofit import RankError, ZerofitError
@@ -270,12 +270,14 @@ def test_a_handler_that_saves_runs_only_when_the_update_is_whole(two, transport,
 
 
 def test_second_ctrl_c_does_not_wait(one):
+    where = "backward" if DEVICE == "cpu" else "update"  # Python handles no signal while a GPU's backward pass runs
+
     def run(rank):
         handling(signal.SIGINT, signal.default_int_handler)
         reached = []
         with pytest.raises(KeyboardInterrupt):
             action = lambda *_: [reached.append(ctrl_c()) for _ in range(3)]  # noqa: E731
-            train_until(start_case(CASE, 3, rank, TRANSPORTS[0]), CASE, "backward", action)
+            train_until(start_case(CASE, 3, rank, TRANSPORTS[0]), CASE, where, action)
         assert len(reached) == 1 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
     one.run(run)

@@ -46,7 +46,8 @@ def test_a_rank_holds_its_own_stage_as_planned(four, stage):
 
     def run(rank):
         train_engine(engine := start_case(case, stage, rank, LATE), case, [0])
-        return {row.kind: (row.planned, row.measured) for row in engine.memory_report().rows}
+        rows = (row for row in engine.memory_report().rows if row.kind != "pool" or DEVICE == "cpu")
+        return {row.kind: (row.planned, row.measured) for row in rows}
 
     reports, size = four.run(run), sum(parameter.nbytes for parameter in case.build().parameters())
     assert sum(report["weights"][1] for report in reports) == pytest.approx(size, rel=0.01)

@@ -39,7 +39,7 @@ def after_zeroing(model):
 
 def reading(model):
     gradient = model.blocks[0].up.weight.grad
-    copies = gradient.cpu().clone(), torch.tensor(gradient.tolist()), torch.tensor(gradient.cpu().numpy())
+    copies = gradient.cpu().clone(), gradient.tolist(), gradient.cpu().numpy().copy()
     return *copies, copy.deepcopy(gradient), gradient[3, 2].item(), gradient.norm(dim=1), gradient.abs().max()
 
 

@@ -236,6 +236,10 @@ def test_two_jobs_share_a_swap_folder_and_leave_nothing_in_it(two, three, tmp_pa
         ]
 
     def run(rank):
+        train_engine(
+            first := start_case(WIDE, 3, rank, TRANSPORTS[0]), WIDE, [0]
+        )  # CUDA and autograd start their threads
+        first.destroy()
         before = psutil.Process().num_threads()
         engines = [start_offloaded(WIDE, 3, "nvme", "nvme", tmp_path, rank) for _ in range(2)]
         results = [train_engine(engine, WIDE, [step]) for step in range(3) for engine in engines]
