@@ -48,6 +48,7 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     else:
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that an import cannot start CUDA in a fork server
+        os.environ["USE_HUB_KERNELS"] = "0"  # transformers would download them
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -77,12 +77,25 @@ class WrappedMethod:
     """Stands in for a method of one module, as `decorator(method)`."""
 
     def __init__(self, module: nn.Module, name: str, decorator: Callable[[Any], Callable[..., Any]]) -> None:
-        self._module, self._name = module, name
-        self._own = vars(module).get(name)
-        method = getattr(module, name)
-        self._decorated = decorator(method)
-        functools.update_wrapper(self, method, updated=())
-        setattr(module, name, self)
+        self._module, self._name, self._decorator = module, name, decorator
+        self._method: Any = None
+        self._wrap()
+
+    def _wrap(self) -> None:
+        self._own = vars(self._module).get(self._name)
+        if (method := getattr(self._module, self._name)) != self._method:
+            self._method, self._decorated = method, self._decorator(method)
+            functools.update_wrapper(self, method, updated=())
+        setattr(self._module, self._name, self)
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Around code that replaces the method. It then wraps the new one."""
+        self.remove()
+        try:
+            yield
+        finally:
+            self._wrap()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._decorated(*args, **kwargs)

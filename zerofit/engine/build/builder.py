@@ -38,6 +38,7 @@ from zerofit.engine.step.precision import LossScaler
 from zerofit.errors import ConfigError
 from zerofit.integrations.hugging_face import tensor_parallel as hugging_face_plans
 from zerofit.integrations.hugging_face import weights as hugging_face_weights
+from zerofit.integrations.hugging_face.hub_kernels import keep_wrappers
 from zerofit.integrations.hugging_face.recomputation import recomputes_itself
 from zerofit.ops.kernels import Kernels, load_kernels, ops_are_off
 from zerofit.ops.toolchain import OpUnavailable
@@ -221,6 +222,8 @@ def _change_modules(
         )
     if prepared.pipeline_plan:
         pipeline.make_stage(model, prepared.pipeline_plan, config, changes, weight_gradients)
+    for handle in keep_wrappers(model.table.module):
+        changes.add(handle)
 
 
 def build_engine(
