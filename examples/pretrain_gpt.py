@@ -74,7 +74,7 @@ def main() -> None:
     # At stage 3 every rank takes part in a forward pass, so every rank generates.
     sample = engine.generate(as_tokens(options.prompt)[None].to(engine.device), 240)[0]
     memory = engine.memory_report()
-    held, unsharded = memory.measured / 2**20, memory.unsharded / 2**20
+    held, unsharded = memory.planned / 2**20, memory.unsharded / 2**20
     if engine.rank == 0:
         printable = (
             c if c.isprintable() or c == "\n" else " " for c in bytes(sample.tolist()).decode(errors="replace")

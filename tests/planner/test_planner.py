@@ -93,6 +93,8 @@ def test_llama_from_its_config_alone(plan, tmp_path):
     )
     assert 4 * 28672 + 8 * width < (plain - recomputed) / ((layers - 1) * 8 * tokens * 2) < 5 * 28672 + 20 * width
     assert not row_of(answer, 0)["fits"] and answer["recommended"]["fits"] and "activations" in answer["estimated"]
+    long_pass = row_of(answer, 3, micro_batch=8, recomputation=False)["device"]
+    assert long_pass["freed_gradients"] == -long_pass["gradients"]
 
 
 @pytest.mark.parametrize(

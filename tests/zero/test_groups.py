@@ -58,6 +58,7 @@ def test_each_rank_holds_the_shard_that_its_place_in_each_group_gives(four):
     def run(rank):
         engine, starts = start_with_groups(CASE, 3, rank), {}
         engine.for_each_shard(lambda shard, _: starts.setdefault(shard.name[:8], (shard.name, shard.start)), "weight")
+        engine.backward(CASE.loss(engine, Turn(0, 0, rank)))
         report = engine.memory_report()
         assert all(row.planned == row.measured for row in report.rows if row.kind in ("weights", "gradients"))
         return starts

@@ -65,6 +65,8 @@ class Footprint:
     updates_on_host: bool
     inside_a_host: bool = False
     """Whether gathers and reductions stay on one of several hosts."""
+    freed_gradients: int = 0
+    """The part of `device` that activations can use, without accumulation."""
 
 
 @dataclass(frozen=True)
@@ -124,10 +126,17 @@ class Activations:
     whole_gradients: list[list[Peak]]
     sharded_gradients: list[list[Peak]]
     """With the gradients that wait for their unit's reduction."""
+    at_the_end: list[Peak] = field(default_factory=list)
+    """Those of the first block's backward and what follows it, when nearly all gradients are there."""
 
-    def peak(self, micro_batch: int, recomputed: int, *, sharded: bool) -> int:
-        peaks = (self.sharded_gradients if sharded else self.whole_gradients)[recomputed]
-        return max(fixed + per_sample * micro_batch for fixed, per_sample in peaks)
+    def peak(self, micro_batch: int, recomputed: int, *, sharded: bool, freed: int = 0) -> int:
+        """Beyond the engine's state, of which `freed` bytes of gradients come only while backward runs."""
+        peak = _highest((self.sharded_gradients if sharded else self.whole_gradients)[recomputed], micro_batch)
+        return min(peak, max(peak - freed, _highest(self.at_the_end, micro_batch))) if self.at_the_end else peak
+
+
+def _highest(peaks: list[Peak], micro_batch: int) -> int:
+    return max(fixed + per_sample * micro_batch for fixed, per_sample in peaks)
 
 
 @dataclass(frozen=True)

@@ -183,9 +183,12 @@ class _Stage:
             live, of_one_pass = traced.stages.peak(schedule, self._plan.stage, micro, sharded=sharded)
             working_set = min(of_one_pass, traced.activations.peak(micro, -1, sharded=False))
             return {"activations": live, "runtime": RUNTIME_BYTES + int(slack_bytes(working_set, "cuda"))}
+        freed = self._plan.freed_gradient_bytes() if schedule.micro_batches == 1 else 0
         live = traced.activations.peak(micro, recomputed, sharded=sharded)
+        saved = live - traced.activations.peak(micro, recomputed, sharded=sharded, freed=freed)
         taken = activation_bytes(traced.activations, micro, recomputed, sharded=sharded, device="cuda").value
-        return {"activations": live, "runtime": RUNTIME_BYTES + int(taken) - live}
+        not_at_the_peak = {"freed_gradients": -saved} if saved else {}
+        return {"activations": live, **not_at_the_peak, "runtime": RUNTIME_BYTES + int(taken) - live}
 
     def _leaving_the_host(self, passes: int, to_experts: int, to_stages: dict[int, int]) -> int | None:
         if not (self._between_hosts and (per_host := self._scenario.ranks_per_host)):

@@ -31,7 +31,8 @@ def _mib(count: int) -> str:
 
 @dataclass(frozen=True)
 class MemoryReport:
-    """Activations are not in it, nor small buffers. Optimizer state appears with the first step."""
+    """Activations are not in it, nor small buffers. Optimizer state appears with the first step. On a GPU the pool,
+    and without accumulation the gradients, are there only while they are in use."""
 
     rows: tuple[MemoryRow, ...]
     unsharded: int

@@ -183,6 +183,7 @@ class ShardedModel:
         assert updater and user_hooks
         optimized = set(updater.state.parameters())
         with_gradient, hooks, backwards = self._finish_gradients(updater, optimized, user_hooks.present())
+        frees_gradients = self.plan.policy.frees_gradients and self.reducer.history.backwards <= 1
         try:
             if hooks.after_accumulation:
                 weight, *_ = self.world.add_up(torch.stack(weighting), "adding up the micro-batches' weights")
@@ -190,6 +191,7 @@ class ShardedModel:
                 user_hooks.after_accumulation(with_gradient, backwards)
             selection = self._select(with_gradient & optimized)
             sums = torch.stack([updater.local_sum_squares(selection), *weighting])
+            updater.slice_ahead(selection)
             # Without offload or hooks, the only time in a step that the host waits for the device.
             squares, weight, loss = self.world.add_up(sums, "adding up the gradient norm")
             unscale = 1.0 if hooks.after_accumulation else self._unscale(weight)
@@ -215,6 +217,8 @@ class ShardedModel:
             return result
         finally:
             self.reducer.clear(optimized)
+            if frees_gradients:
+                updater.free_idle_gradients()
 
     def _finish_gradients(self, updater: Updater, optimized: set[Tensor], hooks: Present) -> OnAnyRank:
         """Reduce what is left, and reshard all that is not retained."""

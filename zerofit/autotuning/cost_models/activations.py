@@ -217,7 +217,8 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
                 live[span] += saved
             full.append(_peaks(live[record.start :], micro_batch))
             sharded.append(_peaks((live + waiting)[record.start :], micro_batch))
-        return Activations(full[::-1], sharded[::-1])
+        last_turn = turns[-2] if len(turns) > 1 else record.start
+        return Activations(full[::-1], sharded[::-1], _peaks((live + waiting)[last_turn:], micro_batch))
 
 
 def _peaks(live: np.ndarray, micro_batch: int) -> list[Peak]:

@@ -18,10 +18,12 @@ def slack_bytes(working_set: int, device: str) -> float:
     return _SLACK[device][0] * working_set
 
 
-def activation_bytes(activations: Activations, size: int, recomputed: int, *, sharded: bool, device: str) -> Prior:
+def activation_bytes(
+    activations: Activations, size: int, recomputed: int, *, sharded: bool, device: str, freed: int = 0
+) -> Prior:
     """With the allocator's slack. The working set is the peak that remains when every block is recomputed."""
     taken = Prior()
-    taken.add("activations", activations.peak(size, recomputed, sharded=sharded), 0.08)
+    taken.add("activations", activations.peak(size, recomputed, sharded=sharded, freed=freed), 0.08)
     taken.add("slack", slack_bytes(activations.peak(size, -1, sharded=False), device), _SLACK[device][1])
     return taken
 
@@ -42,12 +44,14 @@ class MemoryModel:
         )
 
     def _activations(self, candidate: Candidate) -> Prior:
+        footprint = self._footprints[candidate.sharding]
         return activation_bytes(
             self._calibration.activations,
             candidate.micro_batch or 1,
             count_recomputed(candidate.recomputation, self._survey.blocks),
-            sharded=self._footprints[candidate.sharding].shards_gradients,
+            sharded=footprint.shards_gradients,
             device=self._survey.device,
+            freed=footprint.freed_gradients if candidate.accumulation == 1 else 0,
         )
 
     def activations(self, candidate: Candidate) -> float:

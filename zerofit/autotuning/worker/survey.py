@@ -68,6 +68,7 @@ def footprint_of(parts: list[tuple[Sizing, Plan]], config: Config) -> Footprint:
         prefetches=policy.reshards_weights and policy.prefetch > 0,
         updates_on_host=policy.update_tier == "host",
         inside_a_host=plan.ranks * config.tensor_parallel.size <= (sizing.ranks_per_host or 0) < sizing.ranks,
+        freed_gradients=plan.freed_gradient_bytes(),
     )
 
 

@@ -51,6 +51,12 @@ class Policy:
         return self.state_tier if self.shard_gradients else "device"
 
     @property
+    def frees_gradients(self) -> bool:
+        """Whether a step of one backward pass gives up the gradients' memory, for the next one's activations. That
+        takes a GPU's caching allocator. With more passes both are needed at once."""
+        return self.has_host_tier and self.gradient_tier == "device" and not (self.reserves_pool or self.is_pipelined)
+
+    @property
     def host_tier(self) -> Tier:
         return "host" if self.has_host_tier else "device"
 

@@ -84,10 +84,14 @@ class Updater:
         ):
             yield
 
+    def slice_ahead(self, selection: Selection) -> None:
+        """Before the host waits for the norm, so that a GPU does not wait for the host after it."""
+        if not self.streamed and Reach.ELEMENT in self.state.reaches.values():
+            self._operands |= {flat: self._slice(flat) for flat in selection if flat not in self._operands}
+
     def _operands_of(self, selection: Selection) -> Iterator[tuple[Tensor, Operand]]:
+        self.slice_ahead(selection)
         for flat, positions in selection.items():
-            if flat not in self._operands:
-                self._operands[flat] = self._slice(flat)
             operands = self._operands[flat]
             yield from ((flat.parameters[at], operands[at]) for at in positions if at in operands)
 

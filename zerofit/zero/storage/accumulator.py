@@ -52,7 +52,7 @@ class Accumulator(ABC):
         """Whether `for_update` has the sum beyond this rank's shard too, as after an all-reduce."""
         self.known_squares: Tensor | None = None
         """The sum of the squares of `total`, if it was taken while that was at hand."""
-        self._total: ShardedArray | None = self._allocate()
+        self._total: ShardedArray | None = None if policy.frees_gradients else self._allocate()
 
     @abstractmethod
     def _allocate(self) -> ShardedArray: ...
@@ -68,11 +68,13 @@ class Accumulator(ABC):
     @property
     def total(self) -> ShardedArray:
         """This rank's shard of the sum over its group, in fp32."""
-        return self._ensure_allocated()
+        return self.ensure_allocated()
 
-    def _ensure_allocated(self) -> ShardedArray:
+    def ensure_allocated(self) -> ShardedArray:
         if self._total is None:
-            self._total = self._allocate()
+            # It outlives an evaluation, and is not an activation to whoever counts those.
+            with torch.inference_mode(False), torch_internals.unseen_by_modes():
+                self._total = self._allocate()
         return self._total
 
     @property
@@ -249,7 +251,7 @@ class FullAccumulator(Accumulator):
     @property
     def for_update(self) -> ShardedArray:
         """At stage 0 that is everything, of which a reduction brings only this rank's shard."""
-        self._ensure_allocated()
+        self.ensure_allocated()
         return self.flat.array(self._tiers.on_device(self._full[self.flat.local]))
 
     def add(self, position: int, gradient: Tensor) -> None:
@@ -283,7 +285,7 @@ class FullAccumulator(Accumulator):
     def _reopen(self) -> None:
         """After a reduction, the other ranks' shards are in their totals and must not be sent again. This rank's
         total counts as unsent again."""
-        self._ensure_allocated()
+        self.ensure_allocated()
         if self.has_total:
             self._full[: self.flat.shard.start].zero_()
             self._full[self.flat.shard.stop :].zero_()
