@@ -49,6 +49,7 @@ def pytest_configure(config):
     else:
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that an import cannot start CUDA in a fork server
         os.environ["USE_HUB_KERNELS"] = "0"  # transformers would download them
+        os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # cuDNN would round fp32 to 10 bits
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -15,6 +15,7 @@ from zerofit.errors import is_out_of_memory
 # Attention's time grows with the square of the length, so a whole card would take hours to fill.
 _MEMORY, _REHEARSED_MEMORY = 16 * GIB, 3 << 19
 _FIRST, _REHEARSED_FIRST = 4096, 64
+_USABLE = 0.9  # the rest goes to the allocator's fragments
 _HOST = {"device": "cpu", "pin_memory": True}
 
 
@@ -25,11 +26,26 @@ class Longest(NamedTuple):
     """False if the time ran out first."""
 
 
-def search(attempt: Callable[[int], Result | None], first: int) -> Longest:
-    """It doubles the length until a step fails, and then halves the gap, to within an eighth."""
-    fits, fails, best = 0, 0, None
-    while not fails or fails - fits > max(fits // 8, first):
-        tokens = (fits + fails) // 2 if fails else max(2 * fits, first)
+def _next_length(peaks: dict[int, int], fails: int, memory: int, first: int) -> int:
+    """A long step takes half a minute, so it aims where the last two peaks lead."""
+    (shorter, lower), (fits, peak) = [(0, 0), (0, 0), *peaks.items()][-2:]
+    aim = 4 * fits
+    if shorter and peak > lower:
+        aim = min(aim, fits + int((_USABLE * memory - peak) * (fits - shorter) / (peak - lower)))
+    if fails and aim >= fails:
+        aim = (fits + fails) // 2
+    return max(aim, fits + _gap(fits, first)) // first * first
+
+
+def _gap(fits: int, first: int) -> int:
+    return max(fits // 8, first)
+
+
+def search(attempt: Callable[[int], Result | None], memory: int, first: int) -> Longest:
+    """Until a step fails on an eighth more than one that fitted."""
+    fits, fails, best, peaks = 0, 0, None, dict[int, int]()
+    while not fails or fails - fits > _gap(fits, first):
+        tokens = _next_length(peaks, fails, memory, first)
         try:
             result = attempt(tokens)
         except JobFailed as error:
@@ -37,6 +53,7 @@ def search(attempt: Callable[[int], Result | None], first: int) -> Longest:
                 return Longest(fits, best, is_limit=False)
             raise
         fits, fails, best = (tokens, fails, result) if result else (fits, tokens, best)
+        peaks |= {tokens: result.peak_bytes} if result else {}
     return Longest(fits, best, is_limit=True)
 
 
@@ -66,7 +83,7 @@ def run(check: Check) -> None:
         for name, config in settings.items():
             contestant = Contestant(name, "zerofit", zero={"stage": 3, "offload_optimizer": _HOST}, config=config)
             found = check.attempt(
-                name, functools.partial(search, functools.partial(_attempt, check, contestant), first)
+                name, functools.partial(search, functools.partial(_attempt, check, contestant), memory, first)
             )
             if found and (result := found.result):
                 tokens = f"{found.tokens:,}{'' if found.is_limit else ' or more'}"

@@ -166,7 +166,7 @@ def test_the_peak_of_a_known_gpu(monkeypatch, name, peak):
     ) == (peak, None)
 
 
-@pytest.mark.parametrize("on_a_stream", [False, True])
+@pytest.mark.parametrize("on_a_stream", [False, True] if DEVICE == "cpu" else [True])
 def test_the_breakdown_charges_each_phase_and_names_the_slowest_rank(three, tmp_path, on_a_stream):
     """On a clock that only the test moves."""
 

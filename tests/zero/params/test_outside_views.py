@@ -218,7 +218,7 @@ def once(change):
 
 def frozen_head(model):
     torch.manual_seed(0)
-    model.head = nn.Linear(WIDTH, 3).requires_grad_(False)
+    model.head = nn.Linear(WIDTH, 3, device="cpu").requires_grad_(False).to(DEVICE)
 
 
 CHANGES = {
