@@ -14,7 +14,7 @@ from tests.support.language_models import TILING, case_of, language_model, padde
 from tests.support.models import Stack
 from tests.support.parity import Case, Turn, assert_same_weights, train_engine, train_plain, weights_of
 from tests.support.ranks import after_task
-from tests.support.sampling import slow
+from tests.support.sampling import needs, slow
 from zerofit.engine.engine import insides_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -52,6 +52,7 @@ def trained(folder, settings=None, groups=1, resume=None):
     return {"logged": torch.tensor(logged), "evaluated": evaluated, **load_file(folder / "final/model.safetensors")}
 
 
+@needs("transformers", "5.27", "an older Trainer's loss has sp_size times the gradient")
 @pytest.mark.parametrize("case", [(3, 1, TILING), *slow((1, 1, {}), (2, 2, {}), (3, 2, TILING))], ids=str)
 def test_trainer_with_accelerates_sequence_parallelism_trains_and_resumes_as_one_process_does(aliased, tmp_path, case):
     stage, groups, extra = case

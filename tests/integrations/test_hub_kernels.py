@@ -66,6 +66,7 @@ def test_a_kernel_that_is_chosen_later_runs_on_tiles_and_outlasts_the_engine(one
             model.model.norm.forward = MethodType(kernel, model.model.norm)
 
         after_task(mock.patch.object(type(model), "set_use_kernels", set_use_kernels))
+        after_task(mock.patch.object(type(model.model.norm), "kernel_layer_name", "RMSNorm", create=True))
         engine = start_case(case.but(model=lambda: model, config=TILING), 3, rank, LATE)
         model.set_use_kernels(True)
         tokens_of_norms(engine)

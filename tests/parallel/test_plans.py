@@ -4,6 +4,7 @@ from functools import partial
 
 from tests.integrations.test_transformers import build, language, llama
 from tests.parallel.test_tensor_parallel import GROUPED, LATE, MLP, even_stack, split
+from tests.support.mixtures import whole_experts
 from tests.support.parity import Case, assert_matches, start_case
 from tests.support.saved_runs import collect_warnings
 from zerofit.engine.build import builder
@@ -35,6 +36,7 @@ def said_of(ranks, case):
     return ranks.run(run)[0]
 
 
+@whole_experts
 def test_experts_that_stay_whole_are_named_with_the_share(two):
     case = Case(partial(build, "MixtralForCausalLM", **GROUPED, num_local_experts=8), config=split())
     sizes = {name: parameter.numel() for name, parameter in case.build().named_parameters()}

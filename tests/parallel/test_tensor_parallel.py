@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import zerofit
 from tests.integrations.test_transformers import SIZES, build, language, llama
+from tests.support.mixtures import whole_experts
 from tests.support.models import VOCABULARY, Block, Stack, TiedLanguageModel
 from tests.support.parity import (
     Case,
@@ -63,7 +64,10 @@ CASES = {
 
 @pytest.mark.parametrize(
     ("name", "stage", "sequence_parallel"),
-    [*((name, 1, False) for name in CASES), *((name, 3, True) for name in CASES if name != "Mixtral")],
+    [
+        *((name, *setting) for setting in [(1, False), (3, True)] for name in CASES if name != "Mixtral"),
+        pytest.param("Mixtral", 1, False, marks=whole_experts),
+    ],
 )
 def test_hugging_face_models_follow_their_own_plans(four, name, stage, sequence_parallel):
     """The sequence, 5 long, and the vocabulary, 23, are cut unevenly."""

@@ -33,7 +33,7 @@ MODELS = {
     },
     "mixtral": _SHAPE | _EXPERTS,
 }
-FUSED_ATTENTION = {"head_dim": 8, "num_key_value_heads": 4}
+FUSED_ATTENTION = {"head_dim": 4, "num_key_value_heads": 4}
 """In fp32, a GPU has a fused kernel only for such heads."""
 TILING = {"tiling": {"loss": True, "mlp": True, "loss_tile_size": 5, "mlp_tile_size": 4}}
 RECOMPUTED = {"activation_checkpointing": {"enabled": True}}

@@ -5,7 +5,9 @@ from torch import nn
 
 from tests.support.language_models import MODELS, case_of
 from tests.support.parity import Case
+from tests.support.sampling import needs
 
+whole_experts = needs("transformers", "5.27", "an older plan for tensor parallelism splits experts, which is refused")
 _MIXTRAL = MODELS["mixtral"]
 FAMILIES = {
     "mixtral": _MIXTRAL,

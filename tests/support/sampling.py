@@ -1,8 +1,10 @@
 """Which rows of the tests' matrices `make test` runs."""
 
 from collections import defaultdict
+from importlib.metadata import version
 
 import pytest
+from packaging.version import Version
 
 from tests.support.transports import BOTH_KINDS
 
@@ -16,6 +18,12 @@ MOST_VALUES_OF_AN_OPTION = 4
 def slow(*values):
     """Values of a parameter that only `make test-all` runs."""
     return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def needs(package, release, otherwise):
+    """For a test that also meets other releases than the pinned ones, as on a machine with a GPU."""
+    is_older = Version(version(package)) < Version(release)
+    return pytest.mark.skipif(is_older, reason=f"needs {package} {release}: {otherwise}")
 
 
 def _covers(test, rows):

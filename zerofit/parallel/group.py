@@ -137,10 +137,8 @@ class TensorGroup:
         if isinstance(local, Absent):  # on its way to an earlier pipeline stage's block
             return Absent.of(axis.shape_of(local) if axis else local.shape, local.dtype, local.device, local.origin)
         with self._link.blaming(None, "moving activations in its tensor-parallel group"), torch.no_grad():
-            moved = self._as_dtensor(local, source, axis).redistribute(
-                placements=[self._placement(target, local, axis)]
-            )
-            result: Tensor = moved.to_local()
+            spread = self._as_dtensor(local.detach(), source, axis)  # torch 2.11 cannot detach a DTensor in place
+            result: Tensor = spread.redistribute(placements=[self._placement(target, local, axis)]).to_local()
             return result
 
     def _chunk_length(self, length: int) -> int:

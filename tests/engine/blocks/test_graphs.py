@@ -13,6 +13,7 @@ from tests.integrations.test_transformers import language, llama
 from tests.parallel.test_tensor_parallel import MLP, even_stack, split
 from tests.support.models import Stack, TiedLanguageModel, next_token_loss
 from tests.support.parity import Case, Turn, assert_same_weights, every_stage, start_case, train_engine, train_plain
+from tests.support.sampling import needs
 from tests.support.tiers import offloading, play_a_gpu
 from tests.support.transports import LATE
 from zerofit import ZerofitError
@@ -125,6 +126,7 @@ def test_randomness_that_the_blocks_code_does_not_show_is_reported(two):
     assert "the compiled Split draws random numbers" in two.run(warnings)[0][0]
 
 
+@needs("torch", "2.12", "its compiler fails first, with an error of its own")
 def test_a_part_is_not_taken_for_the_whole_weight_in_a_graph(two):
     class Peeking(Split):
         def between(self, ones):

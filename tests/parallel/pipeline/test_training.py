@@ -22,7 +22,7 @@ from tests.support.parity import (
     train_sharded,
 )
 from tests.support.pipelines import every_schedule, model_case, staged, unstaged
-from tests.support.sampling import slow
+from tests.support.sampling import needs, slow
 from tests.support.tiers import every_placement, offloading, play_a_gpu
 from tests.support.transports import LATE, TRANSPORTS
 
@@ -137,9 +137,12 @@ def test_offload_matches(four, tmp_path, stage, state, weights):
     assert_same_weights(four.run(run)[0], train_plain(case, 2))
 
 
+INSIDE_BLOCKS = needs("transformers", "5.27", "an older one checkpoints around a block's call, which is refused")
+
+
 @every_schedule
 @pytest.mark.parametrize("stage", [0, 3])
-@pytest.mark.parametrize("variant", ["lora", "own checkpointing", "packed"])
+@pytest.mark.parametrize("variant", ["lora", pytest.param("own checkpointing", marks=INSIDE_BLOCKS), "packed"])
 def test_what_scripts_do_to_a_hub_model_matches(four, variant, stage, schedule):
     def model():
         base = language_model(num_hidden_layers=4)
