@@ -22,9 +22,11 @@ def measure(device_type: str, size: int) -> dict[str, float]:
     copy, wire = master.bfloat16(), gradient.bfloat16()
     packed = torch.empty(packed_bytes(size), dtype=torch.uint8, device=device)
     segments = [Segment(master, gradient, (mean, square), copy, _ADAM)]
+    halved = [Segment(master, gradient, (mean.bfloat16(), square.bfloat16()), copy, _ADAM, seed=0)]
     work: dict[str, tuple[int, Callable[[], object]]] = {
         "torch's copy": (8 * size, lambda: spare.copy_(gradient)),
         "AdamW, with the bf16 copy": (32 * size, lambda: kernels.update(Rule.ADAM, segments, 0.5)),
+        "the same, with bf16 moments": (24 * size, lambda: kernels.update(Rule.ADAM, halved, 0.5)),
         "the gradient's norm": (4 * size, lambda: kernels.sum_squares([gradient])),
         "bf16 to int8": (2 * size + len(packed), lambda: kernels.quantise(wire, packed)),
         "int8 to bf16": (2 * size + len(packed), lambda: kernels.dequantise(packed, wire)),

@@ -75,6 +75,29 @@ def test_any_chunking_and_any_alignment_give_the_same_bits(kernels, half, shift)
     torch.testing.assert_close(adam_step(kernels, 150_001, half, cuts, shift), expected, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(("rule", "states"), [(Rule.ADAM, 2), (Rule.SGD, 1), (Rule.LION, 1)])
+def test_bf16_state_is_the_fp32_state_rounded_without_bias_and_by_its_place_alone(kernels, rule, states):
+    size = 1 << 17
+
+    def stepped(seed, cuts=()):
+        master, gradient = (torch.full((size,), value, device=DEVICE) for value in (1.0, 0.37))
+        state = [torch.full_like(master, 0.75, dtype=None if seed is None else torch.bfloat16) for _ in range(states)]
+        segments = [
+            Segment(master[a:b], gradient[a:b], tuple(each[a:b] for each in state), None, ADAM, seed and seed + a)
+            for a, b in itertools.pairwise([0, *cuts, size])
+        ]
+        kernels.update(rule, segments, 1.0)
+        return master, *state
+
+    (exact_master, *exact), (master, *rounded) = stepped(None), stepped(2**32 - 5)
+    torch.testing.assert_close(master, exact_master)
+    for low, wide in zip(rounded, exact, strict=True):
+        below, above = low.unique().tolist()
+        assert low.double().mean().item() == pytest.approx(wide[0].item(), abs=(above - below) / 100)
+    torch.testing.assert_close(stepped(2**32 - 5, [1, 17, 70_001]), (master, *rounded), rtol=0, atol=0)
+    assert not torch.equal(stepped(77)[1], rounded[0])
+
+
 @on_cpu
 def test_thread_count_does_not_change_a_bit(kernels, monkeypatch):
     def results(threads):

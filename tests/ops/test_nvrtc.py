@@ -17,7 +17,7 @@ def no_toolkit(tmp_path, monkeypatch):
 
 def test_kernels_are_built_once_and_without_a_toolkit(tmp_path):
     cubin = nvrtc.find_or_build(cuda_recipe(9, 0))
-    assert cubin.read_bytes().startswith(b"\x7fELF") and b"adam2_bf16" in cubin.read_bytes()
+    assert cubin.read_bytes().startswith(b"\x7fELF") and b"adam2_fp32_bf16" in cubin.read_bytes()
     assert sorted(path.suffix for path in tmp_path.iterdir()) == [".cubin", ".lock"]
     with mock.patch.object(nvrtc, "compile_source", side_effect=AssertionError):
         assert nvrtc.find_or_build(cuda_recipe(9, 0)) == cubin
@@ -25,7 +25,7 @@ def test_kernels_are_built_once_and_without_a_toolkit(tmp_path):
 
 def test_kernels_use_16_byte_accesses_and_no_local_memory():
     _, *entries = nvrtc.compile_source(cuda_recipe(8, 0), "PTX").decode().split(".entry ")
-    assert len(entries) == 1 + 5 * 3 + 2 * 3 and not any(".local" in entry for entry in entries)
+    assert len(entries) == 1 + 8 * 3 + 2 * 3 and not any(".local" in entry for entry in entries)
     for entry in entries:
         assert "ld.global.v4" in entry or entry.startswith("dequantise")
         assert "st.global.v4" in entry or entry.startswith(("sum_squares", "quantise"))

@@ -49,7 +49,8 @@ class CudaKernels:
 
     def update(self, rule: Rule, segments: Iterable[Segment], scale: float) -> None:
         for table in segment_tables(segments, self._device, _BATCH):
-            self._launch_batch(f"{rule.name}{table.states}_{table.format.name}".lower(), table.rows, scale=scale)
+            name = f"{rule.name}{table.states}_{table.state_format.name}_{table.format.name}"
+            self._launch_batch(name.lower(), table.rows, scale=scale)
 
     def _convert(self, kernel: str, values: Tensor, packed: Tensor) -> None:
         value_format, job = conversion(values, packed, self._device, packs=kernel == "quantise")

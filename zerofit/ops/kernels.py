@@ -55,7 +55,8 @@ class CpuKernels:
     def update(self, rule: Rule, segments: Iterable[Segment], scale: float) -> None:
         for table in segment_tables(segments, self._device):
             rows = joined(table.rows), ctypes.c_int64(len(table.rows))
-            self._library.zf_update(rule, table.format, *rows, ctypes.c_float(scale), torch.get_num_threads())
+            kind = rule, table.format, table.state_format
+            self._library.zf_update(*kind, *rows, ctypes.c_float(scale), torch.get_num_threads())
 
     def quantise(self, values: Tensor, packed: Tensor) -> None:
         self._library.zf_convert(*conversion(values, packed, self._device, packs=True), torch.get_num_threads())

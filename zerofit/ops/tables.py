@@ -13,7 +13,7 @@ from torch import Tensor
 from zerofit.ops.quantising import BLOCK, packed_bytes
 
 _SPAN = struct.Struct("Pq")
-_SEGMENT = struct.Struct("5Pq10f")
+_SEGMENT = struct.Struct("5Pq10fI4x")
 _CONVERSION = struct.Struct("2P2q")
 
 
@@ -35,13 +35,16 @@ class Rule(IntEnum):
 
 @dataclass(slots=True)
 class Segment:
-    """Equally long fp32 tensors to update together, and the 16-bit copy of `master` if there is one."""
+    """Equally long fp32 tensors to update together, and the 16-bit copy of `master` if there is one.
+
+    With a `seed` the state is in bf16, and is rounded stochastically: element i by the noise of `seed + i`."""
 
     master: Tensor
     gradient: Tensor
     state: tuple[Tensor, ...]
     copy: Tensor | None
     coefficients: tuple[float, ...]
+    seed: int | None = None
 
 
 class Row(NamedTuple):
@@ -56,6 +59,7 @@ class SegmentTable(NamedTuple):
 
     format: Format
     states: int
+    state_format: Format
     rows: list[Row]
 
 
@@ -73,14 +77,21 @@ def span_rows(tensors: Sequence[Tensor], device: torch.device) -> list[Row]:
     return [Row(_SPAN.pack(_address(each, each.numel(), device), each.numel()), each.numel()) for each in tensors]
 
 
+def _state_dtype(segment: Segment) -> torch.dtype:
+    return torch.float32 if segment.seed is None else torch.bfloat16
+
+
 def _segment_row(segment: Segment, device: torch.device) -> Row:
     size, copy = segment.master.numel(), segment.copy
-    floats = [_address(tensor, size, device) for tensor in (segment.master, segment.gradient, *segment.state)]
+    states = [_address(tensor, size, device, _state_dtype(segment)) for tensor in segment.state]
     packed = _SEGMENT.pack(
-        *(*floats, 0, 0)[:4],
+        _address(segment.master, size, device),
+        _address(segment.gradient, size, device),
+        *(*states, 0, 0)[:2],
         0 if copy is None else _address(copy, size, device, copy.dtype),
         size,
         *(*segment.coefficients, *[0.0] * 10)[:10],
+        (segment.seed or 0) % 2**32,
     )
     return Row(packed, size)
 
@@ -89,11 +100,12 @@ def segment_tables(
     segments: Iterable[Segment], device: torch.device, most_rows: int | None = None
 ) -> Iterator[SegmentTable]:
     """A full table comes at once, so that a GPU can work on it while the next segments are being made."""
-    waiting: dict[tuple[Format, int], list[Row]] = defaultdict(list)
+    waiting: dict[tuple[Format, int, Format], list[Row]] = defaultdict(list)
     for segment in segments:
         if not segment.master.numel():
             continue
-        kind = Format.FP32 if segment.copy is None else _FORMATS[segment.copy.dtype], len(segment.state)
+        copy_format = Format.FP32 if segment.copy is None else _FORMATS[segment.copy.dtype]
+        kind = copy_format, len(segment.state), _FORMATS[_state_dtype(segment)]
         waiting[kind].append(_segment_row(segment, device))
         if len(waiting[kind]) == most_rows:
             yield SegmentTable(*kind, waiting.pop(kind))

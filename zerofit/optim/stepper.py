@@ -26,12 +26,13 @@ from zerofit.optim.step_hooks import refuse_direct_step, without_hooks
 class Operand:
     """What the optimizer updates of one parameter: this rank's fragment, or all of it.
 
-    `copy` is its 16-bit compute weights, if the master is not them.
+    `copy` is its 16-bit compute weights, if the master is not them. `seed` is for a kernel that rounds bf16 state.
     """
 
     master: Tensor
     gradient: Tensor
     copy: Tensor | None = None
+    seed: int = 0
 
 
 Operands = Mapping[Tensor, Operand]
@@ -73,10 +74,15 @@ class Stepper:
         error, self._error = self._error, None
         return error
 
+    @property
+    def has_kernel(self) -> bool:
+        """For fp32 master weights. It also takes state that is in bf16."""
+        return bool(self._kernels and rule_for(self.optimizer)) and not self._calls_own_step
+
     def _step(self, operands: Operands, scale: float) -> None:
         mapping = rule_for(self.optimizer)
         all_fp32 = all(operand.master.dtype is torch.float32 for operand in operands.values())
-        if self._kernels and mapping and all_fp32 and not self._calls_own_step:
+        if self._kernels and mapping and all_fp32 and self.has_kernel:
             rule, prepare = mapping
             self._kernels.update(rule, self._segments(prepare, operands), scale)
             operands = {}  # an empty step still tells torch's schedulers that there was one
@@ -87,7 +93,8 @@ class Stepper:
             for parameter in group["params"]:
                 if operand := operands.get(parameter):
                     state, coefficients = prepare(group, self.optimizer.state[parameter], operand.master)
-                    yield Segment(operand.master, operand.gradient, state, operand.copy, coefficients)
+                    seed = operand.seed if state and state[0].dtype is torch.bfloat16 else None
+                    yield Segment(operand.master, operand.gradient, state, operand.copy, coefficients, seed)
 
     def _torch_step(self, operands: Operands, scale: float) -> None:
         copies = [(operand.master, operand.copy) for operand in operands.values() if operand.copy is not None]

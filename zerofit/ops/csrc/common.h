@@ -32,10 +32,11 @@ struct Span {
 struct Segment {
   float* master;
   const float* gradient;
-  float* state[2];
+  void* state[2];  // in fp32, or both in bf16
   uint16_t* copy;  // the 16-bit compute weights, or null
   int64_t size;
   float coefficients[10];
+  uint32_t seed;  // of the first element's stochastic rounding
 };
 
 ZF_INLINE uint32_t bits_of(float value) {

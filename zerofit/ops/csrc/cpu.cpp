@@ -29,17 +29,18 @@ double sum_chunk(const float* values, int64_t size) {
   return sum;
 }
 
-template <class Rule, class Copy>
-void update_range(Rule rule, float scale, int64_t start, int64_t stop, float* __restrict master,
-                  const float* __restrict gradient, float* __restrict firsts, float* __restrict seconds,
+template <class Rule, class Copy, class State>
+void update_range(Rule rule, float scale, uint32_t seed, int64_t start, int64_t stop, float* __restrict master,
+                  const float* __restrict gradient, State* __restrict firsts, State* __restrict seconds,
                   uint16_t* __restrict copies) {
   for (int64_t at = start; at < stop; ++at) {
-    float weight = master[at], first = 0, second = 0;
+    float weight = master[at];
+    State first = 0, second = 0;
     uint16_t copy = 0;
     if constexpr (Rule::STATES > 0) first = firsts[at];
     if constexpr (Rule::STATES > 1) second = seconds[at];
     if constexpr (HAS_COPY<Copy>) copy = copies[at];
-    update_element<Copy>(rule, scale, gradient[at], weight, first, second, copy);
+    update_element<Copy>(rule, scale, gradient[at], weight, first, second, copy, seed + uint32_t(at));
     master[at] = weight;
     if constexpr (Rule::STATES > 0) firsts[at] = first;
     if constexpr (Rule::STATES > 1) seconds[at] = second;
@@ -52,12 +53,13 @@ struct UpdateJob {
   float scale;
 };
 
-template <class Rule, class Copy>
+template <class Rule, class Copy, class State>
 void update_chunk(void* context, const Chunk& chunk, size_t) {
   const UpdateJob& job = *static_cast<UpdateJob*>(context);
   const Segment& segment = job.segments[chunk.entry];
-  update_range<Rule, Copy>(rule_of<Rule>(segment), job.scale, chunk.start, chunk.stop, segment.master,
-                           segment.gradient, segment.state[0], segment.state[1], segment.copy);
+  update_range<Rule, Copy>(rule_of<Rule>(segment), job.scale, segment.seed, chunk.start, chunk.stop, segment.master,
+                           segment.gradient, static_cast<State*>(segment.state[0]),
+                           static_cast<State*>(segment.state[1]), segment.copy);
 }
 
 struct SumJob {
@@ -106,19 +108,22 @@ void convert_chunk(void* context, const Chunk& chunk, size_t) {
   for (int64_t block = chunk.start / BLOCK; block < chunk.stop / BLOCK; ++block) convert_block<Format, Value>(job, block);
 }
 
-// Calls `run(Rule{}, Copy{})` with the types that the ids stand for.
+// Calls `run(Rule{}, Copy{}, State{})` with the types that the ids stand for.
 template <class Run>
-void with_types(int32_t rule, bool has_state, int32_t format, Run run) {
-  auto with_rule = [&](auto copy) {
-    if (rule == RULE_ADAM) run(Adam{}, copy);
-    if (rule == RULE_SGD && has_state) run(Sgd<1>{}, copy);
-    if (rule == RULE_SGD && !has_state) run(Sgd<0>{}, copy);
-    if (rule == RULE_LION) run(Lion{}, copy);
-    if (rule == RULE_ADAGRAD) run(Adagrad{}, copy);
+void with_types(int32_t rule, bool has_state, int32_t format, int32_t state_format, Run run) {
+  auto with_rule = [&](auto copy, auto state) {
+    if (rule == RULE_ADAM) run(Adam{}, copy, state);
+    if (rule == RULE_SGD && has_state) run(Sgd<1>{}, copy, state);
+    if (rule == RULE_SGD && !has_state) run(Sgd<0>{}, copy, float{});
+    if (rule == RULE_LION) run(Lion{}, copy, state);
+    if (rule == RULE_ADAGRAD) run(Adagrad{}, copy, float{});
   };
-  if (format == FORMAT_NONE) with_rule(NoCopy{});
-  if (format == FORMAT_BF16) with_rule(Bf16{});
-  if (format == FORMAT_FP16) with_rule(Fp16{});
+  auto with_state = [&](auto copy) {
+    state_format == FORMAT_BF16 ? with_rule(copy, uint16_t{}) : with_rule(copy, float{});
+  };
+  if (format == FORMAT_NONE) with_state(NoCopy{});
+  if (format == FORMAT_BF16) with_state(Bf16{});
+  if (format == FORMAT_FP16) with_state(Fp16{});
 }
 
 template <class Function>
@@ -143,12 +148,13 @@ ZF_EXPORT double zf_sum_squares(const Span* spans, int64_t count, int32_t thread
   return total;
 }
 
-// All segments of one call have the same rule, the same number of states and the same format.
-ZF_EXPORT void zf_update(int32_t rule, int32_t format, const Segment* segments, int64_t count, float scale,
-                         int32_t threads) {
+// All segments of one call have the same rule, the same number of states and the same formats.
+ZF_EXPORT void zf_update(int32_t rule, int32_t format, int32_t state_format, const Segment* segments, int64_t count,
+                         float scale, int32_t threads) {
   UpdateJob job{segments, scale};
-  with_types(rule, segments[0].state[0] != nullptr, format, [&](auto rule, auto copy) {
-    run_chunks(chunks_of(segments, count), threads, update_chunk<decltype(rule), decltype(copy)>, &job);
+  with_types(rule, segments[0].state[0] != nullptr, format, state_format, [&](auto rule, auto copy, auto state) {
+    ChunkTask task = update_chunk<decltype(rule), decltype(copy), decltype(state)>;
+    run_chunks(chunks_of(segments, count), threads, task, &job);
   });
 }
 

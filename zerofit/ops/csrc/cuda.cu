@@ -56,34 +56,36 @@ ZF_INLINE int64_t end_of_packs(int64_t start, int64_t stop, Pointers... arrays) 
   return aligned ? start + (stop - start) / WIDTH * WIDTH : start;
 }
 
-template <int N, class Rule, class Copy>
+template <int N, class Rule, class Copy, class State>
 ZF_INLINE void update_range(const Segment& segment, float scale, int64_t start, int64_t stop) {
   const Rule rule = rule_of<Rule>(segment);
+  State *first = static_cast<State*>(segment.state[0]), *second = static_cast<State*>(segment.state[1]);
   for (int64_t at = start + int64_t(threadIdx.x) * N; at < stop; at += THREADS * N) {
     Pack<float, N> weights = load<N>(segment.master + at), gradients = load<N>(segment.gradient + at);
-    Pack<float, N> firsts{}, seconds{};
+    Pack<State, N> firsts{}, seconds{};
     Pack<uint16_t, N> copies{};
-    if constexpr (Rule::STATES > 0) firsts = load<N>(segment.state[0] + at);
-    if constexpr (Rule::STATES > 1) seconds = load<N>(segment.state[1] + at);
+    if constexpr (Rule::STATES > 0) firsts = load<N>(first + at);
+    if constexpr (Rule::STATES > 1) seconds = load<N>(second + at);
     if constexpr (HAS_COPY<Copy>) copies = load<N>(segment.copy + at);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      update_element<Copy>(rule, scale, gradients.at[i], weights.at[i], firsts.at[i], seconds.at[i], copies.at[i]);
+      update_element<Copy>(rule, scale, gradients.at[i], weights.at[i], firsts.at[i], seconds.at[i], copies.at[i],
+                           segment.seed + uint32_t(at + i));
     }
     store(segment.master + at, weights);
-    if constexpr (Rule::STATES > 0) store(segment.state[0] + at, firsts);
-    if constexpr (Rule::STATES > 1) store(segment.state[1] + at, seconds);
+    if constexpr (Rule::STATES > 0) store(first + at, firsts);
+    if constexpr (Rule::STATES > 1) store(second + at, seconds);
     if constexpr (HAS_COPY<Copy>) store(segment.copy + at, copies);
   }
 }
 
-template <class Rule, class Copy>
+template <class Rule, class Copy, class State>
 ZF_INLINE void update(const Batch<Segment>& batch) {
   const auto [segment, start, stop] = share_of_block(batch);
   int64_t rest =
       end_of_packs(start, stop, segment.master, segment.gradient, segment.state[0], segment.state[1], segment.copy);
-  update_range<WIDTH, Rule, Copy>(segment, batch.scale, start, rest);
-  update_range<1, Rule, Copy>(segment, batch.scale, rest, stop);
+  update_range<WIDTH, Rule, Copy, State>(segment, batch.scale, start, rest);
+  update_range<1, Rule, Copy, State>(segment, batch.scale, rest, stop);
 }
 
 template <int N>
@@ -180,17 +182,20 @@ ZF_INLINE void dequantise(const Conversion& job) {
   store_anywhere(static_cast<Value*>(job.values) + at, values);
 }
 
-// An update is named by its rule, its number of states and the format of the compute weights.
-#define UPDATE_KERNELS(name, Rule)                                                \
-  KERNEL name##_fp32(const Batch<Segment> batch) { update<Rule, NoCopy>(batch); } \
-  KERNEL name##_bf16(const Batch<Segment> batch) { update<Rule, Bf16>(batch); }   \
-  KERNEL name##_fp16(const Batch<Segment> batch) { update<Rule, Fp16>(batch); }
+// An update is named by its rule, the number and the format of its states, and the format of the compute weights.
+#define UPDATE_KERNELS(name, Rule, State)                                                \
+  KERNEL name##_fp32(const Batch<Segment> batch) { update<Rule, NoCopy, State>(batch); } \
+  KERNEL name##_bf16(const Batch<Segment> batch) { update<Rule, Bf16, State>(batch); }   \
+  KERNEL name##_fp16(const Batch<Segment> batch) { update<Rule, Fp16, State>(batch); }
 
-UPDATE_KERNELS(adam2, Adam)
-UPDATE_KERNELS(sgd0, Sgd<0>)
-UPDATE_KERNELS(sgd1, Sgd<1>)
-UPDATE_KERNELS(lion1, Lion)
-UPDATE_KERNELS(adagrad1, Adagrad)
+UPDATE_KERNELS(adam2_fp32, Adam, float)
+UPDATE_KERNELS(adam2_bf16, Adam, uint16_t)
+UPDATE_KERNELS(sgd0_fp32, Sgd<0>, float)
+UPDATE_KERNELS(sgd1_fp32, Sgd<1>, float)
+UPDATE_KERNELS(sgd1_bf16, Sgd<1>, uint16_t)
+UPDATE_KERNELS(lion1_fp32, Lion, float)
+UPDATE_KERNELS(lion1_bf16, Lion, uint16_t)
+UPDATE_KERNELS(adagrad1_fp32, Adagrad, float)
 
 #define INT8_KERNELS(name, Format, Value)                                         \
   KERNEL quantise_##name(const Conversion job) { quantise<Format, Value>(job); }  \

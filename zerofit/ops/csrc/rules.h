@@ -58,15 +58,38 @@ constexpr bool HAS_COPY = true;
 template <>
 constexpr bool HAS_COPY<NoCopy> = false;
 
+// Random bits that depend on `place` alone, so that replicas round alike. It is MurmurHash3's finaliser.
+ZF_INLINE uint32_t noise_at(uint32_t place) {
+  place = (place ^ place >> 16) * 0x85EBCA6Bu;
+  place = (place ^ place >> 13) * 0xC2B2AE35u;
+  return place ^ place >> 16;
+}
+
+template <class Rule>
+ZF_INLINE void apply(const Rule& rule, float gradient, float& weight, float& first, float& second, uint32_t) {
+  rule(weight, gradient, first, second);
+}
+
+// State in bf16 goes up or down with the probability that keeps the mean.
+template <class Rule>
+ZF_INLINE void apply(const Rule& rule, float gradient, float& weight, uint16_t& first, uint16_t& second,
+                     uint32_t place) {
+  float wide_first = Bf16::widen(first), wide_second = Bf16::widen(second);
+  rule(weight, gradient, wide_first, wide_second);
+  uint32_t noise = noise_at(place);
+  first = (bits_of(wide_first) + (noise & 0xFFFF)) >> 16;
+  second = (bits_of(wide_second) + (noise >> 16)) >> 16;
+}
+
 // Unscale, clip, update and round one element. `scale` does the first two.
-template <class Copy, class Rule>
-ZF_INLINE void update_element(const Rule& rule, float scale, float gradient, float& weight, float& first,
-                              float& second, uint16_t& copy) {
+template <class Copy, class Rule, class State>
+ZF_INLINE void update_element(const Rule& rule, float scale, float gradient, float& weight, State& first,
+                              State& second, uint16_t& copy, uint32_t place) {
   if constexpr (HAS_COPY<Copy>) {
     // A compute weight that is not the rounding of its master was written by the user, and wins.
     weight = Copy::is_rounding_of(copy, weight) ? weight : Copy::widen(copy);
   }
-  rule(weight, gradient * scale, first, second);
+  apply(rule, gradient * scale, weight, first, second, place);
   if constexpr (HAS_COPY<Copy>) copy = Copy::narrow(weight);
 }
 

@@ -68,6 +68,8 @@ class StreamedUpdate:
             self._start_writing(chunk)
         for chunk in chunks:
             chunk.wait()
+        if stepper.has_kernel:  # only new state was rounded here
+            self.scratch = {key: buffer for key, buffer in self.scratch.items() if key[1] is not None}
 
     def _cut(self, selection: Selection) -> list[_Chunk]:
         chunks: list[_Chunk] = []
@@ -126,23 +128,26 @@ class StreamedUpdate:
                     wide[key] = self._buffer(key, None, flat.master.dtype, chunk).copy_(arrays[key])
             return wide[key]
 
-        operands = {}
+        # A kernel widens and rounds bf16 state itself.
+        for_stepper = arrays.__getitem__ if stepper.has_kernel and flat.master.dtype is torch.float32 else widened
+        operands, seed = {}, zlib.crc32(f"{self._state.roundings} {flat.names[0]}".encode()) + chunk.span.start
         for position, _, span in chunk.fragments:
             parameter = flat.parameters[position]
             # Each chunk of a parameter starts from the state before the step, so its step count advances once.
             entries[parameter] = {
-                key: widened(key)[span] if isinstance(value, Stored) else copy.deepcopy(value)
+                key: for_stepper(key)[span] if isinstance(value, Stored) else copy.deepcopy(value)
                 for key, value in before.setdefault(parameter, entries.get(parameter, {})).items()
             }
             rounded = arrays[_ROUNDED][span] if _ROUNDED in arrays else None
-            operands[parameter] = Operand(arrays[_MASTER][span], arrays[_GRADIENT][span], rounded)
+            operands[parameter] = Operand(arrays[_MASTER][span], arrays[_GRADIENT][span], rounded, seed + span.start)
         stepper.step(operands, scale)
 
         for position, _, span in chunk.fragments:
             entry = entries[flat.parameters[position]]
             for key, value in entry.items():
                 if isinstance(value, Tensor) and value.dim():
-                    if value.data_ptr() != widened(key)[span].data_ptr():  # the optimizer made a new tensor
+                    given = (each[key][span].data_ptr() for each in (wide, arrays) if key in each)
+                    if value.data_ptr() not in given:  # the optimizer made a new tensor
                         widened(key)[span] = value
                     entry[key] = self._state.entry_in(self._state.store_for(flat, key), flat, position)
         for key, values in wide.items():
