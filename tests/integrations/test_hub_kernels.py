@@ -54,6 +54,17 @@ def test_norms_stay_tiled_or_split_after_an_evaluation(two, case, config):
     assert_matches(two, case, 3, LATE)
 
 
+def test_eval_batch_ends_with_a_switch_back_to_the_kernels_for_training(one, case):
+    def run(rank):
+        engine = start_case(case, 3, rank, LATE)
+        kind = type(engine.module)
+        with mock.patch.object(kind, "train", autospec=True, side_effect=kind.train) as train:
+            engine.eval_batch(torch.ones(1, 4, dtype=torch.long), lambda model, ids: model(ids, labels=ids).loss)
+        return [call.args[1] for call in train.mock_calls]
+
+    assert one.run(run) == [[False, True]]
+
+
 def test_a_kernel_that_is_chosen_later_runs_on_tiles_and_outlasts_the_engine(one, case):
     def run(rank):
         model, seen = case.build(), []

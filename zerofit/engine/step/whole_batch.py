@@ -28,6 +28,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
+        model.train(modes[model])  # in which a model may do more, as a Hugging Face one chooses its kernels
         for module, mode in modes.items():
             module.training = mode
 

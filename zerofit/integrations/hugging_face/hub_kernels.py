@@ -10,7 +10,7 @@ from torch import nn
 
 from zerofit.zero.hooks import WrappedMethod
 
-_CHOOSE_KERNELS = ("train", "set_use_kernels", "reset_kernels")
+CHOOSE_KERNELS = ("train", "set_use_kernels", "reset_kernels")
 
 
 def _wrapper_of(layer: nn.Module) -> WrappedMethod | None:
@@ -35,5 +35,5 @@ def keep_wrappers(root: nn.Module) -> Iterator[WrappedMethod]:
         if layers := [
             each for each in model.modules() if hasattr(type(each), "kernel_layer_name") and _wrapper_of(each)
         ]:
-            for name in (name for name in _CHOOSE_KERNELS if hasattr(type(model), name)):
+            for name in (name for name in CHOOSE_KERNELS if hasattr(type(model), name)):
                 yield WrappedMethod(model, name, functools.partial(_beneath_wrappers, layers))

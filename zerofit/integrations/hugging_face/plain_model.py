@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from zerofit.instances import is_instance
+from zerofit.integrations.hugging_face.hub_kernels import CHOOSE_KERNELS
 
 
 def is_pretrained(module: object) -> bool:
@@ -48,7 +49,8 @@ def copy_of(
     # A layer may note in a list what is done to it, as LoRA's does on merging.
     vars(clone).update({k: copy.copy(v) if type(v) in (list, dict, set) else v for k, v in vars(module).items()})
     vars(clone).update({name: empty for name, empty in vars(nn.Module()).items() if "hooks" in name})
-    vars(clone).pop("forward", None)  # the engine's, bound to the original
+    for name in ("forward", *CHOOSE_KERNELS):  # the engine's, bound to the original
+        vars(clone).pop(name, None)
     vars(clone).pop("_flat_weight_refs", None)  # a recurrent layer's, which would keep its weights on the meta device
     for table in (clone._parameters, clone._buffers):
         table.update({name: replace(tensor) for name, tensor in table.items() if tensor is not None})
