@@ -117,6 +117,8 @@ def at_pace(seconds: float, pace: float, wanted: float) -> float:
 class Peak(NamedTuple):
     fixed: int
     per_sample: int
+    to_come: float = 0
+    """The share of the gradients that backward has not reached."""
 
 
 @dataclass(frozen=True)
@@ -126,17 +128,11 @@ class Activations:
     whole_gradients: list[list[Peak]]
     sharded_gradients: list[list[Peak]]
     """With the gradients that wait for their unit's reduction."""
-    at_the_end: list[Peak] = field(default_factory=list)
-    """Those of the first block's backward and what follows it, when nearly all gradients are there."""
 
     def peak(self, micro_batch: int, recomputed: int, *, sharded: bool, freed: int = 0) -> int:
         """Beyond the engine's state, of which `freed` bytes of gradients come only while backward runs."""
-        peak = _highest((self.sharded_gradients if sharded else self.whole_gradients)[recomputed], micro_batch)
-        return min(peak, max(peak - freed, _highest(self.at_the_end, micro_batch))) if self.at_the_end else peak
-
-
-def _highest(peaks: list[Peak], micro_batch: int) -> int:
-    return max(fixed + per_sample * micro_batch for fixed, per_sample in peaks)
+        peaks = (self.sharded_gradients if sharded else self.whole_gradients)[recomputed]
+        return max(fixed + per_sample * micro_batch - int(freed * to_come) for fixed, per_sample, to_come in peaks)
 
 
 @dataclass(frozen=True)

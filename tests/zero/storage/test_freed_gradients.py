@@ -1,11 +1,14 @@
 """On a GPU, a step without accumulation leaves the gradients' memory to the next pass's activations."""
 
+import itertools
+
 import pytest
 import torch
+from torch import nn
 
+from tests.support.models import Block, Stack
 from tests.support.parity import (
     Case,
-    Turn,
     adamw,
     assert_same_weights,
     every_stage,
@@ -16,6 +19,7 @@ from tests.support.parity import (
 )
 from tests.support.tiers import play_a_gpu
 from tests.support.transports import LATE
+from zerofit.autotuning.cost_models.activations import MemoryTracer
 from zerofit.engine.engine import insides_of
 
 
@@ -39,18 +43,43 @@ def test_they_are_kept_between_steps_only_where_they_accumulate(two, stage, accu
         assert seen[::accumulation] == ([0, 0, 0] if accumulation == 1 else [0, planned, planned])
 
 
-@every_stage
-def test_the_plan_knows_how_many_come_after_the_head(two, stage):
+def pyramid():
+    """As in a vision model, the first blocks have most of the activations, and the last most of the weights."""
+    widths = [8, 8, 8, 8, 32, 128, 128, 128]
+    layers = (nn.Conv1d(a, b, b // a, b // a) for a, b in itertools.pairwise(widths))
+    return nn.Sequential(*(nn.Sequential(layer, nn.Tanh()) for layer in layers))
+
+
+MODELS = {
+    "even": (lambda: Stack(depth=8, block=lambda: Block(64, 256), width=64), (256, 7)),
+    "pyramid": (pyramid, (8, 8, 256)),
+}
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@pytest.mark.parametrize("name", MODELS)
+def test_the_tuners_peak_is_that_of_the_activations_and_the_gradients_that_are_there(one, name, stage):
+    model, shape = MODELS[name]
+
     def run(rank):
         play_a_gpu()
-        engine, seen = start_case(Case(), stage, rank, LATE), []
-        engine.module.blocks[-1].down.register_full_backward_pre_hook(
-            lambda *_: seen.append(gradients_of(engine).measured)
-        )
-        engine.backward(squares(engine, Turn(0, 0, rank)))
-        return gradients_of(engine).measured - seen[0], insides_of(engine).model.plan.freed_gradient_bytes()
+        engine, held = start_case(Case(model), stage, rank, LATE), []
+        sharded = insides_of(engine).model
 
-    assert all(came == planned > 0 for came, planned in two.run(run))
+        class Tracer(MemoryTracer):
+            def _note(self, *arguments):
+                super()._note(*arguments)
+                held.append(self.live_bytes + gradients_of(engine).measured)
+
+        unit_of = {parameter: ref.unit.index for parameter, ref in sharded.table.refs.items()}
+        (tracer := Tracer([unit.module for unit in sharded.table.units[1:]], unit_of, engine.device)).begin()
+        engine.backward(engine(torch.ones(shape)).sum())
+        tracer.end()
+        freed = sharded.plan.freed_gradient_bytes()
+        return max(held), freed + tracer.summary(1, 0).peak(1, 0, sharded=False, freed=freed), freed
+
+    ((measured, predicted, gradients),) = one.run(run)
+    assert measured <= predicted <= measured + gradients / 4
 
 
 @every_stage

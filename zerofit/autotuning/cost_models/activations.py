@@ -6,7 +6,8 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ from zerofit.zero.plan.units import ROOT
 
 # What autograd does to a parameter's gradient on its way: summing the uses of a tied one, and undoing autocast.
 _ON_THE_WAY = (torch.ops.aten.add.Tensor, torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
+_SHARES = 16  # the gradients that are still to come are counted in so many steps, rounded down
 
 
 @dataclass(eq=False)
@@ -211,16 +213,34 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
                 span, saved = slice(call.left, call.reached), self._saved_by(call, until, recomputed=was_recomputed)
                 held[call.block].append((span, saved))
                 live[span] -= saved * (not was_recomputed)
-        full, sharded = [], []
+        full, sharded, parts = [], [], list(_spans_by_gradients(record, len(live)))
         for spans in reversed([*held, []]):
             for span, saved in spans:
                 live[span] += saved
-            full.append(_peaks(live[record.start :], micro_batch))
-            sharded.append(_peaks((live + waiting)[record.start :], micro_batch))
-        last_turn = turns[-2] if len(turns) > 1 else record.start
-        return Activations(full[::-1], sharded[::-1], _peaks((live + waiting)[last_turn:], micro_batch))
+            full.append(_peaks(live, micro_batch, parts))
+            sharded.append(_peaks(live + waiting, micro_batch, parts))
+        return Activations(full[::-1], sharded[::-1])
 
 
-def _peaks(live: np.ndarray, micro_batch: int) -> list[Peak]:
-    moments = {int((live @ [1, size / micro_batch]).argmax()) for size in (1, 4, 16, 64, 4096)}
-    return [Peak(int(live[at, 0]), int(live[at, 1]) // micro_batch) for at in sorted(moments)]
+def _spans_by_gradients(record: _Record, end: int) -> Iterator[tuple[slice, float]]:
+    """The pass in spans, each with the share of the gradients that comes after it. A unit's counts from its first."""
+    sizes, first_ticks = Counter[int](), dict[int, int]()
+    for tick, unit, size in record.gradients:
+        sizes[unit] += size
+        first_ticks.setdefault(unit, tick)
+    start, share, left = record.start, 1.0, sizes.total()
+    for unit, tick in first_ticks.items():
+        left -= sizes[unit]
+        if (lower := _SHARES * left // (sizes.total() or 1) / _SHARES) < share:
+            yield slice(start, tick), share
+            start, share = tick, lower
+    yield slice(start, end), 0
+
+
+def _peaks(live: np.ndarray, micro_batch: int, spans: list[tuple[slice, float]]) -> list[Peak]:
+    peaks = []
+    for span, to_come in spans:
+        part = live[span]
+        moments = {int((part @ [1, size / micro_batch]).argmax()) for size in (1, 4, 16, 64, 4096)}
+        peaks += [Peak(int(part[at, 0]), int(part[at, 1]) // micro_batch, to_come) for at in sorted(moments)]
+    return peaks

@@ -32,6 +32,9 @@ class MemoryModel:
     def __init__(self, survey: Survey, calibration: Calibration, trials: Sequence[Trial]) -> None:
         self._survey, self._calibration = survey, calibration
         self._footprints = dict(survey.footprints)
+        self._has_further_passes = any(
+            t.findings.timing.passes > t.candidate.accumulation for t in trials if t.candidate and t.findings.timing
+        )
         measured = {t.candidate: t.timing.steady_peak for t in trials if t.candidate and t.findings.timing}
         self._refit = self._fitted_to(measured)
         # A trial that was stopped shows only that it needs more than it had by then.
@@ -51,7 +54,7 @@ class MemoryModel:
             count_recomputed(candidate.recomputation, self._survey.blocks),
             sharded=footprint.shards_gradients,
             device=self._survey.device,
-            freed=footprint.freed_gradients if candidate.accumulation == 1 else 0,
+            freed=footprint.freed_gradients if candidate.accumulation == 1 and not self._has_further_passes else 0,
         )
 
     def activations(self, candidate: Candidate) -> float:

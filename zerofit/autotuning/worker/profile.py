@@ -41,10 +41,10 @@ class Profile:
         unit_of = {parameter: ref.unit.index for parameter, ref in self._model.table.refs.items()}
         self._trace = MemoryTracer([unit.module for unit in self._model.table.units[1:]], unit_of, engine.device)
         self._hook = engine.module.register_forward_pre_hook(ModuleHook(self._keep, boundary=False), with_kwargs=True)
-        for accumulator in self._model.reducer.accumulators.values():  # as in the footprint, and in replayed passes
-            accumulator.ensure_allocated()
         gauge.release()
-        self._at_rest = gauge.used()
+        # With the gradients, which the footprint counts and replayed passes keep.
+        are_freed = not any(each.is_allocated for each in self._model.reducer.accumulators.values())
+        self._at_rest = gauge.used() + are_freed * self._model.plan.freed_gradient_bytes()
         self._trace.begin()
 
     @property

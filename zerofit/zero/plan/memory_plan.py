@@ -224,12 +224,8 @@ class Plan:
         return total
 
     def freed_gradient_bytes(self) -> int:
-        """In steps of one backward pass, those that are not there yet when it begins. A full gradient's buffer is made
-        for its first part, and so the root's for the head."""
-        policy = self.policy
-        late = (flat for flat in self.flats() if flat.trainable and (policy.shard_gradients or flat.unit != ROOT))
-        sizes = (_kept(flat, policy.shard_gradients) * policy.master_dtype(flat.dtype).itemsize for flat in late)
-        return sum(sizes) if policy.frees_gradients else 0
+        """In steps of one backward pass, those that are not there yet when it begins."""
+        return self.bytes_by_kind({})["gradients", "device"] if self.policy.frees_gradients else 0
 
     def unsharded_bytes(self, state_bytes: Mapping[Tensor, float]) -> int:
         policy = replace(self.policy, shard_optimizer=False, shard_gradients=False, shard_weights=False)

@@ -68,9 +68,9 @@ class Accumulator(ABC):
     @property
     def total(self) -> ShardedArray:
         """This rank's shard of the sum over its group, in fp32."""
-        return self.ensure_allocated()
+        return self._ensure_allocated()
 
-    def ensure_allocated(self) -> ShardedArray:
+    def _ensure_allocated(self) -> ShardedArray:
         if self._total is None:
             # It outlives an evaluation, and is not an activation to whoever counts those.
             with torch.inference_mode(False), torch_internals.unseen_by_modes():
@@ -251,7 +251,7 @@ class FullAccumulator(Accumulator):
     @property
     def for_update(self) -> ShardedArray:
         """At stage 0 that is everything, of which a reduction brings only this rank's shard."""
-        self.ensure_allocated()
+        self._ensure_allocated()
         return self.flat.array(self._tiers.on_device(self._full[self.flat.local]))
 
     def add(self, position: int, gradient: Tensor) -> None:
@@ -285,7 +285,7 @@ class FullAccumulator(Accumulator):
     def _reopen(self) -> None:
         """After a reduction, the other ranks' shards are in their totals and must not be sent again. This rank's
         total counts as unsent again."""
-        self.ensure_allocated()
+        self._ensure_allocated()
         if self.has_total:
             self._full[: self.flat.shard.start].zero_()
             self._full[self.flat.shard.stop :].zero_()
