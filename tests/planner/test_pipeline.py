@@ -91,7 +91,7 @@ def test_only_activations_leave_a_host_that_has_one_stage(plan, tmp_path):  # no
 
 
 def test_the_table_names_the_cuts_and_too_few_micro_batches_are_refused(plan, tmp_path):  # noqa: F811
-    code, text = planned(plan, tmp_path, {"pipeline": {"stages": 2}}, "--world-size=2")
+    code, text = planned(plan, tmp_path, {"pipeline": {"stages": 2}}, "--world-size=2", "--table")
     assert not code and "the runs of blocks have 4, 4" in text and "1 x 8, 11% idle" in text
     code, text = planned(plan, tmp_path, {"pipeline": {"stages": 4}, "train_batch_size": 2}, "--world-size=4")
     assert code and "needs at least 4 micro-batches" in text

@@ -112,7 +112,7 @@ def test_llama_from_its_config_alone(plan, tmp_path):
         ("builtins:dict", ["--seq-len=9", "--device-memory=8G"], 1, "it gave a dict"),
     ],
 )
-def test_table_ends_with_a_verdict(plan, model, flags, code, says):
+def test_it_gives_a_verdict(plan, model, flags, code, says):
     found, text = plan(model, "--world-size=4", *flags)
     assert found == code and says in text
 

@@ -41,3 +41,11 @@ def size(text: str) -> int:
     if not found or not float(found[1]):
         raise argparse.ArgumentTypeError(f"{text!r} is not a size with its unit, such as 80GiB or 500MB")
     return int(float(found[1]) * (1000 if found[3] == "B" else 1024) ** ("KMGT".index(found[2]) + 1))
+
+
+def rate(text: str) -> float:
+    """In bytes a second, from `1600Gbit`, `25 Gbps` or `100Gb/s`."""
+    found = re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(?:(?i:bits?)(?:/s)?|bps|b/s)", text.strip()[:40].replace("g", "G"))
+    if not found or not float(found[1]):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a rate in bits, such as 1600Gbit")
+    return float(found[1]) * 1000.0 ** ("MGT".index(found[2]) + 2) / 8

@@ -42,6 +42,11 @@ def load_config(source: ConfigSource) -> Config:
     raise ConfigError(f"The config is a {type(source).__name__}. Pass a dict, a Config or the path of a file.")
 
 
+def read_settings(path: Path) -> Any:
+    """Of another file that is written like a config."""
+    return _plain(_parse(path), str(path), itertools.count())
+
+
 def _parse(path: Path) -> Any:
     text = read_text(path)
     try:

@@ -1,1 +1,1 @@
-"""`zerofit plan`: memory and traffic for GPUs that need not be there, from the engine's plan and the cost models."""
+"""`zerofit plan`: memory, traffic and speed on GPUs that need not be there, from the engine's plan and a trace."""

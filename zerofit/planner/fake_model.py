@@ -18,6 +18,7 @@ from zerofit.engine.step import precision
 from zerofit.errors import ZerofitError, summarize
 from zerofit.integrations.hugging_face.planning import model_from_config, takes_labels, unpacked_samples
 from zerofit.low_precision import bitsandbytes, packed
+from zerofit.planner.work import PassWork, WorkCount
 from zerofit.zero.hooks import tensors_in
 from zerofit.zero.plan.memory_plan import Plan
 
@@ -120,21 +121,22 @@ class _Pass(nn.Module):
         loss.backward()
 
 
-def trace_pass(plan: Plan, config: Config, shape: tuple[int, ...], *, tokens: bool) -> MemoryTracer:
+def trace_pass(plan: Plan, config: Config, shape: tuple[int, ...], *, tokens: bool) -> tuple[MemoryTracer, PassWork]:
     """For one sample of this shape."""
     model = plan.units[0].module
     with torch_internals.fake_tensors(), _GroupedProducts():
         tensors, unit_of = _with_fake_tensors(plan)
         for parameter in (parameter for parameter in unit_of if parameter.requires_grad):
             parameter.register_post_accumulate_grad_hook(_drop_gradient)
-        trace = MemoryTracer([unit.module for unit in plan.units[1:]], unit_of, torch.device("cpu"))
+        blocks, count = [unit.module for unit in plan.units[1:]], WorkCount()
+        trace = MemoryTracer(blocks, unit_of, torch.device("cpu"))
         trace.begin()
         try:
             sample = torch.zeros(1, *shape, dtype=torch.int64 if tokens else precision.compute_dtype(config))
             keywords = {"labels": sample} if tokens and takes_labels(model) else {}
             stand_ins = {f"model.{name}": tensor for name, tensor in tensors.items()}
-            with _AttentionAsOnGpus(), unpacked_samples():
+            with _AttentionAsOnGpus(), unpacked_samples(), count.counting(blocks):
                 torch.func.functional_call(_Pass(model, config), stand_ins, (sample, keywords))
         finally:
             trace.end()
-    return trace
+    return trace, count.work

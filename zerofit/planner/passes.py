@@ -1,12 +1,13 @@
 """What one pass takes under a config, without recomputation and with it."""
 
 from contextlib import closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
 from zerofit.autotuning.findings import Activations
 from zerofit.config import Config
+from zerofit.config.activations import count_recomputed
 from zerofit.engine.blocks.changes import ModuleChanges
 from zerofit.engine.blocks.input_offload import InputOffload
 from zerofit.engine.blocks.recomputation import RecomputationOptions
@@ -26,6 +27,7 @@ from zerofit.planner.fake_group import (
 )
 from zerofit.planner.fake_model import trace_pass
 from zerofit.planner.stages import StageTrace, noting_products
+from zerofit.planner.work import PassWork
 from zerofit.tiling.tiles import only_two_tiles
 from zerofit.zero.plan.memory_plan import Plan
 
@@ -42,6 +44,7 @@ class TracedPass:
     moved: int = 0
     """To where they are offloaded, and back."""
     stages: StageTrace | None = None
+    work: PassWork = field(default_factory=PassWork)
 
 
 def trace_passes(
@@ -51,9 +54,11 @@ def trace_passes(
     long: LongSequences,
     pipeline: PipelinePlan | None,
     shape: tuple[int, ...],
+    fraction: float,
     *,
     tokens: bool,
 ) -> tuple[TracedPass, TracedPass]:
+    """The second recomputes this `fraction` of the blocks."""
     config, blocks = long.config, [unit.module for unit in plan.units[1:]]
 
     def trace(*, recomputes: bool) -> TracedPass:
@@ -66,17 +71,19 @@ def trace_passes(
             changes.add_split_layers(SplitLayers(long.model, tensor_plan, tensor))
             changes.add_experts(ExpertLayers(expert_plan, experts, experts, PlannedExpertWeights, cpu))
             long.apply(changes, sequence, cpu)
-            recomputed = changes.recompute(float(recomputes))
+            recomputed = changes.recompute(fraction * recomputes)
             with noting_products(long.model, pipeline) as products:
-                tracer = trace_pass(plan, config, shape, tokens=tokens)
+                tracer, work = trace_pass(plan, config, shape, tokens=tokens)
         stages = StageTrace(pipeline, blocks, tracer.timeline(), products) if pipeline else None
         sent = tensor.sent + sequence.sent
-        return TracedPass(tracer.summary(1, recomputed), sent, experts.sent, pages.nbytes, pages.moved, stages)
+        return TracedPass(tracer.summary(1, recomputed), sent, experts.sent, pages.nbytes, pages.moved, stages, work)
 
     plain = trace(recomputes=False)
     if pipeline or _changes_recomputation(config):
         return plain, trace(recomputes=True)
-    return plain, TracedPass(plain.activations, plain.sent * 1.5)  # it repeats forward's half
+    share = count_recomputed(fraction, len(blocks)) / (len(blocks) or 1)
+    sent = plain.sent * (1 + share / 2)  # it repeats forward's half
+    return plain, TracedPass(plain.activations, sent, work=plain.work.recomputing(share))
 
 
 def _changes_recomputation(config: Config) -> bool:

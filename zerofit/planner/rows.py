@@ -3,17 +3,20 @@
 import statistics
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from zerofit.autotuning.candidates import Candidate, Sharding, with_sharding
+from zerofit.autotuning.candidates import Candidate, Sharding, candidate_in, with_sharding
 from zerofit.autotuning.cost_models.memory_model import activation_bytes, slack_bytes
 from zerofit.config import Config
+from zerofit.config.activations import count_recomputed
 from zerofit.config.loading import validate
 from zerofit.engine.build.sizing import Sizing
 from zerofit.optim.kinds import state_bytes
 from zerofit.parallel.pipeline.schedule import Schedule
 from zerofit.planner.fake_model import dequantised_bytes
+from zerofit.planner.hardware import Hardware
 from zerofit.planner.passes import TracedPass
+from zerofit.planner.speed import Demand, step_seconds
 from zerofit.zero.plan.memory_plan import BOUNCE_BYTES, RING_BUFFERS, Plan
 from zerofit.zero.plan.traffic import BetweenHosts, Move, traffic_of
 
@@ -53,6 +56,18 @@ class Scenario:
     """By default all linear layers but the head."""
     pipeline_sizes: tuple[int, ...] = ()
     """Numbers of stages; by default the config's."""
+    hardware: Hardware | None = None
+    """Without it nothing is timed."""
+    as_configured: bool = False
+
+    @property
+    def configured(self) -> Candidate:
+        return candidate_in(self.config, self.ranks, self.ranks_per_host)
+
+    @property
+    def recomputed_fraction(self) -> float:
+        """In the rows that recompute."""
+        return (self.as_configured and self.configured.recomputation) or 1.0
 
 
 @dataclass(frozen=True)
@@ -85,6 +100,21 @@ class Row:
     """Activations and their gradients, beside the others: an estimate."""
     idle_share: float = 0.0
     """Of a step, if the stages are equal and sending takes no time."""
+    step_seconds: float | None = None
+    tokens_per_second: float | None = None
+    """Of all ranks. Samples, where those are not tokens."""
+    mfu: float | None = None
+    """These three are estimates, for given hardware."""
+    demands: tuple[Demand, ...] = field(default=(), repr=False)
+    """One for each pipeline stage."""
+
+    @property
+    def peak(self) -> int:
+        return sum(self.device.values())
+
+    @property
+    def is_offloaded(self) -> bool:
+        return self.offload_optimizer != "none" or self.offload_param != "none"
 
     @property
     def candidate(self) -> Candidate:
@@ -148,6 +178,23 @@ class _Stage:
         bounce = Counter(activations=RING_BUFFERS * BOUNCE_BYTES * bool(traced.offloaded))
         device = {**self._tiers["device"], **self._activations(traced, schedule, micro, recomputes=recomputes)}
         host = {**self._tiers["host"], **+(bounce if to_disk else offloaded)}
+        sent_in_group, leaving = int(traced.sent * samples), self._leaving_the_host(passes, to_experts, to_stages)
+        of_state = self._between_hosts.in_a_step(passes, 0) if self._between_hosts else 0
+        mesh = self._plan.mesh
+        group_leaves = mesh.tensor * mesh.sequence_size > (scenario.ranks_per_host or scenario.ranks)
+        demand = Demand(
+            work=traced.work.total.times(traced.work.share_of_stage(share, is_last=stage == mesh.pipeline - 1)),
+            micro_batch=micro,
+            passes=passes,
+            traffic=self._traffic,
+            group=self._plan.ranks,
+            to_other_hosts=of_state,
+            activations_sent=sent_in_group + to_experts + sum(to_stages.values()),
+            activations_to_other_hosts=(leaving or 0) - of_state + sent_in_group * group_leaves,
+            activations_to_host=offloaded_traffic,
+            activations_to_disk=offloaded_traffic * to_disk,
+            updates_on_host=self._plan.policy.update_tier == "host",
+        )
         return Row(
             stage=sharding.stage,
             offload_optimizer=sharding.offload_optimizer,
@@ -165,18 +212,20 @@ class _Stage:
                 "host": moved["host"] + offloaded_traffic,
                 "disk": moved["disk"] + offloaded_traffic * to_disk,
             },
-            sent_to_other_hosts=self._leaving_the_host(passes, to_experts, to_stages),
-            sent_in_tensor_group=int(traced.sent * samples) + to_experts,
+            sent_to_other_hosts=leaving,
+            sent_in_tensor_group=sent_in_group + to_experts,
             fits=sum(device.values()) <= scenario.device_memory
             and sum(host.values()) <= (scenario.host_memory or 2**63),
             pipeline_stages=schedule.stages,
             fullest_stage=stage,
             sent_between_stages=sum(to_stages.values()),
             idle_share=schedule.idle_share,
+            demands=(demand,),
         )
 
     def _activations(self, traced: TracedPass, schedule: Schedule, micro: int, *, recomputes: bool) -> dict[str, int]:
-        sharded, recomputed = self._plan.policy.shard_gradients, (len(self._plan.units) - 1) * recomputes
+        sharded = self._plan.policy.shard_gradients
+        recomputed = count_recomputed(self._scenario.recomputed_fraction * recomputes, len(self._plan.units) - 1)
         if not traced.activations:
             return {"activations": 0, "runtime": RUNTIME_BYTES}
         if traced.stages:
@@ -206,7 +255,7 @@ def _over_stages(rows: list[Row]) -> Row:
     def mean(values: Iterator[int | None]) -> int:
         return round(statistics.mean(value or 0 for value in values))
 
-    fullest = max(rows, key=lambda row: sum(row.device.values()))
+    fullest = max(rows, key=lambda row: row.peak)
     return replace(
         fullest,
         host=max((row.host for row in rows), key=lambda kinds: sum(kinds.values())),
@@ -218,16 +267,40 @@ def _over_stages(rows: list[Row]) -> Row:
         sent_in_tensor_group=mean(row.sent_in_tensor_group for row in rows),
         sent_between_stages=mean(row.sent_between_stages for row in rows),
         fits=all(row.fits for row in rows),
+        demands=tuple(demand for row in rows for demand in row.demands),
+    )
+
+
+def _timed(row: Row, scenario: Scenario, plain: TracedPass) -> Row:
+    if not (scenario.hardware and plain.activations):
+        return row
+    seconds = max(step_seconds(demand, scenario.hardware) for demand in row.demands) / (1 - row.idle_share)
+    samples = row.micro_batch * row.accumulation
+    tokens = scenario.sample_shape[0] if scenario.takes_tokens else 1
+    flops = samples * plain.work.model_flops / row.pipeline_stages
+    return replace(
+        row,
+        step_seconds=seconds,
+        tokens_per_second=tokens * samples * (scenario.ranks // scenario.config.ranks_per_batch) / seconds,
+        mfu=flops / seconds / (scenario.hardware.gpu.tflops * 1e12),
     )
 
 
 def rows_of(scenario: Scenario, sizing: Sizing, base: Plan, passes: Sequence[TracedPass]) -> Iterator[Row]:
     """`passes` has one without recomputation, and one with."""
     config = scenario.config
-    splits = [(micro, Schedule.of(config.pipeline, number)) for micro, number in _splits(config, scenario.ranks)]
-    for sharding in _shardings(sizing, config):
+    if scenario.as_configured:
+        own = scenario.configured
+        config.check_micro_batches(own.accumulation)
+        shardings, choices = [own.sharding], [own.recomputation > 0]
+        sizes = [(own.micro_batch or 1, own.accumulation)]
+    else:
+        shardings, choices, sizes = _shardings(sizing, config), [False, True], _splits(config, scenario.ranks)
+    splits = [(micro, Schedule.of(config.pipeline, number)) for micro, number in sizes]
+    for sharding in shardings:
         plan = sizing.replan(base, validate(with_sharding(config, sharding, "."), config.source))
         stages = [_Stage(scenario, sizing, replace(plan, stage=at), sharding) for at in range(plan.mesh.pipeline)]
         for micro, schedule in splits:
-            for recomputes, traced in zip((False, True), passes, strict=True):
-                yield _over_stages([stage.row(micro, schedule, traced, recomputes=recomputes) for stage in stages])
+            for recomputes in choices:
+                rows = [stage.row(micro, schedule, passes[recomputes], recomputes=recomputes) for stage in stages]
+                yield _timed(_over_stages(rows), scenario, passes[0])

@@ -21,6 +21,7 @@ PerToken = Callable[..., Tensor]
 class _OfThread(threading.local):
     is_in_tile = is_one_of_several = False
     most_tiles: int | None = None
+    tiles_for_each: float = 1
 
 
 _running = _OfThread()
@@ -55,8 +56,15 @@ def only_two_tiles() -> Iterator[None]:
         _running.most_tiles = None
 
 
+def tiles_for_each_that_runs() -> float:
+    """More than 1 only in a tile under `only_two_tiles`."""
+    return _running.tiles_for_each if _running.is_in_tile else 1
+
+
 def _spans(tokens: int, size: int) -> list[slice]:
-    return [slice(start, start + size) for start in range(0, max(tokens, 1), size)[: _running.most_tiles]]
+    starts = range(0, max(tokens, 1), size)[: _running.most_tiles]
+    _running.tiles_for_each = max(tokens / (len(starts) * size), 1)
+    return [slice(start, start + size) for start in starts]
 
 
 def _place(whole: Tensor | None, span: slice, part: Tensor, tokens: int) -> Tensor:

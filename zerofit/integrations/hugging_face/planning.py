@@ -73,6 +73,10 @@ def unpacked_samples() -> AbstractContextManager[Any]:
     return mock.patch.object(masks, "find_packed_sequence_indices", return_value=None) if masks else nullcontext()
 
 
+def published_dtype(model: Any) -> Any:
+    return getattr(getattr(model, "config", None), "dtype", None)
+
+
 def takes_labels(model: Any) -> bool:
     """Whether it predicts tokens, and so computes its own loss."""
     return hasattr(model, "get_output_embeddings") and bool(model.get_output_embeddings())

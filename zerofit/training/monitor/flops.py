@@ -47,7 +47,7 @@ def _attention_flops(formula: Any, query_at: int, *args: Any, **kwargs: Any) -> 
     return int(formula(*args[:query_at], query, *shapes, *args[query_at + 3 :], **kwargs))
 
 
-def _formula(operation: Any) -> Any:
+def formula_of(operation: Any) -> Any:
     name = getattr(operation, "__name__", "").partition(".")[0]
     if name in _QUANTISED_PRODUCTS:
         return lambda first, *_, out_val, **__: 2 * first.shape[-1] * torch_internals.tree_leaves(out_val)[0].numel()
@@ -98,7 +98,7 @@ class FlopCount(torch_internals.TorchDispatchMode):
     def __torch_dispatch__(self, operation: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = operation(*args, **kwargs or {})
         phase = self._phases[-1] if self._phases else None
-        if phase and not (phase == "backward" and torch.is_grad_enabled()) and (formula := _formula(operation)):
+        if phase and not (phase == "backward" and torch.is_grad_enabled()) and (formula := formula_of(operation)):
             self.by_phase[phase] += (count := formula(*args, **kwargs or {}, out_val=result))
             self._by_module.update(dict.fromkeys(self._running if phase == "forward" else (), count))
         return result
