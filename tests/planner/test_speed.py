@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from transformers import LlamaConfig
+from transformers import BertConfig, LlamaConfig
 
 from tests.planner.test_planner import plan, row_of  # noqa: F401
 from zerofit.cli.arguments import rate
@@ -88,7 +88,7 @@ def test_weights_are_offloaded_only_if_nothing_else_fits_and_it_says_how_many_gp
     flags = "--device=l4-24gb", f"--device-memory={peak / 2**20 + 200:.0f}MiB"
     text = ask({}, *flags, ranks=1, tokens=128)[1]
     assert "optimizer on host" in text and "offload_param" not in text
-    ranks = int(text.partition("Without offload it takes ")[2].split()[0])
+    ranks = int(text.partition(" such GPUs would need no offload")[0].split()[-1])
     for count, expected in ((ranks, True), (ranks // 2, False)):
         rows = ask({}, *flags, "--network=100Gbit", "--json", ranks=count, tokens=128)[1]["rows"]
         assert any(row["fits"] and row["offload_optimizer"] == "none" for row in rows) == expected
@@ -100,10 +100,32 @@ def test_the_longest_sequence_fits_and_one_that_is_a_little_longer_does_not(ask)
     assert code == 0 and ask(RECOMPUTED, *flags, tokens=int(answer["seq_len"] * 1.03))[0] == 1
 
 
-@pytest.mark.parametrize("other", [{}, {"fp16": {"enabled": "auto"}}])
-def test_auto_precision_is_the_models(ask, other):
+@pytest.mark.parametrize("keys", [["bf16"], ["bfloat16", "fp16"]])
+def test_auto_precision_is_the_models(plan, ask, llama, keys):  # noqa: F811
+    (path := llama / "auto.json").write_text(json.dumps({key: {"enabled": "auto"} for key in keys}))
     flags = "--device-memory=8GiB", "--as-configured", "--json"
-    assert ask({"bf16": {"enabled": "auto"}} | other, *flags)[1]["rows"] == ask({}, *flags)[1]["rows"]
+    _, answer = plan(llama, "--world-size=8", f"--seq-len={TOKENS}", "--config", path, *flags)
+    assert answer["rows"] == ask({}, *flags)[1]["rows"] and "bf16.enabled" in answer["notes"][0]
+
+
+def test_an_auto_stage_and_micro_batch_are_the_lowest_and_the_largest_that_fit(ask):
+    auto = {"train_batch_size": 96, "train_micro_batch_size_per_gpu": "auto"}
+    flags = "--as-configured", "--json"
+    (row,) = ask(auto, "--device-memory=16GiB", *flags)[1]["rows"]
+    larger = min(size for size in (2, 3, 4, 6, 12) if size > row["micro_batch"])
+    assert row["fits"] and row["micro_batch"] * row["accumulation"] == 12
+    assert ask(auto | {"train_micro_batch_size_per_gpu": larger}, "--device-memory=16GiB", *flags)[0] == 1
+    (row,) = ask({"zero_optimization": {"stage": "auto"}}, "--device-memory=1GiB", *flags)[1]["rows"]
+    assert row["stage"] == 1  # 83M parameters, of 18 bytes at stage 0 and 7.5 at stage 1
+
+
+def test_a_model_that_cannot_run_has_no_verdict_and_its_last_position_is_its_longest(plan, tmp_path):  # noqa: F811
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "num_hidden_layers": 2, "max_position_embeddings": 512}
+    BertConfig(architectures=["BertForMaskedLM"], **sizes).save_pretrained(tmp_path)
+    flags = "--world-size=1", "--device=l4-24gb", "--as-configured"
+    assert "The state alone fits" in plan(tmp_path, *flags, "--seq-len=600")[1]
+    assert plan(tmp_path, *flags, "--seq-len=longest", "--json")[1]["seq_len"] == 512
+    assert "Not even 128 tokens" in plan(tmp_path, *flags, "--seq-len=longest", "--device-memory=1GiB")[1]
 
 
 def test_a_file_of_figures_stands_for_a_gpu(ask, llama):

@@ -128,7 +128,7 @@ def _run(options: argparse.Namespace) -> int:
     if options.json:
         print(json.dumps(dataclasses.asdict(planned, dict_factory=_without_demands) | {"seq_len": length}, indent=1))
     else:
-        if options.seq_len == _LONGEST and planned.recommended:
+        if options.seq_len == _LONGEST:
             print(f"The longest sequence that fits has about {length:,} tokens.\n")
         print("\n".join(text.lines_of(planner, planned, with_table=options.table)))
     return 0 if any(row.fits for row in planned.rows) else 1

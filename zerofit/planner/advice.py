@@ -37,12 +37,17 @@ def longest_sequence(planner: Planner) -> int:
     while fails - fits > (gap := max(fits // 50 // _LENGTH_STEP, 1) * _LENGTH_STEP):
         length = min(max(length // _LENGTH_STEP * _LENGTH_STEP, fits + gap), fails - _LENGTH_STEP)
         table = planner.table(sample_shape=(length,))
+        if not all(row.device["activations"] for row in table.rows):  # as past a model's last position
+            if length == _LENGTH_STEP:
+                raise ZerofitError(f"--seq-len longest needs the activations. {' '.join(table.notes)}")
+            fails, length = length, (fits + length) // 2
+            continue
         peak = min(row.peak for row in table.rows)
-        if not table.rows[0].device["activations"]:
-            raise ZerofitError(f"--seq-len longest needs the activations. {' '.join(table.notes)}")
         fits, fails = (length, fails) if table.recommended else (fits, length)
         aim = 2 * length
         if last and peak != last[1]:
             aim = length + (planner.scenario.device_memory - peak) * (length - last[0]) // (peak - last[1])
         last, length = (length, peak), aim if fits <= aim < fails else (fits + fails) // 2
-    return max(fits, _LENGTH_STEP)
+    if not fits:
+        raise ZerofitError(f"Not even {_LENGTH_STEP} tokens fit. --seq-len {_LENGTH_STEP} says what they would take.")
+    return fits

@@ -10,6 +10,7 @@ from zerofit.autotuning.cost_models.memory_model import activation_bytes, slack_
 from zerofit.config import Config
 from zerofit.config.activations import count_recomputed
 from zerofit.config.loading import validate
+from zerofit.config.zero import lowest_stage
 from zerofit.engine.build.sizing import Sizing
 from zerofit.optim.kinds import state_bytes
 from zerofit.parallel.pipeline.schedule import Schedule
@@ -111,6 +112,10 @@ class Row:
     @property
     def peak(self) -> int:
         return sum(self.device.values())
+
+    @property
+    def state(self) -> int:
+        return self.peak - sum(self.device.get(kind, 0) for kind in ("activations", "runtime", "freed_gradients"))
 
     @property
     def is_offloaded(self) -> bool:
@@ -286,21 +291,44 @@ def _timed(row: Row, scenario: Scenario, plain: TracedPass) -> Row:
     )
 
 
-def rows_of(scenario: Scenario, sizing: Sizing, base: Plan, passes: Sequence[TracedPass]) -> Iterator[Row]:
-    """`passes` has one without recomputation, and one with."""
+def _rows(
+    scenario: Scenario,
+    sizing: Sizing,
+    base: Plan,
+    passes: Sequence[TracedPass],
+    sharding: Sharding,
+    splits: Sequence[tuple[int, Schedule]],
+) -> Iterator[Row]:
     config = scenario.config
+    plan = sizing.replan(base, validate(with_sharding(config, sharding, "."), config.source))
+    stages = [_Stage(scenario, sizing, replace(plan, stage=at), sharding) for at in range(plan.mesh.pipeline)]
+    for micro, schedule in splits:
+        for recomputes in [scenario.configured.recomputation > 0] if scenario.as_configured else [False, True]:
+            rows = [stage.row(micro, schedule, passes[recomputes], recomputes=recomputes) for stage in stages]
+            yield _timed(_over_stages(rows), scenario, passes[0])
+
+
+def _configured_row(scenario: Scenario, sizing: Sizing, base: Plan, passes: Sequence[TracedPass]) -> Row:
+    """For "auto" it does as the engine: the lowest stage whose state fits, and the largest micro-batch that fits."""
+    config, own = scenario.config, scenario.configured
+    sizes, stages = [own.micro_batch or 1], [own.sharding.stage]
+    if config.splits_batches:
+        sizes = [size for size in range(own.samples // config.pipeline.stages, 1, -1) if not own.samples % size] + [1]
+    if "stage" in config.zero_optimization.unfilled:
+        stages = list(range(lowest_stage(own.sharding.offload_optimizer, own.sharding.offload_param), 4))
+    config.check_micro_batches(own.samples // sizes[-1])
+    splits = [(size, Schedule.of(config.pipeline, own.samples // size)) for size in sizes]
+    for stage in stages:
+        rows = list(_rows(scenario, sizing, base, passes, replace(own.sharding, stage=stage), splits))
+        if rows[0].state <= scenario.device_memory:
+            break
+    return next((row for row in rows if row.fits), rows[-1])
+
+
+def rows_of(scenario: Scenario, sizing: Sizing, base: Plan, passes: Sequence[TracedPass]) -> list[Row]:
+    """`passes` has one without recomputation, and one with."""
     if scenario.as_configured:
-        own = scenario.configured
-        config.check_micro_batches(own.accumulation)
-        shardings, choices = [own.sharding], [own.recomputation > 0]
-        sizes = [(own.micro_batch or 1, own.accumulation)]
-    else:
-        shardings, choices, sizes = _shardings(sizing, config), [False, True], _splits(config, scenario.ranks)
-    splits = [(micro, Schedule.of(config.pipeline, number)) for micro, number in sizes]
-    for sharding in shardings:
-        plan = sizing.replan(base, validate(with_sharding(config, sharding, "."), config.source))
-        stages = [_Stage(scenario, sizing, replace(plan, stage=at), sharding) for at in range(plan.mesh.pipeline)]
-        for micro, schedule in splits:
-            for recomputes in choices:
-                rows = [stage.row(micro, schedule, passes[recomputes], recomputes=recomputes) for stage in stages]
-                yield _timed(_over_stages(rows), scenario, passes[0])
+        return [_configured_row(scenario, sizing, base, passes)]
+    config = scenario.config
+    splits = [(micro, Schedule.of(config.pipeline, number)) for micro, number in _splits(config, scenario.ranks)]
+    return [row for each in _shardings(sizing, config) for row in _rows(scenario, sizing, base, passes, each, splits)]

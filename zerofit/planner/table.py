@@ -108,9 +108,8 @@ def _with_precision(config: Config, model: nn.Module, notes: list[str]) -> Confi
         return config
     stored = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(published_dtype(model))
     chosen = stored if stored in open_keys else open_keys[0]
-    why = "the model's type" if chosen == stored else "the usual choice"
-    notes.append(f'"auto" is taken as {chosen}, {why}.')
-    settings = settings_of(config)
+    notes.append(f'"auto" is taken as on for {chosen}.enabled.')
+    settings = {"bf16" if key == "bfloat16" else key: value for key, value in settings_of(config).items()}
     sections = {name: settings[name] | {"enabled": name == chosen} for name in open_keys}
     return validate(settings | sections, config.source)
 
@@ -158,7 +157,8 @@ class Planner:
         config, scenario = self.scenario.config, self.scenario
         config = _with_tensor_size(config, row.tensor_size) if scenario.tensor_sizes else config
         config = _with_stages(config, row.pipeline_stages) if scenario.pipeline_sizes else config
-        return with_candidate(config, row.candidate, scenario.ranks // config.ranks_per_batch, _SWAP_FOLDER)
+        folder = str(config.zero_optimization.swap_folder or _SWAP_FOLDER)
+        return with_candidate(config, row.candidate, scenario.ranks // config.ranks_per_batch, folder)
 
     def _rows_for(self, scenario: Scenario, notes: list[str]) -> tuple[list[Row], bool]:
         """For the config's mesh. Gives whether the activations are counted."""
@@ -189,7 +189,7 @@ class Planner:
         if sizing.pipeline:
             notes.append(_cuts_of(sizing.pipeline, config))
         passes = self._traces.get(key, (TracedPass(), TracedPass()))
-        return list(rows_of(scenario, sizing, plan, passes)), key in self._traces
+        return rows_of(scenario, sizing, plan, passes), key in self._traces
 
 
 def make_table(scenario: Scenario) -> PlanTable:

@@ -3,8 +3,10 @@
 import itertools
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from zerofit.errors import size_text
+from zerofit.config import load_config
+from zerofit.errors import size_text, some_of
 from zerofit.planner.advice import least_gpu, least_ranks_without_offload
 from zerofit.planner.rows import RUNTIME_BYTES, Row
 from zerofit.planner.table import Planner, PlanTable, ranked
@@ -16,7 +18,7 @@ _HEADER = (
 )
 _COLUMNS = ("weights,replicated", "gradients", "master,optimizer", "pool,whole tensors,dequantised", "activations")
 _FOOTNOTE = """\
-GiB for each rank. The last four figures are the traffic of one optimizer step.
+GiB for each rank. The traffic is that of one optimizer step.
 * Estimated: activations are traced on fake tensors, and the totals include {runtime} for CUDA and NCCL, and the
   allocator's slack. "recomputed" is the total with every block recomputed. Activations that are offloaded, or sent in
   a tensor-, sequence- or expert-parallel group, are traced too. All else is the engine's own plan."""
@@ -44,13 +46,15 @@ def _cells(plain: Row, recomputed: Row) -> tuple[str, ...]:
 
 def _speed_cells(plain: Row, recomputed: Row) -> tuple[str, ...]:
     row = recomputed if recomputed.fits and not plain.fits else plain
+    if row.step_seconds is None:
+        return "?", "?", "?"
     return f"{row.step_seconds:.3g}", f"{row.tokens_per_second:,.0f}", f"{row.mfu:.0%}"
 
 
 def _table(rows: list[Row], unit: str) -> Iterator[str]:
     pairs = list(zip(rows[::2], rows[1::2], strict=True))
     lines: list[Sequence[str]] = [*_HEADER, *(_cells(*pair) for pair in pairs)]
-    if is_timed := rows[0].step_seconds is not None:
+    if is_timed := any(row.step_seconds for row in rows):
         speeds = [("step,", unit, ""), ("s*", "/s*", "MFU*"), *(_speed_cells(*pair) for pair in pairs)]
         lines = [(*cells[:-1], *speed, cells[-1]) for cells, speed in zip(lines, speeds, strict=True)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
@@ -84,9 +88,14 @@ def _figures(row: Row, unit: str) -> str:
 
 def _recommendation(planner: Planner, planned: PlanTable, best: Row, unit: str) -> Iterator[str]:
     yield f"It fits. Start with {best.describe(best.candidate)}: {_figures(best, unit)}. As a config:\n"
-    yield json.dumps(planner.settings_for(best), indent=2, default=str)
+    yield json.dumps(settings := planner.settings_for(best), indent=2, default=str)
+    if open_keys := load_config(settings).keys_to_fill():
+        yield (
+            f'\nTrainer fills in "auto" for {some_of(open_keys)}. Give it the batch sizes and the precision above. '
+            "For your own loop, write those keys' values in."
+        )
     if best.is_offloaded and (ranks := least_ranks_without_offload(planner)) > planner.scenario.ranks:
-        yield f"\nWithout offload it takes {ranks:,} such GPUs."
+        yield f"\n{ranks:,} such GPUs would need no offload."
     best_of_each = {_sharding_of(row): row for row in reversed(ranked(planned.rows))}
     others = [row for row in ranked(planned.rows) if row is not best and best_of_each[_sharding_of(row)] is row]
     if others:
@@ -119,8 +128,9 @@ def lines_of(planner: Planner, planned: PlanTable, *, with_table: bool) -> Itera
     )
     if scenario.as_configured:
         (row,) = planned.rows
-        verdict = "It fits" if row.fits else "It does not fit"
-        yield f"{verdict} with {row.describe(scenario.configured)}: {_figures(row, unit)}."
+        verdict = "It fits" if planned.recommended else "The state alone fits" if row.fits else "It does not fit"
+        setting = replace(row.candidate, recomputation=scenario.configured.recomputation)
+        yield f"{verdict} with {row.describe(setting)}: {_figures(row, unit)}."
     elif planned.recommended:
         yield from _recommendation(planner, planned, planned.recommended, unit)
     elif not any(row.fits for row in planned.rows):
