@@ -80,6 +80,19 @@ def fake_tensors() -> Any:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def real_tensors() -> Any:
+    """Suspends that mode."""
+    from torch._subclasses.fake_tensor import unset_fake_temporarily
+
+    return unset_fake_temporarily()
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    from torch._subclasses.fake_tensor import FakeTensor
+
+    return isinstance(tensor, FakeTensor)
+
+
 def dtensors() -> Any:
     """Its import takes a second, which a run without tensor parallelism is spared."""
     import torch.distributed.tensor

@@ -13,7 +13,7 @@ from contestant import ADAMW, engine_config
 from measuring import synchronize
 from torch import Tensor, nn
 
-from zerofit.autotuning.cost_models.activations import MemoryTracer
+from zerofit.autotuning.tracing.memory import MemoryTracer
 
 Step = Callable[[Tensor], Tensor]
 
@@ -174,7 +174,7 @@ def _within(memory: int, step: Step, device: torch.device) -> Step:
             loss = step(tokens)
         finally:
             tracer.end()
-        if tracer.summary(1, 0).peak(1, 0, sharded=False) > memory:
+        if tracer.timeline(1, 0).live.sum(1).max() > memory:
             raise MemoryError
         return loss
 

@@ -37,9 +37,9 @@ from tests.support.ranks import DEVICE, start
 from tests.support.tiers import offloading, play_a_gpu
 from tests.support.transports import BOTH_KINDS, LATE
 from zerofit import fit
+from zerofit.autotuning.tracing.fake_group import PlannedSequenceGroup
 from zerofit.parallel.sequence.heads import Heads
 from zerofit.parallel.sequence.split import Split
-from zerofit.planner.fake_group import PlannedSequenceGroup
 from zerofit.training import evaluate
 
 pytestmark = pytest.mark.filterwarnings("ignore")

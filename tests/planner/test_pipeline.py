@@ -12,7 +12,7 @@ from tests.support.language_models import VOCABULARY, language_model
 from tests.support.ranks import DEVICE, after_task, start
 from tests.support.sampling import slow
 from tests.support.transports import LateTransport, use_transport
-from zerofit.autotuning.cost_models.activations import MemoryTracer
+from zerofit.autotuning.tracing.memory import MemoryTracer
 
 TOKENS = 256
 SHAPE = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 8, "use_cache": False}
@@ -69,7 +69,7 @@ def test_memory_and_traffic_are_those_of_a_real_step(four, plan, tmp_path, stage
                 tracer.begin()
             engine.train_batch(tokens, lambda engine, each: engine(each, labels=each).loss)
         tracer.end()
-        return engine.memory_report().planned, int(tracer.timeline().live.sum(1).max()), sent
+        return engine.memory_report().planned, int(tracer.timeline(1, 0).live.sum(1).max()), sent
 
     states, activations, sent = zip(*four.run(run), strict=True)
     fullest = row["fullest_stage"] * 4 // stages

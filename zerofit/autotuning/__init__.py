@@ -7,5 +7,5 @@ The vocabulary:
 - The **probe** runs inside a trial's workers and reports its **findings**. The **survey** is what the engine's plan
   says of each sharding. A **profile** is a trial that also measures what the two models need.
 
-Only `worker`, and the tracer in `cost_models/activations.py`, load torch.
+Only `worker` and `tracing` load torch.
 """

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
+from zerofit.autotuning.activations import Activations
 from zerofit.autotuning.candidates import Candidate, Sharding
 
 TRIAL_VARIABLE = "ZEROFIT_TRIAL"
@@ -112,27 +113,6 @@ class Timing:
 def at_pace(seconds: float, pace: float, wanted: float) -> float:
     """What something would have taken, had the machine been at another pace."""
     return float(seconds * (wanted / pace) ** _SLOWS_WITH_THE_PACE)
-
-
-class Peak(NamedTuple):
-    fixed: int
-    per_sample: int
-    to_come: float = 0
-    """The share of the gradients that backward has not reached."""
-
-
-@dataclass(frozen=True)
-class Activations:
-    """For each number of recomputed blocks, the moments of a pass that are the peak at some micro-batch size."""
-
-    whole_gradients: list[list[Peak]]
-    sharded_gradients: list[list[Peak]]
-    """With the gradients that wait for their unit's reduction."""
-
-    def peak(self, micro_batch: int, recomputed: int, *, sharded: bool, freed: int = 0) -> int:
-        """Beyond the engine's state, of which `freed` bytes of gradients come only while backward runs."""
-        peaks = (self.sharded_gradients if sharded else self.whole_gradients)[recomputed]
-        return max(fixed + per_sample * micro_batch - int(freed * to_come) for fixed, per_sample, to_come in peaks)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
+from zerofit.autotuning.activations import Load
 from zerofit.autotuning.candidates import Candidate, Sharding, candidate_in, with_sharding
 from zerofit.autotuning.cost_models.memory_model import activation_bytes, slack_bytes
 from zerofit.config import Config
@@ -14,8 +15,8 @@ from zerofit.config.zero import lowest_stage
 from zerofit.engine.build.sizing import Sizing
 from zerofit.optim.kinds import state_bytes
 from zerofit.parallel.pipeline.schedule import Schedule
-from zerofit.planner.fake_model import dequantised_bytes
 from zerofit.planner.hardware import Hardware
+from zerofit.planner.model import dequantised_bytes
 from zerofit.planner.passes import TracedPass
 from zerofit.planner.speed import Demand, step_seconds
 from zerofit.zero.plan.memory_plan import BOUNCE_BYTES, RING_BUFFERS, Plan
@@ -229,18 +230,18 @@ class _Stage:
         )
 
     def _activations(self, traced: TracedPass, schedule: Schedule, micro: int, *, recomputes: bool) -> dict[str, int]:
-        sharded = self._plan.policy.shard_gradients
+        sharded, load = self._plan.policy.shard_gradients, Load(micro)  # the trace has what is kept or offloaded
         recomputed = count_recomputed(self._scenario.recomputed_fraction * recomputes, len(self._plan.units) - 1)
         if not traced.activations:
             return {"activations": 0, "runtime": RUNTIME_BYTES}
         if traced.stages:
-            live, of_one_pass = traced.stages.peak(schedule, self._plan.stage, micro, sharded=sharded)
-            working_set = min(of_one_pass, traced.activations.peak(micro, -1, sharded=False))
+            live, of_one_pass = traced.stages.peak(schedule, self._plan.stage, load, sharded=sharded)
+            working_set = min(of_one_pass, traced.activations.peak(load, -1, sharded=False))
             return {"activations": live, "runtime": RUNTIME_BYTES + int(slack_bytes(working_set, "cuda"))}
         freed = self._plan.freed_gradient_bytes() if schedule.micro_batches == 1 else 0
-        live = traced.activations.peak(micro, recomputed, sharded=sharded)
-        saved = live - traced.activations.peak(micro, recomputed, sharded=sharded, freed=freed)
-        taken = activation_bytes(traced.activations, micro, recomputed, sharded=sharded, device="cuda").value
+        live = traced.activations.peak(load, recomputed, sharded=sharded)
+        saved = live - traced.activations.peak(load, recomputed, sharded=sharded, freed=freed)
+        taken = activation_bytes(traced.activations, load, recomputed, sharded=sharded, device="cuda").value
         not_at_the_peak = {"freed_gradients": -saved} if saved else {}
         return {"activations": live, **not_at_the_peak, "runtime": RUNTIME_BYTES + int(taken) - live}
 

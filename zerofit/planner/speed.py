@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from zerofit.autotuning.tracing.work import Work
 from zerofit.planner.hardware import Family, Hardware
-from zerofit.planner.work import Work
 from zerofit.zero.plan.traffic import Move, Traffic
 
 SOURCE = "Speeds are estimates, from a model fitted to other software's published runs on A100s and H100s."

@@ -7,25 +7,21 @@ import torch
 from torch import nn
 
 from zerofit.autotuning.candidates import with_candidate
+from zerofit.autotuning.tracing.blueprint import Blueprint
+from zerofit.autotuning.tracing.fake_pass import Inputs, compute_as_plain_layers
 from zerofit.config import Config
 from zerofit.config.loading import settings_of, validate
 from zerofit.engine.build import coverage, low_precision
-from zerofit.engine.build.expert_parallel import plan_experts
-from zerofit.engine.build.long_sequences import LongSequences
-from zerofit.engine.build.pipeline import plan_pipeline
 from zerofit.engine.build.sizing import Sizing
-from zerofit.engine.build.tensor_parallel import check_optimizers
 from zerofit.engine.step.precision import compute_dtype
 from zerofit.errors import ZerofitError, summarize
-from zerofit.integrations.hugging_face import tensor_parallel as hugging_face_plans
-from zerofit.integrations.hugging_face.planning import published_dtype, quantise, with_lora
+from zerofit.integrations.hugging_face.planning import published_dtype, quantise, takes_labels, with_lora
 from zerofit.low_precision import packed
 from zerofit.optim.combined import parts_of
 from zerofit.optim.factory import build_optimizer
 from zerofit.optim.kinds import reach_of
 from zerofit.parallel.pipeline.plan import PipelinePlan
-from zerofit.parallel.plan import make_tensor_plan
-from zerofit.planner.fake_model import build_model, compute_as_plain_layers
+from zerofit.planner.model import build_model
 from zerofit.planner.passes import TracedPass, trace_passes
 from zerofit.planner.rows import Row, Scenario, rows_of
 from zerofit.planner.speed import SOURCE
@@ -114,6 +110,13 @@ def _with_precision(config: Config, model: nn.Module, notes: list[str]) -> Confi
     return validate(settings | sections, config.source)
 
 
+def _sample_of(scenario: Scenario, model: nn.Module) -> Inputs:
+    if not scenario.takes_tokens:
+        return (torch.empty(1, *scenario.sample_shape, dtype=compute_dtype(scenario.config), device="meta"),), {}
+    tokens = torch.zeros(1, *scenario.sample_shape, dtype=torch.int64)
+    return (tokens,), {"labels": tokens} if takes_labels(model) else {}
+
+
 class Planner:
     """Owns one model and its traces, which serve for any number of ranks."""
 
@@ -162,26 +165,17 @@ class Planner:
 
     def _rows_for(self, scenario: Scenario, notes: list[str]) -> tuple[list[Row], bool]:
         """For the config's mesh. Gives whether the activations are counted."""
-        config, model, reaches = scenario.config, self._model, self._reaches
-        tensor_plan = make_tensor_plan(model, config.tensor_parallel, 0, hugging_face_plans)
-        check_optimizers(tensor_plan, reaches, config)
-        notes += coverage.of_tensor_plan(model, tensor_plan, config)
-        expert_plan = plan_experts(model, config, reaches, scenario.ranks, 0)
+        config, per_host = scenario.config, scenario.ranks_per_host
         sizing = Sizing(
-            model,
-            reaches,
-            scenario.ranks,
-            needs_inbox=scenario.over_gloo,
-            ranks_per_host=scenario.ranks_per_host,
-            splits={**tensor_plan.splits, **expert_plan.splits},
-            pipeline=plan_pipeline(model, config, reaches),
+            self._model, self._reaches, scenario.ranks, needs_inbox=scenario.over_gloo, ranks_per_host=per_host
         )
-        plan, shape = sizing.plan(config), scenario.sample_shape
-        plans = plan, tensor_plan, expert_plan, LongSequences.of(model, config), sizing.pipeline
-        if (key := (shape, config.tensor_parallel.size, config.pipeline.stages)) not in self._traces:
+        blueprint = Blueprint.of(sizing, config)
+        sizing, plan = blueprint.sizing, blueprint.plan
+        notes += coverage.of_tensor_plan(self._model, blueprint.tensor_plan, config)
+        if (key := (scenario.sample_shape, config.tensor_parallel.size, config.pipeline.stages)) not in self._traces:
             try:
                 self._traces[key] = trace_passes(
-                    *plans, shape, scenario.recomputed_fraction, tokens=scenario.takes_tokens
+                    blueprint, _sample_of(scenario, self._model), scenario.recomputed_fraction
                 )
             except Exception as error:
                 why = summarize(error).splitlines()[0]

@@ -10,11 +10,12 @@ import torch
 from torch import nn
 
 from zerofit import ConfigError, ZerofitError
+from zerofit.autotuning.activations import Activations, Peak
 from zerofit.autotuning.candidates import all_shardings, candidate_in, with_sharding
 from zerofit.autotuning.driver.launching import with_flags
 from zerofit.autotuning.driver.record import Files
 from zerofit.autotuning.driver.search import Search
-from zerofit.autotuning.findings import Activations, Calibration, Findings, Pass, Peak, Rates, Survey, Timing, TrialSpec
+from zerofit.autotuning.findings import Calibration, Findings, Pass, Rates, Survey, Timing, TrialSpec
 from zerofit.autotuning.report.conclusion import best_settings, why_nothing_won
 from zerofit.autotuning.report.page import report
 from zerofit.autotuning.space import candidates_of, read_fixes

@@ -19,7 +19,8 @@ from tests.support.parity import (
 )
 from tests.support.tiers import play_a_gpu
 from tests.support.transports import LATE
-from zerofit.autotuning.cost_models.activations import MemoryTracer
+from zerofit.autotuning.activations import Load
+from zerofit.autotuning.tracing.memory import MemoryTracer
 from zerofit.engine.engine import insides_of
 
 
@@ -76,7 +77,7 @@ def test_the_tuners_peak_is_that_of_the_activations_and_the_gradients_that_are_t
         engine.backward(engine(torch.ones(shape)).sum())
         tracer.end()
         freed = sharded.plan.freed_gradient_bytes()
-        return max(held), freed + tracer.summary(1, 0).peak(1, 0, sharded=False, freed=freed), freed
+        return max(held), freed + tracer.timeline(1, 0).summary([0]).peak(Load(1), 0, sharded=False, freed=freed), freed
 
     ((measured, predicted, gradients),) = one.run(run)
     assert measured <= predicted <= measured + gradients / 4

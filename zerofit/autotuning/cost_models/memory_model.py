@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 
+from zerofit.autotuning.activations import Activations, Load
 from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.cost_models.refit import Estimate, Observation, Prior, Refit
-from zerofit.autotuning.findings import Activations, Calibration, Survey
+from zerofit.autotuning.findings import Calibration, Survey
 from zerofit.autotuning.trial import Trial
 from zerofit.config.activations import count_recomputed
 
@@ -19,12 +20,14 @@ def slack_bytes(working_set: int, device: str) -> float:
 
 
 def activation_bytes(
-    activations: Activations, size: int, recomputed: int, *, sharded: bool, device: str, freed: int = 0
+    activations: Activations, load: Load, recomputed: int, *, sharded: bool, device: str, freed: int = 0
 ) -> Prior:
     """With the allocator's slack. The working set is the peak that remains when every block is recomputed."""
     taken = Prior()
-    taken.add("activations", activations.peak(size, recomputed, sharded=sharded, freed=freed), 0.08)
-    taken.add("slack", slack_bytes(activations.peak(size, -1, sharded=False), device), _SLACK[device][1])
+    taken.add("activations", activations.peak(load, recomputed, sharded=sharded, freed=freed), 0.08)
+    taken.add(
+        "slack", slack_bytes(activations.peak(Load(load.micro_batch), -1, sharded=False), device), _SLACK[device][1]
+    )
     return taken
 
 
@@ -50,7 +53,7 @@ class MemoryModel:
         footprint = self._footprints[candidate.sharding]
         return activation_bytes(
             self._calibration.activations,
-            candidate.micro_batch or 1,
+            Load(candidate.micro_batch or 1),
             count_recomputed(candidate.recomputation, self._survey.blocks),
             sharded=footprint.shards_gradients,
             device=self._survey.device,

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerofit.autotuning.cost_models.activations import MemoryTracer
+from zerofit.autotuning.activations import Load
 from zerofit.autotuning.cost_models.memory_model import activation_bytes
 from zerofit.autotuning.findings import Calibration, Pass, Survey
 from zerofit.autotuning.space import base_of, batch_splits
+from zerofit.autotuning.tracing.memory import MemoryTracer
 from zerofit.autotuning.worker.gauge import Gauge
 from zerofit.autotuning.worker.rates import measure_rates
 from zerofit.autotuning.worker.replay import Inputs, replay
@@ -66,7 +67,7 @@ class Profile:
             self._trace.end()
             candidate, blocks = self._survey.candidate, self._survey.blocks
             recomputed = count_recomputed(candidate.recomputation, blocks)
-            self._activations = self._trace.summary(candidate.micro_batch or 1, recomputed)
+            self._activations = self._trace.timeline(candidate.micro_batch or 1, recomputed).summary(range(blocks + 1))
 
     def measure(self) -> Iterator[dict[str, Any]]:
         """Call it on every rank. It gives findings as they come, since a later experiment may fail."""
@@ -80,7 +81,7 @@ class Profile:
 
         def fits(size: int, recomputes: bool) -> bool:
             recomputed, sharded = survey.blocks * recomputes, footprint.shards_gradients
-            need = activation_bytes(activations, size, recomputed, sharded=sharded, device=survey.device).value
+            need = activation_bytes(activations, Load(size), recomputed, sharded=sharded, device=survey.device).value
             return self._model.control.all_true(_RENDEZVOUS, bool(at_rest + 1.2 * need < self._limit))
 
         if self._model.control.all_true(_RENDEZVOUS, bool(self._inputs and survey.candidate.micro_batch)):

@@ -29,6 +29,12 @@ def _matches(kept: Kept, operation: Any) -> bool:
     )
 
 
+def is_kept(kept: Kept, operation: Any, args: Any, kwargs: Any) -> bool:
+    runs_by_itself_again = is_in_tile() or is_running_experts()
+    # To leave out one that draws random numbers would shift those of all later ones.
+    return _matches(kept, operation) and not runs_by_itself_again and not _has_dropout(operation, args, kwargs)
+
+
 class _OnlyKept(torch_internals.TorchDispatchMode):
     """torch's cache wants both passes to run the very same operators, which gathers and tiles do not. So it sees only
     those that it keeps."""
@@ -47,9 +53,7 @@ class _OnlyKept(torch_internals.TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        runs_by_itself_again = is_in_tile() or is_running_experts()
-        # To leave out one that draws random numbers would shift those of all later ones.
-        if not _matches(self._kept, operation) or runs_by_itself_again or _has_dropout(operation, args, kwargs):
+        if not is_kept(self._kept, operation, args, kwargs):
             return operation(*args, **kwargs)
         result = self._cache.__torch_dispatch__(operation, types, args, kwargs)
         self.has_attention |= _matches("attention", operation)

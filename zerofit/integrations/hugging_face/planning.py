@@ -1,10 +1,7 @@
 """What the planner needs to build and run a model that it knows only by name."""
 
-import sys
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import nn
@@ -65,12 +62,6 @@ def with_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> nn.Module:
     except (ImportError, ValueError) as error:
         raise ZerofitError(f"--lora-rank needs PEFT, and targets that the model has. {summarize(error)}") from None
     return adapted
-
-
-def unpacked_samples() -> AbstractContextManager[Any]:
-    """On fake tensors a model cannot see that no samples are packed, and makes a mask that a real run does not."""
-    masks = sys.modules.get("transformers.masking_utils")
-    return mock.patch.object(masks, "find_packed_sequence_indices", return_value=None) if masks else nullcontext()
 
 
 def published_dtype(model: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Groups and an offload for the planner. Their moves have the right shapes, and count the bytes they would take."""
+"""Groups and an offload for a fake pass. Their moves have the right shapes, and count the bytes they would take."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from zerofit.zero.storage.stores import Store
 class PlannedGroup(TensorGroup):
     def __init__(self, size: int) -> None:
         self.size, self.index = size, 0
-        self.sent = 0.0
+        self.sent, self.calls = 0.0, 0
         self._chunks: Any = WeakIdKeyDictionary()
 
     def redistribute(self, local: Tensor, source: Placement, target: Placement, axis: Axis | None = None) -> Tensor:
@@ -27,6 +27,7 @@ class PlannedGroup(TensorGroup):
         # An all-reduce is a reduce-scatter and then an all-gather.
         passes = (source in (Placement.PARTIAL, Placement.PARTIAL_MAX)) + (target is Placement.REPLICATED)
         self.sent += passes * full.numel() * local.element_size() * (self.size - 1) / self.size
+        self.calls += passes > 0
         is_cut = axis and target is Placement.SHARDED
         return local.new_empty(
             Axis(axis.dim, math.ceil(axis.length / self.size)).shape_of(local) if axis and is_cut else full
@@ -47,13 +48,14 @@ class PlannedGroup(TensorGroup):
 
 class PlannedSequenceGroup(SequenceGroup):
     def __init__(self, size: int) -> None:
-        self.size, self.index, self.sent = size, 0, 0
+        self.size, self.index, self.sent, self.calls = size, 0, 0, 0
 
     def check_in_step(self, what: str) -> None:
         """There is no other rank."""
 
     def exchange(self, sent: Tensor, sent_sizes: Sequence[int], sizes: Sequence[int]) -> Tensor:
         self.sent += sum(sent_sizes[1:]) * sent.element_size()
+        self.calls += 1
         return sent.new_empty(sum(sizes))
 
 
@@ -61,7 +63,7 @@ class PlannedExpertGroup(ExpertGroup):
     """Each token chooses its experts at random. With no other rank to wait for, it is also their `Order`."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.index, self.sent = size, 0, 0
+        self.size, self.index, self.sent, self.calls = size, 0, 0, 0
         self._operations: list[Any] = []
 
     def all_gather(self, message: Any) -> list[Any]:
@@ -74,6 +76,7 @@ class PlannedExpertGroup(ExpertGroup):
 
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         self.sent += rows[sent[0] :].nbytes
+        self.calls += 1
         return rows.new_empty(sum(received), *rows.shape[1:])
 
     def register(self, operation: Any) -> int:

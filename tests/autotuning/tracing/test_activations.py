@@ -8,7 +8,8 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.models import Block, Stack
-from zerofit.autotuning.cost_models.activations import MemoryTracer
+from zerofit.autotuning.activations import Load
+from zerofit.autotuning.tracing.memory import MemoryTracer
 
 
 def build():
@@ -48,7 +49,7 @@ def traced(model, size, recomputed, autocast=False):
     trace.begin()
     one_pass(model, size, recomputed, autocast)
     trace.end()
-    return trace.summary(size, recomputed)
+    return trace.timeline(size, recomputed).summary(range(7))
 
 
 @pytest.mark.parametrize(("size", "recomputed"), [(1, 6), (2, 3), (4, 0)])
@@ -56,17 +57,19 @@ def test_peak_is_predicted_for_passes_that_were_not_traced(size, recomputed):
     model = build()
     activations = traced(model, size, recomputed)
     for other in itertools.product((1, 16), (0, 2, 6)):
-        assert activations.peak(*other, sharded=False) == pytest.approx(profiled_peak(model, *other, False), rel=0.05)
+        assert activations.peak(Load(other[0]), other[1], sharded=False) == pytest.approx(
+            profiled_peak(model, *other, False), rel=0.05
+        )
 
 
 def test_autocasts_copies_of_the_weights_do_not_grow_with_the_batch():
     activations = traced(build(), 1, 0, autocast=True)
     copies = 6 * 2 * 128 * 1024 * 2
-    one, two = (activations.peak(size, 0, sharded=False) for size in (64, 128))
+    one, two = (activations.peak(Load(size), 0, sharded=False) for size in (64, 128))
     assert 2 * one - two == pytest.approx(copies, rel=0.2)
 
 
 def test_sharded_gradients_wait_for_the_end_of_their_block():
     activations, matrix = traced(build(), 1, 6), 128 * 1024 * 4
-    assert activations.peak(0, 6, sharded=False) == pytest.approx(matrix, rel=0.02)
-    assert activations.peak(0, 6, sharded=True) == pytest.approx(2 * matrix, rel=0.02)
+    assert activations.peak(Load(0), 6, sharded=False) == pytest.approx(matrix, rel=0.02)
+    assert activations.peak(Load(0), 6, sharded=True) == pytest.approx(2 * matrix, rel=0.02)

@@ -1,5 +1,4 @@
-"""Follows every tensor of one pass, on real or fake tensors, and works out the peak for any micro-batch size and any
-number of recomputed blocks."""
+"""Follows every tensor of one pass, on real or fake tensors: when it is made and freed, and which block keeps it."""
 
 import bisect
 import functools
@@ -10,14 +9,24 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from zerofit import torch_internals
-from zerofit.autotuning.findings import Activations, Peak
+from zerofit.autotuning.tracing.timeline import (
+    ATTENTION,
+    COLUMNS,
+    FIXED,
+    MATMULS,
+    PER_SAMPLE,
+    BlockCall,
+    Timeline,
+    no_bytes,
+)
+from zerofit.engine.blocks.selective import is_kept
 from zerofit.tiling.tiles import is_in_one_of_several
 from zerofit.zero.hooks import ModuleHook, tensors_in
 from zerofit.zero.plan.units import ROOT
@@ -39,19 +48,8 @@ class _Allocation:
     is_output: bool = False
 
     @property
-    def parts(self) -> np.ndarray:
-        return np.array([self.size * self.fixed, self.size * (not self.fixed)])
-
-
-@dataclass
-class BlockCall:
-    """One call of a block, with the ticks at which its forward starts and ends and its backward starts."""
-
-    block: int
-    entered: int
-    left: int = 0
-    reached: int | None = None
-    output_bytes: int = 0
+    def column(self) -> int:
+        return FIXED if self.fixed else PER_SAMPLE
 
 
 @dataclass
@@ -60,15 +58,6 @@ class _Record:
     calls: list[BlockCall] = field(default_factory=list)
     gradients: list[tuple[int, int, int]] = field(default_factory=list)
     """The tick of each arrival, its unit and its bytes."""
-
-
-class Timeline(NamedTuple):
-    """For each tick, the bytes that are the same for any micro-batch, and those that grow with it."""
-
-    live: np.ndarray
-    waiting: np.ndarray
-    """Gradients, where they are sharded."""
-    calls: list[BlockCall]
 
 
 def _turns(calls: list[BlockCall], end: int) -> list[int]:
@@ -95,7 +84,7 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
     def begin(self) -> None:
         for index, block in enumerate(self._blocks):
             enter = ModuleHook(functools.partial(self._enter, index), boundary=True)
-            self._exits.enter_context(block.register_forward_pre_hook(enter))
+            self._exits.enter_context(block.register_forward_pre_hook(enter, with_kwargs=True))
             leave = ModuleHook(self._leave, boundary=True)  # first, before a split sequence's output is wrapped
             self._exits.enter_context(block.register_forward_hook(leave, prepend=True))
         with torch_internals.unguarded():
@@ -122,7 +111,14 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
             result = operation(*args, **(kwargs or {}))
             if hasattr(operation, "_schema") and torch_internals.allocates_outputs(operation):
                 self._note(operation, _tensors((args, kwargs)), _tensors(result))
+                self._note_kept(operation, args, kwargs or {}, result)
         return result
+
+    def _note_kept(self, operation: Any, args: Any, kwargs: Any, result: Any) -> None:
+        calls = self._record.calls
+        if calls and not calls[-1].left and is_kept("matmuls", operation, args, kwargs):
+            column = ATTENTION if is_kept("attention", operation, args, kwargs) else MATMULS
+            calls[-1].kept[column] += sum(tensor.nbytes for tensor in _tensors(result))
 
     def _note(self, operation: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         keys = [torch_internals.storage_id(tensor) for tensor in inputs]
@@ -144,9 +140,11 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
         allocation = self._live.pop(key)
         allocation.died = min(allocation.died, next(self._ticks))
 
-    def _enter(self, index: int, _block: nn.Module, _args: Any) -> None:
+    def _enter(self, index: int, _block: nn.Module, args: Any, kwargs: Any) -> None:
         if not torch_internals.inside_autograd():
-            self._record.calls.append(BlockCall(index, next(self._ticks)))
+            hidden = [self._live.get(torch_internals.storage_id(each)) for each in _tensors((args, kwargs))[:1]]
+            size = sum(allocation.size for allocation in hidden if allocation)
+            self._record.calls.append(BlockCall(index, next(self._ticks), size))
 
     def _leave(self, _block: nn.Module, _args: Any, output: Any) -> None:
         call = next((call for call in reversed(self._record.calls) if not call.left), None)
@@ -183,43 +181,31 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
         else:
             made = self._born_between(call.entered, call.left)
             kept = [each for each in made if each.died > call.reached and not each.is_output]
-        return sum((each.parts for each in kept), np.zeros(2, dtype=np.int64))
+        saved = no_bytes()
+        for each in kept:
+            saved[each.column] += each.size
+        return saved
 
     def _born_between(self, start: int, stop: int) -> list[_Allocation]:
         first, last = (bisect.bisect(self._all, tick, key=lambda each: each.born) for tick in (start, stop))
         return self._all[first:last]
 
-    def timeline(self) -> Timeline:
-        end, record = next(self._ticks), self._record
-        changes = np.zeros((end + 1, 2), dtype=np.int64)
-        for allocation in self._all:
-            changes[allocation.born] += allocation.parts
-            changes[int(min(allocation.died, end))] -= allocation.parts
-        live, waiting = changes.cumsum(0)[:end], np.zeros((end, 2), dtype=np.int64)
-        turns = _turns(record.calls, end)
-        for tick, unit, size in record.gradients:
-            waiting[tick : end if unit == ROOT else turns[bisect.bisect(turns, tick)], 0] += size
-        return Timeline(live, waiting, record.calls)
-
-    def summary(self, micro_batch: int, recomputed: int) -> Activations:
+    def timeline(self, micro_batch: int, recomputed: int) -> Timeline:
         """Given the size of the pass that was traced, and how many blocks it recomputed."""
-        (live, waiting, _), record = self.timeline(), self._record
-        turns = _turns(record.calls, len(live))
-        # First as if every block were recomputed. Then each gets its activations back, from the last.
-        held: list[list[tuple[slice, np.ndarray]]] = [[] for _ in self._blocks]
+        end, record = next(self._ticks), self._record
+        changes = np.zeros((end + 1, len(COLUMNS)), dtype=np.int64)
+        for allocation in self._all:
+            changes[allocation.born, allocation.column] += allocation.size
+            changes[int(min(allocation.died, end)), allocation.column] -= allocation.size
+        live, turns = changes.cumsum(0)[:end], _turns(record.calls, end)
+        waiting = np.zeros_like(live)
+        for tick, unit, size in record.gradients:
+            waiting[tick : end if unit == ROOT else turns[bisect.bisect(turns, tick)], FIXED] += size
         for call in record.calls:
             if call.reached:
-                until, was_recomputed = turns[bisect.bisect(turns, call.reached)], call.block < recomputed
-                span, saved = slice(call.left, call.reached), self._saved_by(call, until, recomputed=was_recomputed)
-                held[call.block].append((span, saved))
-                live[span] -= saved * (not was_recomputed)
-        full, sharded, parts = [], [], list(_spans_by_gradients(record, len(live)))
-        for spans in reversed([*held, []]):
-            for span, saved in spans:
-                live[span] += saved
-            full.append(_peaks(live, micro_batch, parts))
-            sharded.append(_peaks(live + waiting, micro_batch, parts))
-        return Activations(full[::-1], sharded[::-1])
+                until = turns[bisect.bisect(turns, call.reached)]
+                call.saved = self._saved_by(call, until, recomputed=call.block < recomputed)
+        return Timeline(live, waiting, record.calls, list(_spans_by_gradients(record, end)), recomputed, micro_batch)
 
 
 def _spans_by_gradients(record: _Record, end: int) -> Iterator[tuple[slice, float]]:
@@ -235,12 +221,3 @@ def _spans_by_gradients(record: _Record, end: int) -> Iterator[tuple[slice, floa
             yield slice(start, tick), share
             start, share = tick, lower
     yield slice(start, end), 0
-
-
-def _peaks(live: np.ndarray, micro_batch: int, spans: list[tuple[slice, float]]) -> list[Peak]:
-    peaks = []
-    for span, to_come in spans:
-        part = live[span]
-        moments = {int((part @ [1, size / micro_batch]).argmax()) for size in (1, 4, 16, 64, 4096)}
-        peaks += [Peak(int(part[at, 0]), int(part[at, 1]) // micro_batch, to_come) for at in sorted(moments)]
-    return peaks

@@ -11,7 +11,8 @@ import numpy as np
 from torch import Tensor, nn
 
 from zerofit import torch_internals
-from zerofit.autotuning.cost_models.activations import Timeline
+from zerofit.autotuning.activations import Load, Peak
+from zerofit.autotuning.tracing.timeline import Timeline
 from zerofit.engine.build.pipeline import has_own_graph
 from zerofit.integrations.hugging_face import pipeline as hugging_face
 from zerofit.parallel.pipeline.plan import PipelinePlan
@@ -64,11 +65,11 @@ class StageTrace:
         count = len(self._plan.blocks)
         return sum(self._plan.stage_of(block) == stage for block in range(count)) / count
 
-    def _virtual(self, number: int, micro: int, *, sharded: bool) -> _Virtual:
-        blocks, (live, waiting, _) = self._plan.blocks_of(number), self._timeline
+    def _virtual(self, number: int, load: Load, *, sharded: bool) -> _Virtual:
+        blocks, (live, waiting, *_), micro = self._plan.blocks_of(number), self._timeline, int(load.micro_batch)
         calls = [call for call in self._calls[blocks.start : blocks.stop] if call]
         earlier = [call for call in self._calls[: blocks.start] if call]
-        live, waiting, is_last = live @ [1, micro], waiting @ [1, micro] * sharded, blocks.stop == len(self._calls)
+        live, waiting, is_last = live @ load.weights, waiting @ load.weights * sharded, blocks.stop == len(self._calls)
         start = calls[0].entered if earlier else 0
         end = (earlier and earlier[-1].reached) or len(live)
         # What earlier stages keep is not here. The input is, and so are the masks, which each stage makes.
@@ -79,10 +80,10 @@ class StageTrace:
         kept, peak = live[calls[-1].left] - elsewhere - output, (live[own] + of_later.clip(0)).max() - elsewhere
         return _Virtual(int(kept), int(peak), micro * sum(self._products[block] for block in blocks), output)
 
-    def peak(self, schedule: Schedule, stage: int, micro: int, *, sharded: bool) -> tuple[int, int]:
+    def peak(self, schedule: Schedule, stage: int, load: Load, *, sharded: bool) -> tuple[int, int]:
         """The bytes of its activations, and of the most that one pass takes."""
         numbers = range(stage, len(self._plan.starts), self._plan.stages)
-        virtuals = {number: self._virtual(number, micro, sharded=sharded) for number in numbers}
+        virtuals = {number: self._virtual(number, load, sharded=sharded) for number in numbers}
         held = most = 0
         for kind, number, _ in schedule.actions_of(stage):
             kept, peak, products, output = virtuals[number]
@@ -94,6 +95,15 @@ class StageTrace:
             else:
                 held -= products
         return most, max(each.peak for each in virtuals.values())
+
+    def peaks(self, schedule: Schedule, *, sharded: bool) -> list[Peak]:
+        """One for each stage, as if its peak stayed at one moment."""
+        loads = Load(1), Load(2), Load(1, "attention"), Load(1, "matmuls"), Load(1, offloads=True)
+        peaks = []
+        for stage in range(self._plan.stages):
+            one, two, attention, both, away = (self.peak(schedule, stage, each, sharded=sharded)[0] for each in loads)
+            peaks.append(Peak(2 * one - two, two - one, 0, attention - one, both - attention, one - away))
+        return peaks
 
     def sent(self, stage: int) -> Counter[int]:
         """For one sample, by the stage that gets them: outputs to the next, and their gradients back."""

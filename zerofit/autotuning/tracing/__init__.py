@@ -1,0 +1,1 @@
+"""Follows one pass, on real or fake tensors, for the tuner and the planner."""
