@@ -7,64 +7,82 @@ import argparse
 import contextlib
 import dataclasses
 import itertools
+import json
 import operator
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from measuring import MIB, publish, run_job, table
+from measuring import MIB, behind_a_link, publish, run_job, table
 from pydantic import TypeAdapter
 
-from zerofit.autotuning.candidates import Candidate, with_candidate
+from zerofit.autotuning.candidates import Candidate
+from zerofit.autotuning.choices import read_fixes
 from zerofit.autotuning.driver.launching import run_trial
 from zerofit.autotuning.driver.record import Files, Record
 from zerofit.autotuning.driver.search import Search
-from zerofit.autotuning.findings import TrialSpec
-from zerofit.autotuning.space import candidates_of, read_fixes
+from zerofit.autotuning.findings import Survey, TrialSpec
+from zerofit.autotuning.settings import with_candidate
+from zerofit.autotuning.space import Space
 from zerofit.autotuning.trial import Trial
 from zerofit.cli.launch import add_job_options, job_of
+from zerofit.config.tuning import CandidatesConfig
 
 SCRIPT = str(Path(__file__).with_name("tuning_workloads.py"))
-RANKS = 2
+RANKS, LONG_RUN_STEPS = 2, 200
 _TRIALS = TypeAdapter(list[Trial])
 
 
 class Case(NamedTuple):
-    fixes: str
-    """They keep the space small enough to sweep."""
+    varied: str
+    """All other settings are fixed, to keep the space small enough to sweep."""
     limits_mib: tuple[int, ...]
+    link_gbit: int | None = None
 
 
 CASES = {
-    "gpt": Case("stage=1,3 offload_optimizer=none,nvme micro_batch=2,4,8 recomputation=0,1", (1000, 760, 630)),
-    "convnet": Case("stage=0,3 offload_optimizer shared_memory recomputation=0,0.5,1", (800, 420)),
-    "lora": Case("stage=1,3 offload_optimizer recomputation=0,1", (680, 490)),
+    "gpt": Case(
+        "stage=1,3 offload_optimizer=none,nvme shared_memory micro_batch=2,4,8 recomputation=0,1", (1000, 760, 630)
+    ),
+    "convnet": Case("stage=0,3 micro_batch recomputation=0,0.5,1", (800, 420)),
+    "lora": Case("stage=1,3 shared_memory micro_batch recomputation=0,1", (700, 620)),
+    "long": Case(
+        "recomputation=0,1 keep=none,attention offload_activations tiling sequence_size micro_batch=1", (1100, 850)
+    ),
+    "mixture": Case("stage=1,3 unsharded_units=0,4 expert_size micro_batch recomputation=0,1", (1000, 735)),
+    "link": Case("stage=1,3 unsharded_units=0,6 tensor_size pipeline_stages micro_batch=4,8 compile", (900, 630), 1),
 }
 
 
 def fixes_of(name: str) -> list[str]:
-    return [*CASES[name].fixes.split(), "offload_param", "prefetch_units"]
+    varied = {word.partition("=")[0]: word for word in CASES[name].varied.split()}
+    return [varied.get(key, key) for key in CandidatesConfig.keys() if varied.get(key) != key]  # noqa: SIM118
 
 
-def run(name: str, candidate: Candidate | None, timed_steps: int | None = None) -> Trial:
+def run(name: str, spec: TrialSpec) -> Trial:
     add_job_options(parser := argparse.ArgumentParser())
-    job = job_of(parser.parse_args(["-n", str(RANKS), SCRIPT, name]))
-    trial = run_trial(job, TrialSpec(candidate, RANKS, timed_steps=timed_steps), 3600)
+    trial = run_trial(job_of(parser.parse_args(["-n", str(RANKS), SCRIPT, name])), spec, 3600)
     if trial.result != "ok":
-        raise SystemExit(f"{name}, {candidate}: {trial.cause}\n{trial.output}")
+        raise SystemExit(f"{name}, {spec.candidate}: {trial.cause}\n{trial.output}")
     print(f"{name}: {trial.candidate}: {trial.step_seconds:.3f} s, {trial.peak / MIB:.0f} MiB", flush=True)
     return trial
 
 
+def spec_of(survey: Survey, candidate: Candidate, timed_steps: int | None = None) -> TrialSpec:
+    return TrialSpec(candidate, survey.batches(candidate.mesh), timed_steps=timed_steps)
+
+
 def sweep(name: str, file: Path) -> None:
-    survey = run(name, None).findings.survey
-    assert survey
-    trials = [run(name, candidate) for candidate in candidates_of(survey, read_fixes(fixes_of(name)))]
+    fixes = read_fixes(fixes_of(name))
+    findings = run(name, TrialSpec(profile=True, fixes=fixes)).findings
+    assert findings.survey
+    trials = [run(name, spec_of(findings.survey, each)) for each in Space(findings.survey, fixes, [findings])]
     lean = [dataclasses.replace(t, findings=dataclasses.replace(t.findings, survey=None)) for t in trials]
     file.write_bytes(_TRIALS.dump_json(lean))
 
@@ -78,7 +96,8 @@ def tune(name: str, limit: int, folder: Path) -> Search:
 
 def side_by_side(name: str, search: Search, candidates: list[Candidate]) -> list[list[float]]:
     def contend(place: int) -> list[float]:
-        config = with_candidate(search.base, candidates[place], RANKS, str(Path.cwd()))
+        candidate = candidates[place]
+        config = with_candidate(search.base, candidate, search.survey.batches(candidate.mesh), str(Path.cwd()))
         job = {"ranks": RANKS, "device": "cpu", "workload": name, "config": config, "pipes": pipes}
         return list(run_job("tuning_duel.py", job | {"places": [place, (place + 1) % count]}, {})["seconds"])
 
@@ -98,20 +117,28 @@ def judge(name: str, search: Search, swept: dict[Candidate, Trial]) -> list[obje
     # One noisy run each cannot tell the sweep's best from its third, so all three are measured again.
     mine, *others = side_by_side(name, search, list(dict.fromkeys([chosen, *fitting[:3]])))
     against = max(statistics.median(map(operator.truediv, mine, theirs)) for theirs in (mine, *others))
-    section = search.base.autotuning
-    long_run = run(name, chosen, 10 * (section.start_profile_step + section.timed_steps) - section.start_profile_step)
+    long_run = run(name, spec_of(search.survey, chosen, LONG_RUN_STEPS - search.base.autotuning.start_profile_step))
     unseen = [(candidate, trial) for candidate, trial in swept.items() if candidate not in search.tried]
     memory_errors = [abs(search.memory.peak(c).mean / trial.peak - 1) for c, trial in unseen]
     time_errors = [abs(search.time.seconds(c).mean / trial.step_seconds - 1) for c, trial in unseen]
-    as_timed = [abs(search.time.seconds(c).mean / statistics.median(trial.timing.steps) - 1) for c, trial in unseen]
     return [
-        f"{name}, {search.limit // MIB} MiB",
-        chosen,
+        name,
+        search.limit // MIB,
+        str(chosen),
         f"{len(search.trials)} of {len(swept)}",
         f"{against:.2f}",
         f"{long_run.peak / MIB:.0f}",
-        *(f"{statistics.median(errors):.1%}" for errors in (memory_errors, time_errors, as_timed)),
+        *(f"{statistics.median(errors):.1%} ({max(errors):.0%})" for errors in (memory_errors, time_errors)),
     ]
+
+
+def rows_of(name: str, folder: Path, *, reuses_sweep: bool) -> Iterator[list[object]]:
+    if not ((file := folder / f"sweep-{name}.json").exists() and reuses_sweep):
+        sweep(name, file)
+    swept = {trial.candidate: trial for trial in _TRIALS.validate_json(file.read_bytes()) if trial.candidate}
+    for limit in CASES[name].limits_mib:
+        yield (row := judge(name, tune(name, limit * MIB, folder), swept))
+        print(*row, sep=" | ", flush=True)
 
 
 def main() -> None:
@@ -119,17 +146,19 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--reuse-sweep", action="store_true", help="if the folder has one")
     parser.add_argument("--output", type=Path, default=Path("build/benchmarks/autotuning"))
+    parser.add_argument("--case", help=argparse.SUPPRESS)  # in a process of its own, behind its link
     options, rows = parser.parse_args(), []
     options.output.mkdir(parents=True, exist_ok=True)
+    if options.case:
+        rows = list(rows_of(options.case, options.output, reuses_sweep=options.reuse_sweep))
+        (options.output / f"rows-{options.case}.json").write_text(json.dumps(rows))
+        return
     for name in options.only:
-        if not ((file := options.output / f"sweep-{name}.json").exists() and options.reuse_sweep):
-            sweep(name, file)
-        swept = {trial.candidate: trial for trial in _TRIALS.validate_json(file.read_bytes()) if trial.candidate}
-        for limit in CASES[name].limits_mib:
-            rows.append(judge(name, tune(name, limit * MIB, options.output), swept))
-            print(*rows[-1], sep=" | ", flush=True)
-    header = "model, limit", "chosen", "launches", "step against the best", "peak in a long run, MiB"
-    publish(options.output, "autotuning.md", table((*header, "memory error", "time error", "unscaled"), rows))
+        under = behind_a_link(gbit) if (gbit := CASES[name].link_gbit) else []
+        subprocess.run([*under, sys.executable, *sys.argv, "--case", name], check=True)
+        rows += json.loads((options.output / f"rows-{name}.json").read_text())
+    header = "job", "limit, MiB", "chosen", "launches", "step against the best", "peak in 200 steps, MiB"
+    publish(options.output, "autotuning.md", table((*header, "memory error", "time error"), rows))
 
 
 if __name__ == "__main__":

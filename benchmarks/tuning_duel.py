@@ -24,16 +24,15 @@ def main() -> None:
     workload = WORKLOADS[job["workload"]]()
     engine = zerofit.initialize(workload.model, job["config"])
     mine, following = (os.open(Path(job["pipes"], f"{place}-{engine.rank}"), os.O_RDWR) for place in job["places"])
-    seconds = []
+    torch.manual_seed(engine.data_parallel_rank)
+    batch, seconds = workload.sample(engine.train_batch_size() // engine.data_parallel_size), []
     for turn in range(WARM_UP + STEPS + 1):  # in the last, others are already exiting
         if turn or job["places"][0]:
             if not select.select([mine], [], [], 300)[0]:
                 raise SystemExit("Another contender has stopped.")
             os.read(mine, 1)
         start = time.perf_counter()
-        for _ in range(engine.gradient_accumulation_steps()):
-            engine.backward(workload.loss(engine, *workload.sample(engine.train_micro_batch_size_per_gpu())))
-            engine.step()
+        engine.train_batch(batch, lambda engine, micro_batch: workload.loss(engine, *micro_batch))
         seconds.append(time.perf_counter() - start)
         os.write(following, b".")
     finish_job(job, {"seconds": seconds[WARM_UP:-1]})

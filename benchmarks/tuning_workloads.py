@@ -1,4 +1,4 @@
-"""Three ordinary training scripts for the autotuner's benchmark, on random data.
+"""Ordinary training scripts for the autotuner's benchmark, on random data.
 
 zerofit autotune -n 2 --memory-limit 1GiB benchmarks/tuning_workloads.py gpt
 """
@@ -15,7 +15,8 @@ from torch.utils.data import TensorDataset
 
 import zerofit
 
-STEPS = 100
+STEPS = 300
+OVER_THE_NETWORK = {"communication": {"shared_memory": False}}
 
 
 class Workload(NamedTuple):
@@ -83,19 +84,56 @@ def lora() -> Workload:
     )
 
 
-WORKLOADS = {"gpt": gpt, "convnet": convnet, "lora": lora}
+def _language_model(model: nn.Module, vocabulary: int, tokens: int, config: dict[str, Any]) -> Workload:
+    def sample(count: int) -> tuple[Tensor, ...]:
+        return (torch.randint(vocabulary, (count, tokens)),)
+
+    return Workload(model, sample, lambda engine, ids: engine(input_ids=ids, labels=ids).loss, config)
+
+
+def long() -> Workload:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 2}
+    llama = LlamaForCausalLM(LlamaConfig(vocab_size=8192, use_cache=False, **sizes))
+    config = {"train_batch_size": 2, "train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 1}}
+    return _language_model(llama, 8192, 4096, config)
+
+
+def mixture() -> Workload:
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    sizes = {"hidden_size": 256, "num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 4}
+    experts = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 384}
+    model = Qwen3MoeForCausalLM(Qwen3MoeConfig(vocab_size=2048, use_cache=False, **sizes, **experts))
+    config = {"train_batch_size": 8, "train_micro_batch_size_per_gpu": 1, "zero_optimization": {"stage": 3}}
+    return _language_model(model, 2048, 128, config | OVER_THE_NETWORK)
+
+
+def link() -> Workload:
+    """For a slow one."""
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 6, "num_attention_heads": 6}
+    llama = LlamaForCausalLM(LlamaConfig(vocab_size=1024, use_cache=False, **sizes))
+    config = {"train_batch_size": 16, "train_micro_batch_size_per_gpu": 4, "zero_optimization": {"stage": 2}}
+    return _language_model(llama, 1024, 64, config | OVER_THE_NETWORK)
+
+
+WORKLOADS = {each.__name__: each for each in (gpt, convnet, lora, long, mixture, link)}
 OPTIMIZER = {"optimizer": {"type": "AdamW", "params": {"lr": 1e-4}}}
 
 
 def main() -> None:
     torch.manual_seed(0)
     model, sample, loss, config = WORKLOADS[sys.argv[1]]()
+    dataset = TensorDataset(*sample(8 * config["train_batch_size"]))
     engine = zerofit.initialize(model, config | OPTIMIZER)
-    loader = engine.dataloader(TensorDataset(*sample(2 * engine.train_batch_size())))
+    share = engine.train_batch_size() // engine.data_parallel_size
+    loader = engine.dataloader(dataset, batch_size=share)
     while engine.global_steps < STEPS:
         for batch in loader:
-            engine.backward(loss(engine, *batch))
-            engine.step()
+            engine.train_batch(batch, lambda engine, micro_batch: loss(engine, *micro_batch))
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ class Model(nn.Module):
             x = block(x)
         return x.square().mean()
 
+torch.manual_seed(0)
 model, steps = Model(width := 16), 20
 config = {"train_batch_size": 16, "train_micro_batch_size_per_gpu": 1, "optimizer": {"type": "AdamW"}}
 config["autotuning"] = tuning = {"start_profile_step": 1, "end_profile_step": 4, "tuner_num_trials": 3}
@@ -43,7 +44,8 @@ while engine.global_steps < steps:
 """
 FOLLOWS = LOOP.format(size="engine.train_micro_batch_size_per_gpu()")
 TAKES_A_FLAG = LOOP.format(size="options.batch")
-TWO_SIZES = ["--fix=micro_batch=8", "--fix=stage", "--fix=recomputation", "--fix=shared_memory"]
+TWO_SIZES = ["--fix=micro_batch=8", "--fix=stage", "--fix=recomputation", "--fix=shared_memory", "--fix=compile"]
+ONLY_THAT = [f"--fix={name}" for name in ("compile", "keep", "offload_activations", "unsharded_units")]
 
 
 @pytest.mark.slow
@@ -175,7 +177,6 @@ WHOLE_SHARES = (
             "asked for 8, it gave",
         ),
         ([START, WHOLE_SHARES], "asked for 8 micro-batches in a step, it made 1 backward"),
-        (['config["pipeline"] = {"stages": 2}', START, WHOLE_SHARES], "cannot tune a pipeline. Remove that section"),
     ],
 )
 def test_script_that_cannot_be_tuned_is_told_the_fix(script, autotune, forked_launches, parts, says):
@@ -189,6 +190,13 @@ def test_automatic_micro_batching_stays_automatic_and_starts_from_the_winner(scr
     assert autotune("--fix=micro_batch=2", *TWO_SIZES[1:], path)[0] == 0
     best = json.loads(Path("best.json").read_text())
     assert (best["train_micro_batch_size_per_gpu"], best["gradient_accumulation_steps"]) == ("auto", 4)
+
+
+def test_config_whose_losses_differ_does_not_win(script, autotune, forked_launches):
+    summed = FOLLOWS.replace("engine(torch", "engine.train_micro_batch_size_per_gpu() * engine(torch")
+    assert autotune("--fix=micro_batch=1,8", *TWO_SIZES[1:], script(SETUP, START, summed))[0] == 0
+    assert "from the first trial's, from the same weights" in recorded_trials()[1]["cause"]
+    assert load_config("best.json").train_micro_batch_size_per_gpu == 1
 
 
 def test_interrupted_search_resumes_unless_the_script_has_changed(script, autotune, forked_launches, monkeypatch):
@@ -244,7 +252,7 @@ def test_host_offload_is_profiled_and_tried_where_the_host_is_a_tier(script, aut
         'config["fp16"] = {"enabled": True, "auto_cast": True, "initial_scale_power": 24, "hysteresis": 1}\nsteps = 60'
     )
     flags = "--fix=offload_optimizer=cpu", "--fix=offload_param=cpu", "--fix=micro_batch=8", "--fix=prefetch_units"
-    assert autotune(*flags, "--fix=recomputation=1", script(SETUP, gpu, fp16, START, FOLLOWS))[0] == 0
+    assert autotune(*flags, "--fix=recomputation=1", *ONLY_THAT, script(SETUP, gpu, fp16, START, FOLLOWS))[0] == 0
     profile, trial = recorded_trials()
     assert profile["findings"]["calibration"]["rates"]["seconds"]["host"] > 0 and profile["findings"]["passes"]
     assert trial["result"] == "ok" and load_config("best.json").zero_optimization.offload_param.device == "cpu"

@@ -11,6 +11,7 @@ from tests.support.ranks import after_task, start
 from tests.support.sampling import slow
 from tests.support.tiers import LateDevice, offloading, play_a_gpu
 from tests.support.transports import LateTransport, use_transport
+from tests.tools.material import write_model
 from zerofit.cli.main import main
 from zerofit.engine.engine import insides_of
 
@@ -180,3 +181,31 @@ def peak_bytes(function):
         function()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+
+def test_images_add_the_activations_of_the_vision_tower(plan, tmp_path):
+    import transformers as hf
+
+    write_model(tmp_path)
+    tokenizer = hf.AutoTokenizer.from_pretrained(tmp_path, extra_special_tokens={"image_token": "<image>"})
+    pictures = hf.CLIPImageProcessorPil(size={"shortest_edge": 64}, crop_size=64)
+    options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+    hf.LlavaProcessor(pictures, tokenizer, **options).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+    vision, text = (
+        hf.CLIPVisionConfig(image_size=64, patch_size=8, **sizes),
+        LlamaConfig(vocab_size=len(tokenizer), **sizes),
+    )
+    config = hf.LlavaConfig(vision_config=vision, text_config=text, image_token_index=tokenizer.image_token_id)
+    config.architectures = ["LlavaForConditionalGeneration"]
+    config.save_pretrained(tmp_path)
+
+    def planned(*flags, length=256):
+        return plan(tmp_path, "--world-size", 1, "--device-memory", "8GiB", "--seq-len", length, *flags)[1]
+
+    none, one, two = (planned("--json", *["--images"] * bool(count), *["640x480"] * count) for count in range(3))
+    assert "no images" in none["notes"][0] and "Images take 128 of" in two["notes"][0]
+    first, second, third = (row_of(each, 0)["device"]["activations"] for each in (none, one, two))
+    assert third - second == pytest.approx(second - first, rel=0.2) and second - first > 3 * 65 * 64 * 2
+    assert "alone take 128 tokens" in planned("--images", "64x64", "64x64", length=100)
+    assert "such as 1024x768" in planned("--images", "3x64x64")

@@ -3,7 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from zerofit.config.activations import Kept
+
+HEAP_SIZES = (1, 2, 4, 8, 16, 64, 256)
 
 
 class Load(NamedTuple):
@@ -36,6 +40,14 @@ class Activations:
     whole_gradients: list[list[Peak]]
     sharded_gradients: list[list[Peak]]
     """With the gradients that wait for their unit's reduction."""
+    heap: tuple[int, ...] = ()
+    """On the CPU, for each of HEAP_SIZES: the peak of the tensors in malloc's heap, with all blocks recomputed."""
+
+    def working_set(self, load: Load) -> float:
+        """What is made and freed over and over, and so leaves the allocator with holes."""
+        if self.heap:
+            return float(np.interp(load.micro_batch, HEAP_SIZES, self.heap))
+        return self.peak(load._replace(keep="none"), -1, sharded=False)
 
     def peak(self, load: Load, recomputed: int, *, sharded: bool, freed: int = 0) -> int:
         """Beyond the engine's state, of which `freed` bytes of gradients come only while backward runs."""

@@ -1,6 +1,6 @@
 """What the tuner tells a trial's workers, and what they answer.
 
-The trial's spec travels in a variable. Findings travel in rank 0's output, since hosts may share no file
+The trial's spec travels in a variable. Findings travel in the ranks' output, since hosts may share no file
 system. Their fields' names are those of the trials file, so they cannot change.
 """
 
@@ -17,11 +17,13 @@ from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from zerofit.autotuning.activations import Activations
-from zerofit.autotuning.candidates import Candidate, Sharding
+from zerofit.autotuning.candidates import Candidate, MeshSizes, Sharding
+from zerofit.config.activations import Kept
+from zerofit.config.tuning import Tiling
 
 TRIAL_VARIABLE = "ZEROFIT_TRIAL"
 _MARK = "@zerofit-trial"
-_PIECE = re.compile(rf"{_MARK} (\S+?)(\.|,)$".encode())
+_PIECE = re.compile(rf"{_MARK} (\d+) (\S+?)(\.|,)$".encode())
 # A step also waits for memory, so a busy neighbour slows it less than it slows a matrix product.
 _SLOWS_WITH_THE_PACE = 0.7
 _PIECE_BYTES = 3000  # a pipe keeps a write of this size in one piece
@@ -31,13 +33,12 @@ _PIECE_BYTES = 3000  # a pipe keeps a write of this size in one piece
 class TrialSpec:
     candidate: Candidate | None = None
     """None is the base as it stands."""
-    ranks: int = 1
+    batches: int = 1
+    """The candidate's data-parallel ranks or groups."""
     profile: bool = False
     memory_limit: int | None = None
     swap_folder: str | None = None
-    prefetches: tuple[int, ...] = ()
-    shard_sizes: tuple[int, ...] = ()
-    """These two are to survey, beyond the usual ones."""
+    fixes: dict[str, list[Any] | None] = field(default_factory=dict)
     timed_steps: int | None = None
 
     def as_variable(self) -> dict[str, str]:
@@ -77,7 +78,7 @@ class Survey:
     candidate: Candidate
     device: str
     ranks: int
-    """The data-parallel ones."""
+    """The data-parallel ones, under the candidate's mesh."""
     blocks: int
     swap_folder: str
     default_limit: int
@@ -88,6 +89,17 @@ class Survey:
     without_model: int
     """What the process holds at `initialize`, less the model."""
     footprints: list[tuple[Sharding, Footprint]]
+    tilings: list[Tiling] = field(default_factory=list)
+    """Those that the model can have."""
+    refusals: list[str] = field(default_factory=list)
+    """Why it cannot have a value that was asked for."""
+    script_recomputes: bool = False
+    has_host_tier: bool = False
+    ranks_per_host: int | None = None
+
+    def batches(self, mesh: MeshSizes) -> int:
+        """How many different ones the ranks get at a time."""
+        return self.ranks * self.candidate.mesh.ranks_per_batch // mesh.ranks_per_batch
 
 
 @dataclass(frozen=True)
@@ -108,11 +120,13 @@ class Timing:
     steady_peak: int
     paces: list[float]
     """Around each step, the slowest rank's."""
+    busy: float = 1.0
+    """The share of a step in which the busiest rank computes. Only that depends on the pace."""
 
 
-def at_pace(seconds: float, pace: float, wanted: float) -> float:
+def at_pace(seconds: float, pace: float, wanted: float, busy: float = 1.0) -> float:
     """What something would have taken, had the machine been at another pace."""
-    return float(seconds * (wanted / pace) ** _SLOWS_WITH_THE_PACE)
+    return float(seconds * (1 - busy + busy * (wanted / pace) ** _SLOWS_WITH_THE_PACE))
 
 
 @dataclass(frozen=True)
@@ -143,6 +157,29 @@ class Pass(NamedTuple):
     micro_batch: int
     recomputes: bool
     seconds: float
+    keep: Kept = "none"
+    waiting: float | None = None
+    """The part of the seconds that went on other ranks and on offload."""
+    peak: int = 0
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A pass on fake tensors, under one mesh and tiling. Its amounts are those of one rank, and of one sample."""
+
+    mesh: MeshSizes
+    tiling: Tiling
+    activations: Activations
+    flops: float
+    flops_again: float
+    """With all blocks recomputed."""
+    sent: float
+    """Bytes of activations, inside a pipeline stage."""
+    exchanges: int
+    """The collectives that send them, for a micro-batch of any size."""
+    largest_share: float = 1.0
+    """The above are for all stages together. This share of them is the slowest stage's."""
+    sent_between_stages: float = 0.0
 
 
 @dataclass
@@ -154,14 +191,26 @@ class Findings:
     timing: Timing | None = None
     calibration: Calibration | None = None
     passes: list[Pass] = field(default_factory=list)
+    uses_loader: bool = False
+    uses_train_batch: bool = False
+    weights_checksum: float = 0.0
+    losses: list[float | None] = field(default_factory=list)
+    """Of the first steps, or their gradients' norms where the engine sees no loss. None is not finite."""
+    idle_tilings: list[Tiling] = field(default_factory=list)
+    variants: list[Variant] = field(default_factory=list)
+    untraced: list[str] = field(default_factory=list)
+    """Why a variant is missing."""
 
 
-def report(**findings: Any) -> None:
+_FROM_ALL_RANKS = ("variants", "untraced")
+
+
+def report(rank: int, /, **findings: Any) -> None:
     # Straight to the descriptor, since a script may have replaced sys.stdout.
     text = base64.b64encode(zlib.compress(json.dumps(to_jsonable_python(findings, fallback=str)).encode())).decode()
     for start in range(0, len(text), _PIECE_BYTES):
         end = start + _PIECE_BYTES
-        os.write(1, f"{_MARK} {text[start:end]}{',' if end < len(text) else '.'}\n".encode())
+        os.write(1, f"{_MARK} {rank} {text[start:end]}{',' if end < len(text) else '.'}\n".encode())
 
 
 class Listener:
@@ -173,7 +222,7 @@ class Listener:
         self._on_progress = on_progress
         self._found: dict[str, Any] = {}
         self._lines = {"stdout": b"", "stderr": b""}
-        self._pieces = b""
+        self._pieces: dict[bytes, bytes] = {}
         self.tail = b""
 
     @property
@@ -187,10 +236,11 @@ class Listener:
             if not (piece := _PIECE.search(line)):
                 self.tail = (self.tail + line + b"\n")[-self._TAIL_BYTES :]
                 continue
-            self._pieces += piece[1]
-            if piece[2] == b".":
-                self._found |= json.loads(zlib.decompress(base64.b64decode(self._pieces)))
-                self._pieces = b""
+            rank, part, ending = piece.groups()
+            self._pieces[rank] = self._pieces.get(rank, b"") + part
+            if ending == b".":
+                for name, value in json.loads(zlib.decompress(base64.b64decode(self._pieces.pop(rank)))).items():
+                    self._found[name] = self._found.get(name, []) + value if name in _FROM_ALL_RANKS else value
                 if self._on_progress:
                     self._on_progress(
                         "profiling" if "timing" in self._found else f"step {self._found.get('steps_made', 0) + 1}"

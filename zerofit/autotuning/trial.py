@@ -32,6 +32,10 @@ class Trial:
     """Both from before it ran."""
 
     @property
+    def failed(self) -> bool:
+        return self.result in ("error", "time-out")
+
+    @property
     def timing(self) -> Timing:
         assert self.findings.timing
         return self.findings.timing
@@ -39,7 +43,7 @@ class Trial:
     @property
     def scaled_steps(self) -> list[float]:
         pairs = zip(self.timing.steps, self.timing.paces, strict=True)
-        return [at_pace(seconds, pace, self.common_pace or pace) for seconds, pace in pairs]
+        return [at_pace(seconds, pace, self.common_pace or pace, self.timing.busy) for seconds, pace in pairs]
 
     @property
     def step_seconds(self) -> float:

@@ -73,11 +73,11 @@ def _command(options: argparse.Namespace, job: "Job", config: Path) -> str:
 
 def _publish(search: "Search", options: argparse.Namespace, job: "Job", files: "Files") -> "Job":
     """Gives the job that trains with the winner."""
-    from zerofit.autotuning.candidates import TUNED_KEYS
     from zerofit.autotuning.driver.record import write_whole
     from zerofit.autotuning.driver.tuner import job_for
     from zerofit.autotuning.report import conclusion
     from zerofit.autotuning.report.page import report
+    from zerofit.autotuning.settings import TUNED_KEYS
     from zerofit.config import overriding
     from zerofit.config.loading import load_config, settings_of
 
@@ -108,10 +108,10 @@ def _publish(search: "Search", options: argparse.Namespace, job: "Job", files: "
 
 
 def _tune(options: argparse.Namespace) -> int:
+    from zerofit.autotuning.choices import read_fixes
     from zerofit.autotuning.driver.display import Display
     from zerofit.autotuning.driver.record import Files
     from zerofit.autotuning.driver.tuner import Request, Tuner
-    from zerofit.autotuning.space import read_fixes
     from zerofit.launcher.launch import dry_run
 
     if options.no_ssh:

@@ -47,6 +47,7 @@ def add_to(commands: Any) -> None:
     sample = parser.add_mutually_exclusive_group(required=True).add_argument
     sample("--seq-len", type=_length, metavar="N", help=f"tokens in a sample, or {_LONGEST} for the most that fit")
     sample("--input-shape", type=_shape, metavar="SHAPE", help="of a sample that is not tokens, as in 3x224x224")
+    add("--images", type=_shape, nargs="+", default=(), metavar="SIZE", help="in a sample, as in 1024x768 640x480")
     add("--config", type=Path, metavar="FILE", help="for the precision, optimizer and batch (default: bf16 and AdamW)")
     add("--quantize", choices=("nf4", "int8"), help="the base, as bitsandbytes does (default: as its config says)")
     add("--lora-rank", type=arguments.count, metavar="R", help="train LoRA adapters of this rank, and nothing else")
@@ -120,6 +121,7 @@ def _run(options: argparse.Namespace) -> int:
         pipeline_sizes=tuple(dict.fromkeys(options.pipeline_stages)),
         hardware=hardware,
         as_configured=options.as_configured,
+        images=tuple(options.images),
     )
     planner = table.Planner(scenario)
     if options.seq_len == _LONGEST:

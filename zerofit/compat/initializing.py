@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 import zerofit.api
 from zerofit.autotuning.findings import TrialSpec
+from zerofit.autotuning.settings import mesh_in
 from zerofit.comm.bootstrap import select_device
 from zerofit.compat import activation, lifetime, sequence_groups, utils
 from zerofit.compat.comm import get_local_rank, held_world, init_distributed
@@ -18,10 +19,12 @@ from zerofit.compat.engine import DeepSpeedEngine
 from zerofit.compat.parameters import mark_as_sharded
 from zerofit.config import Config, load_config
 from zerofit.config.loading import settings_of, validate
+from zerofit.config.tuning import RECOMPUTES
 from zerofit.engine import OptimizerSource
 from zerofit.engine.engine import insides_of
 from zerofit.engine.step.stage import refuse_outside_batch
 from zerofit.errors import ConfigError, ZerofitError
+from zerofit.integrations.hugging_face.recomputation import recomputes_itself
 from zerofit.integrations.hugging_face.sequence_plan import expect_chunks
 from zerofit.optim.factory import Groups
 
@@ -67,21 +70,35 @@ def _align_arguments(args: Any) -> None:
         )
 
 
-def _for_tuning_a_trainer(config: Config) -> dict[str, Any]:
+def _takes_trainers_flags() -> bool:
+    """TRL has a parser of its own, whose flags also count beside a file of arguments."""
+    flags = {word.partition("=")[0] for word in sys.argv}
+    has_parser = any(name.endswith("hf_argparser") for name in list(sys.modules))
+    return has_parser and ("--deepspeed" in flags or ("--config" in flags and "trl.scripts.utils" in sys.modules))
+
+
+def _for_tuning_a_trainer(config: Config, model: nn.Module, section: dict[str, Any]) -> dict[str, Any]:
     """Trainer takes its batches' size from its own arguments. If those are no flags, the size cannot be tuned."""
-    section = settings_of(config).get("autotuning") or {}
     if config.autotuning.arg_mappings:
         return section
-    if "transformers.hf_argparser" in sys.modules and any(word.startswith("--deepspeed") for word in sys.argv):
-        return section | {"arg_mappings": _TRAINER_FLAGS}
+    if _takes_trainers_flags():
+        switch = {RECOMPUTES: "--gradient_checkpointing"} if recomputes_itself(model) else {}
+        return section | {"arg_mappings": _TRAINER_FLAGS | switch}
     fixed = {} if config.autotuning.candidates.micro_batch else {"micro_batch": config.train_micro_batch_size_per_gpu}
-    return section | {"candidates": (section.get("candidates") or {}) | fixed}
+    return section | {"candidates": section["candidates"] | fixed}
 
 
-def _adapted(config: Config, *, trains: bool) -> Config:
-    if not (TrialSpec.received() and trains and "transformers.trainer" in sys.modules):
+def _for_tuning(config: Config, model: nn.Module, *, trains: bool) -> Config:
+    """A DeepSpeed script deals out the batches itself, so the ranks that share one stay as they are."""
+    if not (TrialSpec.received() and trains):
         return config
-    return validate(settings_of(config) | {"autotuning": _for_tuning_a_trainer(config)}, config.source)
+    section, listed = settings_of(config).get("autotuning") or {}, config.autotuning.candidates
+    sizes = {axis: size for axis, size in vars(mesh_in(config)).items() if axis != "expert_size"}
+    fixed = {axis: size for axis, size in sizes.items() if not getattr(listed, axis)}
+    section = section | {"candidates": (section.get("candidates") or {}) | fixed}
+    if "transformers.trainer" in sys.modules:
+        section = _for_tuning_a_trainer(config, model, section)
+    return validate(settings_of(config) | {"autotuning": section}, config.source)
 
 
 def _without_idle_scheduler(source: Any, optimizer: Any) -> Any:
@@ -192,7 +209,7 @@ def initialize(
         sequence_groups.initialize_sequence_parallel(own.sequence_parallel_size, own.tensor_parallel.size)
     inner = zerofit.api.initialize(
         model,
-        _adapted(_with_persistence(own), trains=optimizer is not None or own.optimizer is not None),
+        _for_tuning(_with_persistence(own), model, trains=optimizer is not None or own.optimizer is not None),
         optimizer=_optimizer_source(optimizer, model_parameters),
         lr_scheduler=lr_scheduler,
     )

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from zerofit.autotuning.activations import Load
-from zerofit.autotuning.candidates import Candidate, Sharding, candidate_in, with_sharding
+from zerofit.autotuning.candidates import Candidate, Sharding
 from zerofit.autotuning.cost_models.memory_model import activation_bytes, slack_bytes
+from zerofit.autotuning.settings import candidate_in, mesh_in, with_sharding
 from zerofit.config import Config
 from zerofit.config.activations import count_recomputed
 from zerofit.config.loading import validate
@@ -61,6 +62,8 @@ class Scenario:
     hardware: Hardware | None = None
     """Without it nothing is timed."""
     as_configured: bool = False
+    images: tuple[tuple[int, ...], ...] = ()
+    """The width and the height of each that a sample has."""
 
     @property
     def configured(self) -> Candidate:
@@ -241,7 +244,7 @@ class _Stage:
         freed = self._plan.freed_gradient_bytes() if schedule.micro_batches == 1 else 0
         live = traced.activations.peak(load, recomputed, sharded=sharded)
         saved = live - traced.activations.peak(load, recomputed, sharded=sharded, freed=freed)
-        taken = activation_bytes(traced.activations, load, recomputed, sharded=sharded, device="cuda").value
+        taken = activation_bytes(traced.activations, load, recomputed, sharded=sharded, device="cuda")
         not_at_the_peak = {"freed_gradients": -saved} if saved else {}
         return {"activations": live, **not_at_the_peak, "runtime": RUNTIME_BYTES + int(taken) - live}
 
@@ -301,6 +304,7 @@ def _rows(
     splits: Sequence[tuple[int, Schedule]],
 ) -> Iterator[Row]:
     config = scenario.config
+    sharding = replace(sharding, unsharded_units=config.zero_optimization.unsharded_units, mesh=mesh_in(config))
     plan = sizing.replan(base, validate(with_sharding(config, sharding, "."), config.source))
     stages = [_Stage(scenario, sizing, replace(plan, stage=at), sharding) for at in range(plan.mesh.pipeline)]
     for micro, schedule in splits:

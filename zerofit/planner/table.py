@@ -6,16 +6,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from zerofit.autotuning.candidates import with_candidate
+from zerofit.autotuning.settings import candidate_in, with_candidate
 from zerofit.autotuning.tracing.blueprint import Blueprint
-from zerofit.autotuning.tracing.fake_pass import Inputs, compute_as_plain_layers
+from zerofit.autotuning.tracing.fake_pass import compute_as_plain_layers
 from zerofit.config import Config
 from zerofit.config.loading import settings_of, validate
 from zerofit.engine.build import coverage, low_precision
 from zerofit.engine.build.sizing import Sizing
 from zerofit.engine.step.precision import compute_dtype
 from zerofit.errors import ZerofitError, summarize
-from zerofit.integrations.hugging_face.planning import published_dtype, quantise, takes_labels, with_lora
+from zerofit.integrations.hugging_face.planning import published_dtype, quantise, with_lora
 from zerofit.low_precision import packed
 from zerofit.optim.combined import parts_of
 from zerofit.optim.factory import build_optimizer
@@ -24,6 +24,7 @@ from zerofit.parallel.pipeline.plan import PipelinePlan
 from zerofit.planner.model import build_model
 from zerofit.planner.passes import TracedPass, trace_passes
 from zerofit.planner.rows import Row, Scenario, rows_of
+from zerofit.planner.samples import Samples
 from zerofit.planner.speed import SOURCE
 
 _SPEEDS = ("step_seconds", "tokens_per_second", "mfu")
@@ -110,13 +111,6 @@ def _with_precision(config: Config, model: nn.Module, notes: list[str]) -> Confi
     return validate(settings | sections, config.source)
 
 
-def _sample_of(scenario: Scenario, model: nn.Module) -> Inputs:
-    if not scenario.takes_tokens:
-        return (torch.empty(1, *scenario.sample_shape, dtype=compute_dtype(scenario.config), device="meta"),), {}
-    tokens = torch.zeros(1, *scenario.sample_shape, dtype=torch.int64)
-    return (tokens,), {"labels": tokens} if takes_labels(model) else {}
-
-
 class Planner:
     """Owns one model and its traces, which serve for any number of ranks."""
 
@@ -135,6 +129,7 @@ class Planner:
         assert section
         optimizer = build_optimizer(section, self._model, self._trainable)
         self._reaches = {part: reach_of(part) for part in parts_of(optimizer)}
+        self._samples = Samples(self.scenario, self._model, self._notes)
         self._traces: dict[object, tuple[TracedPass, TracedPass]] = {}
 
     def table(self, **changes: Any) -> PlanTable:
@@ -161,7 +156,16 @@ class Planner:
         config = _with_tensor_size(config, row.tensor_size) if scenario.tensor_sizes else config
         config = _with_stages(config, row.pipeline_stages) if scenario.pipeline_sizes else config
         folder = str(config.zero_optimization.swap_folder or _SWAP_FOLDER)
-        return with_candidate(config, row.candidate, scenario.ranks // config.ranks_per_batch, folder)
+        own, chosen = candidate_in(config, scenario.ranks, scenario.ranks_per_host), row.candidate
+        sharding = replace(chosen.sharding, unsharded_units=own.sharding.unsharded_units, mesh=own.mesh)
+        candidate = replace(
+            own,
+            sharding=sharding,
+            micro_batch=row.micro_batch,
+            accumulation=row.accumulation,
+            recomputation=chosen.recomputation,
+        )
+        return with_candidate(config, candidate, scenario.ranks // config.ranks_per_batch, folder)
 
     def _rows_for(self, scenario: Scenario, notes: list[str]) -> tuple[list[Row], bool]:
         """For the config's mesh. Gives whether the activations are counted."""
@@ -175,7 +179,7 @@ class Planner:
         if (key := (scenario.sample_shape, config.tensor_parallel.size, config.pipeline.stages)) not in self._traces:
             try:
                 self._traces[key] = trace_passes(
-                    blueprint, _sample_of(scenario, self._model), scenario.recomputed_fraction
+                    blueprint, self._samples.of(scenario.sample_shape), scenario.recomputed_fraction
                 )
             except Exception as error:
                 why = summarize(error).splitlines()[0]

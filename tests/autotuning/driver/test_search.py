@@ -1,5 +1,6 @@
 """The search on simulated GPUs, whose truth differs from what the profile measures."""
 
+import json
 import random
 import statistics
 from dataclasses import replace
@@ -11,20 +12,25 @@ from torch import nn
 
 from zerofit import ConfigError, ZerofitError
 from zerofit.autotuning.activations import Activations, Peak
-from zerofit.autotuning.candidates import all_shardings, candidate_in, with_sharding
+from zerofit.autotuning.candidates import MeshSizes
+from zerofit.autotuning.choices import Choices, read_fixes
 from zerofit.autotuning.driver.launching import with_flags
 from zerofit.autotuning.driver.record import Files
 from zerofit.autotuning.driver.search import Search
-from zerofit.autotuning.findings import Calibration, Findings, Pass, Rates, Survey, Timing, TrialSpec
-from zerofit.autotuning.report.conclusion import best_settings, why_nothing_won
+from zerofit.autotuning.findings import Calibration, Findings, Pass, Rates, Survey, Timing, Variant
+from zerofit.autotuning.report.conclusion import best_settings, caveats, why_nothing_won
 from zerofit.autotuning.report.page import report
-from zerofit.autotuning.space import candidates_of, read_fixes
+from zerofit.autotuning.settings import candidate_in, with_mesh, with_sharding
+from zerofit.autotuning.space import Space
+from zerofit.autotuning.tracing.blueprint import Blueprint
 from zerofit.autotuning.trial import Trial
-from zerofit.autotuning.worker.survey import _shard_sizes, footprint_of
+from zerofit.autotuning.worker.footprints import footprint_of
+from zerofit.autotuning.worker.shardings import shardings_of
 from zerofit.config import load_config
 from zerofit.engine.build.sizing import Sizing
 from zerofit.optim.kinds import Reach
 
+NARROW = ["unsharded_units", "compile", "offload_activations"]
 GIB, BLOCKS, RANKS = 2**30, 16, 8
 BASE = {"train_batch_size": 128, "train_micro_batch_size_per_gpu": 4, "bf16": {"enabled": True}}
 MEASURED = {"collectives": 3e-5, "gather": 2e-11, "reduce": 2e-11, "host": 5e-11, "disk": 4e-10, "copy": 6e-13}
@@ -35,18 +41,19 @@ TRUE = {
 }
 
 
-def survey_of(settings, per_host=RANKS):
+def survey_of(settings, per_host=RANKS, meshes=(MeshSizes(),)):  # noqa: B008
     with torch.device("meta"):
         model = nn.ModuleDict({"blocks": nn.ModuleList(nn.Linear(16384, 16384) for _ in range(BLOCKS))})
     reaches = {torch.optim.AdamW(model.parameters()): Reach.ELEMENT}
     config, sizing = load_config(settings), Sizing(model, reaches, RANKS, ranks_per_host=per_host)
-    shardings = all_shardings((1, 0, 2), _shard_sizes(config, TrialSpec(), sizing))
-    parts = [(sizing, sizing.plan(config))]
-    footprints = [(s, footprint_of(parts, load_config(with_sharding(config, s, "/swap")))) for s in shardings]
-    candidate, room = candidate_in(config, RANKS), 1000 * GIB
-    return Survey(
-        settings, "config", candidate, "cuda", RANKS, BLOCKS, "/swap", 80 * GIB, room, room, GIB, GIB, footprints
-    )
+    candidate, room, footprints = candidate_in(config, RANKS), 1000 * GIB, []
+    for mesh in meshes:
+        blueprint = Blueprint.of(sizing, load_config(with_mesh(config, mesh)))
+        for each in shardings_of(Choices(candidate, config.autotuning, {}), blueprint, mesh, streams=True):
+            sharded = load_config(with_sharding(config, each, "/swap"))
+            footprints.append((each, footprint_of([(blueprint.sizing, blueprint.plan)], sharded)))
+    memory = 80 * GIB, room, room, GIB, GIB
+    return Survey(settings, "config", candidate, "cuda", RANKS, BLOCKS, "/swap", *memory, footprints, ["none"])
 
 
 class Cluster:
@@ -72,15 +79,15 @@ class Cluster:
         hideable = seconds.get("reduce", 0) + footprint.prefetches * (seconds.get("gather", 0) + seconds.get("host", 0))
         return sum(seconds.values()) - 0.7 * min(hideable, beside)
 
-    def one_pass(self, sharding, size, recomputation):
-        compute, footprint = (0.06 + 0.1 * size) * (1 + 0.3 * recomputation), self.footprints[sharding]
+    def one_pass(self, sharding, size, recomputation, speed=1):
+        compute, footprint = (0.06 + 0.1 * size) * (1 + 0.3 * recomputation) * speed, self.footprints[sharding]
         return compute + self.moving(footprint, footprint.per_pass, compute)
 
     def seconds(self, candidate):
         footprint = self.footprints[candidate.sharding]
         update = self.moving(footprint, footprint.update, 0)
         passes = candidate.accumulation * self.one_pass(
-            candidate.sharding, candidate.micro_batch, candidate.recomputation
+            candidate.sharding, candidate.micro_batch, candidate.recomputation, 0.9 if candidate.compile else 1
         )
         return passes + self.moving(footprint, footprint.once, 0.05 * candidate.micro_batch) + update, update
 
@@ -99,7 +106,11 @@ class Cluster:
             findings.passes = [
                 Pass(*each, self.one_pass(candidate.sharding, *each) * self.noise.gauss(1, 0.02)) for each in sizes
             ]
+            self.add_to_profile(findings)
         return Trial(candidate, profiles, "ok", "", "", 9, self.peak(candidate), findings)
+
+    def add_to_profile(self, findings):
+        pass
 
     def search(self, limit, fixes=()):
         trials = [self.trial(self.survey.candidate, True, limit)]
@@ -156,7 +167,7 @@ def test_behind_a_slow_link_the_winner_shards_inside_a_host():
 
 def test_what_made_a_trial_fail_is_not_tried_again():
     search = Cluster(fails=lambda candidate: candidate.sharding.stage == 1).search(
-        80 * GIB, ["stage=0,1,2", "micro_batch"]
+        80 * GIB, ["stage=0,1,2", "micro_batch", "compile"]
     )
     assert [trial.result for trial in search.trials].count("error") == 1
     assert search.winner.candidate.sharding.stage != 1
@@ -180,9 +191,9 @@ def test_nothing_fits_says_by_how_much(cluster):
 
 
 def test_global_batch_changes_only_within_a_given_range(cluster):
-    assert {candidate.samples * RANKS for candidate in candidates_of(cluster.survey, {})} == {128}
+    assert {candidate.samples * RANKS for candidate in Space(cluster.survey, {})} == {128}
     ranged = survey_of(BASE | {"autotuning": {"min_train_batch_size": 50, "max_train_batch_size": 320}})
-    assert {candidate.samples * RANKS for candidate in candidates_of(ranged, {})} == {64, 128, 256, 320}
+    assert {candidate.samples * RANKS for candidate in Space(ranged, {})} == {64, 128, 256, 320}
 
 
 def test_candidates_and_fixes_narrow_the_space():
@@ -191,10 +202,10 @@ def test_candidates_and_fixes_narrow_the_space():
         "max_train_micro_batch_size_per_gpu": 4,
     }
     survey = survey_of(BASE | {"autotuning": section})
-    found = candidates_of(
-        survey, read_fixes(["offload_optimizer", "offload-param=none", "zero_optimization.prefetch_units"])
+    found = Space(
+        survey, read_fixes(["offload_optimizer", "offload-param=none", "zero_optimization.prefetch_units", *NARROW])
     )
-    assert [(c.sharding.stage, c.micro_batch, c.recomputation) for c in found] == [
+    assert sorted((c.sharding.stage, c.micro_batch, c.recomputation) for c in found) == [
         (s, m, 0.5) for s in (2, 3) for m in (1, 2, 4)
     ]
 
@@ -210,7 +221,7 @@ def test_candidates_and_fixes_narrow_the_space():
 )
 def test_impossible_fix_is_refused(cluster, fixes, says):
     with pytest.raises(ConfigError, match=says):
-        candidates_of(cluster.survey, read_fixes(fixes))
+        Space(cluster.survey, read_fixes(fixes))
 
 
 def test_mapped_flags_are_set_in_place_or_added():
@@ -220,7 +231,7 @@ def test_mapped_flags_are_set_in_place_or_added():
 
 
 def test_trial_on_a_machine_that_has_slowed_down_does_not_lose_for_that(cluster):
-    fast, slow = (cluster.trial(c, False, 200 * GIB) for c in candidates_of(cluster.survey, {})[:2])
+    fast, slow = (cluster.trial(c, False, 200 * GIB) for c in list(Space(cluster.survey, {}))[:2])
     steps = [1.5 * seconds for seconds in fast.timing.steps]
     delayed = replace(fast, findings=replace(fast.findings, timing=replace(fast.timing, steps=steps, paces=[1.8])))
     assert delayed.step_seconds > slow.step_seconds
@@ -231,7 +242,7 @@ def test_record_of_format_1_still_opens_and_a_newer_or_damaged_one_is_refused(tm
     record = Files(Path(__file__).parent / "fixtures/format1.json").unfinished("a digest")
     winner = Search(record.trials, {}, 760 * 2**20).winner
     assert str(winner.candidate) == "stage 3, no shared memory, micro-batch 8 x 1"
-    for text, says in (('{"format": 2}', "from a newer zerofit"), ('{"format": 1, "tri', "not a record of trials")):
+    for text, says in (('{"format": 3}', "from a newer zerofit"), ('{"format": 1, "tri', "not a record of trials")):
         (tmp_path / "best.trials.json").write_text(text)
         with pytest.raises(ZerofitError, match=says):
             Files(tmp_path / "best.json").unfinished("a digest")
@@ -247,3 +258,79 @@ def test_time_that_the_script_spends_elsewhere_is_not_blamed_on_a_rate():
     search = (cluster := SlowLoader()).search(140 * GIB)
     errors = [abs(search.time.seconds(c).mean / cluster.seconds(c)[0] - 1) for c in search.candidates]
     assert statistics.median(errors) < 0.1 and search.cost(search.winner) <= search.cost(search.trials[0])
+
+
+def measured(cluster, candidate, seconds):
+    trial = cluster.trial(candidate, False, 200 * GIB)
+    return replace(trial, findings=replace(trial.findings, timing=replace(trial.timing, steps=[seconds])))
+
+
+@pytest.mark.parametrize(("ratio", "wins"), [(0.98, False), (0.8, True)])
+@pytest.mark.parametrize("change", [{"offload_activations": "nvme"}, {"compile": True}])
+def test_within_the_noise_the_simpler_config_wins(change, ratio, wins):
+    cluster = Cluster(BASE | {"activation_checkpointing": {"enabled": True}})
+    base = cluster.trial(cluster.survey.candidate, True, 200 * GIB)
+    other = measured(cluster, replace(base.candidate, **change), (1 - (1 - ratio) * 0.9) * base.step_seconds)
+    search = Search([base, other], read_fixes(["offload_activations=none,nvme"]), 200 * GIB)
+    assert search.winner is (other if wins else base)
+    assert wins or search.why_it_lost(other.candidate).endswith("the winner, which is simpler")
+
+
+def test_config_that_a_long_run_would_take_past_the_limit_does_not_win(cluster):
+    fixes = ["stage", "micro_batch", "recomputation", "offload_optimizer", "offload_param", *NARROW]
+    search = cluster.search(cluster.peak(cluster.survey.candidate) + 2**20, fixes)
+    assert search.trials[0].result == "ok" and search.winner is None
+    assert "with a margin for a long run" in why_nothing_won(search)
+
+
+def test_a_setting_that_fails_is_not_tried_again_beside_other_new_ones():
+    search = Cluster(fails=lambda candidate: candidate.compile).search(140 * GIB)
+    assert sum(trial.candidate.compile for trial in search.trials) == 1 and not search.winner.candidate.compile
+
+
+def test_a_setting_is_cleared_when_the_same_failure_comes_without_it():
+    search = Cluster(fails=lambda candidate: candidate.sharding.stage == 1).search(
+        140 * GIB, ["stage=0,1,2", "micro_batch"]
+    )
+    assert [trial.candidate.compile for trial in search.trials if trial.failed] == [True, False]
+    assert search.winner.candidate.compile
+
+
+class SlowLink(TwoHosts):
+    """The state outgrows a host, so that only a pipeline keeps it off the link."""
+
+    mesh = MeshSizes(pipeline_stages=2)
+
+    def __init__(self, uses_train_batch):
+        super().__init__()
+        self.survey = survey_of(BASE, per_host=RANKS // 2, meshes=(MeshSizes(), self.mesh))
+        self.footprints, self.uses_train_batch = dict(self.survey.footprints), uses_train_batch
+
+    def one_pass(self, sharding, size, recomputation, speed=1):
+        return super().one_pass(sharding, size, recomputation, speed / sharding.mesh.pipeline_stages)
+
+    def add_to_profile(self, findings):
+        activations = findings.calibration.activations
+        findings.uses_loader, findings.uses_train_batch = True, self.uses_train_batch
+        findings.variants = [
+            Variant(mesh, "none", activations, 3, 1, 0, 0, 1 / mesh.pipeline_stages)
+            for mesh in (MeshSizes(), self.mesh)
+        ]
+
+
+@pytest.mark.parametrize("uses_train_batch", [True, False])
+def test_a_pipeline_wins_behind_a_slow_link_if_the_script_allows_one(uses_train_batch):
+    search = SlowLink(uses_train_batch).search(22 * GIB, ["offload_optimizer", "offload_param", *NARROW])
+    config = load_config(best_settings(search))
+    assert config.pipeline.stages == 1 + uses_train_batch and config.batch_sizes(RANKS).total == 128
+    assert len(search.trials) <= search.most_launches == (8 if uses_train_batch else 6)
+    assert any("does not train with engine.train_batch()" in line for line in caveats(search)) != uses_train_batch
+
+
+def test_record_of_format_1_gets_the_bases_values_for_what_was_not_searched_then(tmp_path):
+    saved = json.loads((Path(__file__).parent / "fixtures/format1.trials.json").read_text())
+    more = {"tensor_parallel": {"size": 2}, "tiling": {"loss": True}, "compile": True}
+    saved["trials"][0]["findings"]["survey"]["settings"] |= more
+    (tmp_path / "best.trials.json").write_text(json.dumps(saved))
+    best = best_settings(Search(Files(tmp_path / "best.json").unfinished("a digest").trials, {}, 760 * 2**20))
+    assert {key: best[key] for key in more} == more and load_config(best).batch_sizes(4).total == 16

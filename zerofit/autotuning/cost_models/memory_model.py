@@ -1,11 +1,13 @@
 """A rank's peak: the runtime's overhead, the engine's planned state, and the traced activations."""
 
+import functools
 from collections.abc import Sequence
 
 from zerofit.autotuning.activations import Activations, Load
 from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.cost_models.refit import Estimate, Observation, Prior, Refit
-from zerofit.autotuning.findings import Calibration, Survey
+from zerofit.autotuning.cost_models.variants import Variants
+from zerofit.autotuning.findings import Survey
 from zerofit.autotuning.trial import Trial
 from zerofit.config.activations import count_recomputed
 
@@ -13,63 +15,89 @@ _MIB = 2**20
 # Memory beyond the activations, as a multiple of the working set, and its deviation. What a block makes and frees
 # leaves holes in malloc's heap, and a GPU's kernels have workspaces.
 _SLACK = {"cpu": (1.5, 0.4), "cuda": (0.1, 1.0)}
+_CREEP_OF_ACTIVATIONS, _CREEP_OF_HOLES = 0.1, 0.35
+# What torch.compile itself holds: its own code and caches, or its kernels.
+_COMPILER = {"cpu": 45 * _MIB, "cuda": 50 * _MIB}
 
 
-def slack_bytes(working_set: int, device: str) -> float:
+def slack_bytes(working_set: float, device: str) -> float:
     return _SLACK[device][0] * working_set
 
 
-def activation_bytes(
-    activations: Activations, load: Load, recomputed: int, *, sharded: bool, device: str, freed: int = 0
-) -> Prior:
-    """With the allocator's slack. The working set is the peak that remains when every block is recomputed."""
-    taken = Prior()
-    taken.add("activations", activations.peak(load, recomputed, sharded=sharded, freed=freed), 0.08)
-    taken.add(
-        "slack", slack_bytes(activations.peak(Load(load.micro_batch), -1, sharded=False), device), _SLACK[device][1]
-    )
-    return taken
+def activation_bytes(activations: Activations, load: Load, recomputed: int, *, sharded: bool, device: str) -> float:
+    """With the allocator's slack."""
+    return activations.peak(load, recomputed, sharded=sharded) + slack_bytes(activations.working_set(load), device)
 
 
 class MemoryModel:
-    def __init__(self, survey: Survey, calibration: Calibration, trials: Sequence[Trial]) -> None:
-        self._survey, self._calibration = survey, calibration
-        self._footprints = dict(survey.footprints)
-        self._has_further_passes = any(
-            t.findings.timing.passes > t.candidate.accumulation for t in trials if t.candidate and t.findings.timing
-        )
+    def __init__(self, survey: Survey, profile: Trial, trials: Sequence[Trial]) -> None:
+        assert profile.candidate and profile.findings.calibration
+        self._survey, self._profiled, self._overhead = survey, profile.candidate, profile.findings.calibration.overhead
+        self._footprints, self._variants = dict(survey.footprints), Variants(profile)
+        self._has_further_passes = profile.timing.passes > profile.candidate.accumulation
+        self._live, self._prior = functools.cache(self._live_of), functools.cache(self._work_out)
         measured = {t.candidate: t.timing.steady_peak for t in trials if t.candidate and t.findings.timing}
         self._refit = self._fitted_to(measured)
         # A trial that was stopped shows only that it needs more than it had by then.
-        stopped = {t.candidate: int(1.03 * t.peak) for t in trials if t.candidate and not t.findings.timing}
+        stopped = {
+            t.candidate: int(1.03 * t.peak)
+            for t in trials
+            if t.candidate and t.result == "out of memory" and not t.findings.timing
+        }
         self._refit = self._fitted_to(measured | {c: peak for c, peak in stopped.items() if peak > self.peak(c).mean})
 
     def _fitted_to(self, peaks: dict[Candidate, int]) -> Refit:
         return Refit(
-            [Observation(self._prior(c), peak, 3 * _MIB + 0.03 * self.activations(c)) for c, peak in peaks.items()]
+            [
+                Observation(self._prior(c), peak, 3 * _MIB + 0.03 * self._activations(c).value)
+                for c, peak in peaks.items()
+            ]
+        )
+
+    def _live_of(self, candidate: Candidate) -> float:
+        footprint = self._footprints[candidate.sharding]
+        recomputed = count_recomputed(candidate.recomputation, self._survey.blocks)
+        freed = footprint.freed_gradients if candidate.accumulation == 1 and not self._has_further_passes else 0
+        return self._variants.peak(
+            candidate, candidate.load, recomputed, sharded=footprint.shards_gradients, freed=freed
         )
 
     def _activations(self, candidate: Candidate) -> Prior:
-        footprint = self._footprints[candidate.sharding]
-        return activation_bytes(
-            self._calibration.activations,
-            Load(candidate.micro_batch or 1),
-            count_recomputed(candidate.recomputation, self._survey.blocks),
-            sharded=footprint.shards_gradients,
-            device=self._survey.device,
-            freed=footprint.freed_gradients if candidate.accumulation == 1 and not self._has_further_passes else 0,
-        )
+        live, device = self._live(candidate), self._survey.device
+        taken, slack = Prior(), slack_bytes(self._variants.working_set(candidate), device)
+        taken.add("activations", live, 0.08)
+        taken.add("slack", slack, _SLACK[device][1])
+        taken.add("slack of tiles", slack * (candidate.tiling != "none"), _SLACK[device][1])  # each leaves holes anew
+        taken.add_deviation(f"holes of {candidate}", 0.15 * (taken.value - live))  # how they fall is largely chance
+        return taken
 
-    def activations(self, candidate: Candidate) -> float:
-        return self._activations(candidate).value
+    def creep(self, candidate: Candidate, peak: float) -> float:
+        """How far a long run's peak may come to lie above this one, as the allocator's holes fall differently."""
+        if self._survey.device == "cuda":  # there the peak leaves the holes out
+            return _CREEP_OF_ACTIVATIONS * self._activations(candidate).value
+        live = self._live(candidate)
+        return _CREEP_OF_HOLES * max(peak - self._overhead - self._footprints[candidate.sharding].device - live, 0)
 
-    def _prior(self, candidate: Candidate) -> Prior:
+    def offloaded(self, candidate: Candidate) -> float:
+        """The bytes of activations that wait off the device."""
+        return candidate.load.micro_batch * self._variants.real.most("offloaded") * candidate.load.offloads
+
+    def _work_out(self, candidate: Candidate) -> Prior:
         state, activations = self._footprints[candidate.sharding].device, self._activations(candidate)
-        peak = Prior(self._calibration.overhead, {"overhead": 10 * _MIB}).combined(activations)
+        peak, taken = Prior(self._overhead, {"overhead": 10 * _MIB}).combined(activations), activations.value
         peak.add("state", state, 0.015)
         peak.add_deviation(str(candidate.sharding), 0.01 * state)
-        peak.add_deviation(f"micro-batch {candidate.micro_batch}", 0.04 * activations.value)
-        peak.add_deviation("recomputation", 0.1 * activations.value * candidate.recomputation)
+        peak.add_deviation(f"micro-batch {candidate.micro_batch}", 0.04 * taken)
+        peak.add_deviation("recomputation", 0.1 * taken * candidate.recomputation)
+        peak.add_deviation(f"keep {candidate.keep}", 0.05 * taken * (candidate.keep != "none"))
+        if not self._variants.is_profiled(candidate):
+            unsure = 0.08 if self._variants.is_traced(candidate) else 0.3
+            peak.add_deviation(
+                f"tiling {candidate.tiling}", unsure * taken * (candidate.tiling != self._profiled.tiling)
+            )
+            peak.add_deviation(f"mesh {candidate.mesh}", unsure * taken * (candidate.mesh != self._profiled.mesh))
+        peak.add_deviation("compiled", 0.15 * taken * candidate.compile)  # the trace never is
+        peak.add("the compiler", _COMPILER[self._survey.device] * (candidate.compile - self._profiled.compile), 0.7)
         return peak
 
     def peak(self, candidate: Candidate) -> Estimate:

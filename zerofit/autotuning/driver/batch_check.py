@@ -33,9 +33,10 @@ def batch_problem(trial: Trial, earlier: Sequence[Trial]) -> str | None:
     if size != base.candidate.micro_batch and trial.findings.timing and not fed:
         return "No module was called with a tensor, so the batch size cannot be checked. Pass --fix micro_batch."
     asked, timing = trial.candidate.accumulation, trial.findings.timing
-    # A script may call backward more than once for each micro-batch.
-    expected = asked * base.timing.passes / base.candidate.accumulation if base.findings.timing else asked
-    if timing and (timing.passes % asked or (base.findings.timing and timing.passes != expected)):
+    # A script may call backward more than once for each micro-batch, and so may a pipeline's schedule.
+    is_comparable = base.findings.timing and trial.candidate.mesh.pipeline_stages == base.candidate.mesh.pipeline_stages
+    expected = asked * base.timing.passes / base.candidate.accumulation if is_comparable else None
+    if timing and (timing.passes % asked or expected not in (None, timing.passes)):
         return (
             f"The script ignores the accumulation: asked for {asked} micro-batches in a step, it made {timing.passes} "
             "backward passes. Call engine.step() after every micro-batch, or give engine.train_batch() a rank's whole "

@@ -74,7 +74,7 @@ class Display:
             pairs = ((measured_seconds, seconds), (measured_peak, peak))
             figures = "".join(f", {real}" + f" (predicted {guess})" * bool(guess) for real, guess in pairs if real)
             self.say(f"Trial {number}, {name}: {result}{figures}")
-        if len(trials) > 1 and trial.result in ("error", "time-out"):
+        if len(trials) > 1 and trial.failed:
             self.say(f"Trial {number}: {trial.cause}")
 
     def _draw(self) -> None:

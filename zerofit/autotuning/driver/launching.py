@@ -93,8 +93,10 @@ def run_trial(
         raise ZerofitError(outcome.explanation)
     findings = listener.findings
     peak = max(findings.timing.startup_peak, findings.timing.steady_peak) if findings.timing else outcome.memory
-    result, cause = _judge(spec, outcome, findings, peak)
     candidate = spec.candidate or (findings.survey.candidate if findings.survey else None)
+    if candidate and candidate.mesh.pipeline_stages > 1:  # it is only timed
+        spec = dataclasses.replace(spec, profile=False)
+    result, cause = _judge(spec, outcome, findings, peak)
     output = listener.tail.decode(errors="replace") if outcome.code or result != "ok" else ""
     on_gpus = findings.survey is not None and findings.survey.device == "cuda"
     filled_the_host = on_gpus and result == "out of memory" and not findings.timing and not _OF_THE_GPU.search(cause)

@@ -6,15 +6,18 @@ import json
 import os
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from zerofit.autotuning.settings import candidate_in
 from zerofit.autotuning.trial import Trial
+from zerofit.config.loading import validate
 from zerofit.errors import ZerofitError
 
-FORMAT = 1
+FORMAT = 2
 _LARGEST_INPUT_BYTES = 1 << 22
 
 
@@ -27,6 +30,24 @@ class Record:
     """A digest of each small file that the command names, and of the config's."""
     finished: bool = False
     trials: list[Trial] = field(default_factory=list)
+
+
+def _from_format_1(saved: dict[str, Any]) -> dict[str, Any]:
+    """Its candidates say nothing of the settings that were not searched then, which are the base's."""
+    surveys = [survey for trial in saved["trials"] if (survey := trial["findings"]["survey"])]
+    if surveys:
+        base = validate(surveys[0]["settings"], surveys[0]["source"])
+        own = asdict(
+            candidate_in(
+                base, surveys[0]["ranks"] * base.ranks_per_batch, base.tensor_parallel.size * base.expert_parallel.size
+            )
+        )
+        candidates = [each["candidate"] for each in (*saved["trials"], *surveys) if each["candidate"]]
+        for sharding in (*(each["sharding"] for each in candidates), *(each for each, _ in surveys[0]["footprints"])):
+            sharding.update({name: own["sharding"][name] for name in ("unsharded_units", "mesh")})
+        for candidate in candidates:
+            candidate.update({name: own[name] for name in ("keep", "offload_activations", "tiling", "compile")})
+    return saved | {"format": FORMAT}
 
 
 def digest(text: str | bytes) -> str:
@@ -78,7 +99,7 @@ class Files:
             saved = json.loads(self.record.read_bytes())
             if saved["format"] > FORMAT:
                 raise ZerofitError(f"{self.record} is from a newer zerofit. Upgrade, or choose another --output.")
-            record = TypeAdapter(Record).validate_python(saved)
+            record = TypeAdapter(Record).validate_python(_from_format_1(saved) if saved["format"] == 1 else saved)
         except FileNotFoundError:
             return None
         except (OSError, ValueError, ValidationError, KeyError, TypeError):

@@ -1,38 +1,37 @@
 """Decides, from the trials so far, what to try next, what has won, and why the others lost. It launches nothing."""
 
 import functools
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
 
 from zerofit.autotuning.candidates import Candidate
+from zerofit.autotuning.choices import Fixes
 from zerofit.autotuning.cost_models.memory_model import MemoryModel
 from zerofit.autotuning.cost_models.time_model import NOISE, TimeModel, noise_of
-from zerofit.autotuning.space import Fixes, base_of, candidates_of
+from zerofit.autotuning.driver.blame import Blame
+from zerofit.autotuning.driver.profiles import by_need, profile_tests
+from zerofit.autotuning.driver.shortlist import by_promise
+from zerofit.autotuning.driver.simplicity import handicap
+from zerofit.autotuning.space import Space, base_of
 from zerofit.autotuning.trial import Trial
 from zerofit.errors import size_text
 
-# A long run's peak creeps above a trial's, as the allocator's holes fall differently.
-_CREEP_OF_ACTIVATIONS, _CREEP_OF_ALL = 0.1, 0.01
-
-
-def _traits(candidate: Candidate) -> set[tuple[str, object]]:
-    """What could make a script fail. A feature that is off cannot."""
-    traits = asdict(candidate.sharding) | {
-        "micro_batch": candidate.micro_batch,
-        "recomputes": candidate.recomputation > 0,
-    }
-    return {(name, value) for name, value in traits.items() if value is not False and value != "none"}
+_CREEP_OF_ALL = 0.01
+_LAUNCHES, _LAUNCHES_WITH_A_MESH = 6, 8
+_SHORTLISTED_OF_A_GROUP = 16
+# In standard deviations, how far a prediction is read in a candidate's favour; and its peak, once no other is left.
+_HOPE, _LAST_HOPE = 0.5, 1.5
 
 
 class Search:
     def __init__(self, trials: Sequence[Trial], fixes: Fixes, memory_limit: int | None) -> None:
         """The first trial is the base's, and has a survey."""
         assert trials[0].findings.survey
-        self.trials, self.survey = trials, trials[0].findings.survey
+        self.trials, self.survey, self._fixes = trials, trials[0].findings.survey, fixes
         self.base, self.limit = base_of(self.survey), memory_limit or self.survey.default_limit
-        self.candidates = candidates_of(self.survey, fixes)
-        self._footprints = dict(self.survey.footprints)
+        self.candidates = Space(self.survey, fixes, [trial.findings for trial in trials])
+        self._footprints, self._blame = dict(self.survey.footprints), Blame(trials)
         self.tried = {trial.candidate: trial for trial in trials}
         self.profile = next((trial for trial in trials if trial.findings.calibration), None)
 
@@ -42,143 +41,183 @@ class Search:
 
     @functools.cached_property
     def memory(self) -> MemoryModel:
-        assert self.profile and self.profile.findings.calibration
-        return MemoryModel(self.survey, self.profile.findings.calibration, self.trials)
+        assert self.profile
+        return MemoryModel(self.survey, self.profile, self.trials)
 
     @functools.cached_property
     def time(self) -> TimeModel:
         assert self.profile
         return TimeModel(self.survey, self.profile, self.trials)
 
+    def global_batch(self, candidate: Candidate) -> int:
+        return candidate.samples * self.survey.batches(candidate.mesh)
+
     def throughput(self, candidate: Candidate, seconds: float) -> float:
-        return candidate.samples * self.survey.ranks / seconds
+        return self.global_batch(candidate) / seconds
 
     def _work(self, candidate: Candidate) -> int:
         """What the metric divides a step's time by."""
-        return candidate.samples if self.base.autotuning.metric == "throughput" else 1
+        return self.global_batch(candidate) if self.base.autotuning.metric == "throughput" else 1
+
+    def _weight(self, candidate: Candidate) -> float:
+        """What a step's time is multiplied by, to choose by."""
+        return (1 + handicap(candidate)) / self._work(candidate)
 
     def cost(self, trial: Trial) -> float:
         assert trial.candidate
         return trial.step_seconds / self._work(trial.candidate)
 
-    def _with_creep(self, candidate: Candidate, peak: float) -> float:
-        activations = self.memory.activations(candidate) if self.is_calibrated else 0
-        return peak * (1 + _CREEP_OF_ALL) + _CREEP_OF_ACTIVATIONS * activations
+    def _predicted_cost(self, candidate: Candidate) -> float:
+        return self.time.seconds(candidate).mean / self._work(candidate)
+
+    def _score(self, candidate: Candidate, hope: float = 0.0) -> float:
+        """The lower the better."""
+        mean, deviation = self.time.seconds(candidate)
+        return (mean - hope * min(deviation, mean / 10)) * self._weight(candidate)
+
+    def with_margin(self, candidate: Candidate, peak: float) -> float:
+        """The limit that a long run needs."""
+        return peak * (1 + _CREEP_OF_ALL) + (self.memory.creep(candidate, peak) if self.is_calibrated else 0)
 
     def has_margin(self, trial: Trial) -> bool:
         assert trial.candidate
-        return self._with_creep(trial.candidate, trial.timing.steady_peak) <= self.limit
+        return max(trial.peak, self.with_margin(trial.candidate, trial.timing.steady_peak)) <= self.limit
 
-    def _is_as_fast(self, trial: Trial, other: Trial) -> bool:
-        """Within two standard deviations, and never slower than a starting config that could win."""
-        if self.trials[0] in self._eligible and self.cost(trial) > self.cost(self.trials[0]):
+    def _measured_score(self, trial: Trial) -> float:
+        assert trial.candidate
+        return trial.step_seconds * self._weight(trial.candidate)
+
+    def _is_as_good(self, trial: Trial, other: Trial) -> bool:
+        """Within two standard deviations, and never worse than a starting config that could win."""
+        if self.trials[0] in self._eligible and self._measured_score(trial) > self._measured_score(self.trials[0]):
             return False
         noise = math.hypot(*(noise_of(each) / each.step_seconds for each in (trial, other)))
-        return self.cost(trial) <= (1 + 2 * noise) * self.cost(other)
+        return self._measured_score(trial) <= (1 + 2 * noise) * self._measured_score(other)
 
     @functools.cached_property
     def _eligible(self) -> list[Trial]:
-        """One that is close to the limit can win only if no other has fitted."""
-        ran = [t for t in self.trials if t.result == "ok" and t.peak <= self.limit and t.candidate in self.candidates]
-        return [trial for trial in ran if self.has_margin(trial)] or ran
+        ran = [t for t in self.trials if t.result == "ok" and t.candidate and t.candidate in self.candidates]
+        return list(filter(self.has_margin, ran))
 
     @functools.cached_property
     def winner(self) -> Trial | None:
-        """The models settle what the noise leaves open."""
-        fastest = min(self._eligible, key=self.cost, default=None)
-        if not fastest or not self.is_calibrated:
-            return fastest
-        close = {t.candidate: t for t in self._eligible if t.candidate and self._is_as_fast(t, fastest)}
-        return close[min(close, key=self._cost_of)]
+        """The models, and then simplicity, settle what the noise leaves open."""
+        best = min(self._eligible, key=self._measured_score, default=None)
+        if not best or not self.is_calibrated:
+            return best
+        close = {t.candidate: t for t in self._eligible if t.candidate and self._is_as_good(t, best)}
+        return close[min(close, key=self._score)]
 
     def lacks_room(self, candidate: Candidate) -> str | None:
         footprint, survey = self._footprints[candidate.sharding], self.survey
         rates = self.profile and self.profile.findings.calibration and self.profile.findings.calibration.rates
-        if footprint.disk and (not survey.disk_room or (rates and not rates.seconds["disk"])):
+        if candidate.uses_disk and (not survey.disk_room or (rates and not rates.seconds["disk"])):
             return f"{survey.swap_folder} cannot hold a swap file"
+        offloaded = {candidate.offload_activations: self.memory.offloaded(candidate)} if self.is_calibrated else {}
         for tier, need, room in (
-            ("host", footprint.host, survey.host_room),
-            ("disk", footprint.disk, survey.disk_room),
+            ("host", footprint.host + offloaded.get("cpu", 0) * survey.has_host_tier, survey.host_room),
+            ("disk", footprint.disk + offloaded.get("nvme", 0), survey.disk_room),
         ):
             if need > (room or 0):
                 return f"needs {size_text(need)} on the {tier}, which has {size_text(room or 0)}"
         return None
 
-    def _obstacle(self, candidate: Candidate) -> str | None:
+    def _hopeful_peak(self, candidate: Candidate, hope: float = _HOPE) -> float:
+        mean, deviation = self.memory.peak(candidate)
+        return mean - hope * deviation
+
+    def _on_the_host(self, candidate: Candidate) -> float:
+        offloaded = self.memory.offloaded(candidate) * (candidate.offload_activations == "cpu")
+        return self._footprints[candidate.sharding].host + offloaded
+
+    def _obstacle(self, candidate: Candidate, hope: float = _HOPE) -> str | None:
         """Why it is not worth a trial, however fast."""
+        if number := self._blame.trial_against(candidate):
+            return f"has what was new in trial {number}, which failed"
         if problem := self.lacks_room(candidate):
             return problem
-        mean, deviation = self.memory.peak(candidate)
-        if (hopeful := mean - deviation / 2) > self.limit:
+        mean = self.memory.peak(candidate).mean
+        if (hopeful := self._hopeful_peak(candidate, hope)) > self.limit:
             return f"predicted {size_text(mean - self.limit)} over the limit"
-        if self._with_creep(candidate, hopeful) > self.limit and hopeful > self.survey.startup_peak:
+        if self.with_margin(candidate, hopeful) > self.limit and hopeful > self.survey.startup_peak:
             return "predicted too close to the limit for a long run"
-        proven = set().union(*(_traits(t.candidate) for t in self.trials if t.candidate and t.findings.timing))
         for number, trial in enumerate(self.trials, 1):
-            if not trial.candidate or trial.result == "ok":
+            if not trial.candidate or trial.result != "out of memory":
                 continue
             if trial.filled_the_host:
-                if self._footprints[candidate.sharding].host >= self._footprints[trial.candidate.sharding].host > 0:
+                if self._on_the_host(candidate) >= self._on_the_host(trial.candidate) > 0:
                     return f"needs at least as much of the host as trial {number}, which ran out"
-            elif trial.result == "out of memory":
-                if mean >= self.memory.peak(trial.candidate).mean > self.survey.startup_peak:
-                    return f"needs at least as much memory as trial {number}, which ran out"
-            elif (suspects := _traits(trial.candidate) - proven) and suspects <= _traits(candidate):
-                return f"has what was new in trial {number}, which failed"
+            elif mean >= self.memory.peak(trial.candidate).mean > self.survey.startup_peak:
+                return f"needs at least as much memory as trial {number}, which ran out"
         return None
-
-    def _cost_of(self, candidate: Candidate, hope: float = 0.0) -> float:
-        mean, deviation = self.time.seconds(candidate)
-        return (mean - hope * min(deviation, mean / 10)) / self._work(candidate)
 
     def _could_win(self, candidate: Candidate) -> bool:
         """By more than the noise, if the models are off by two standard deviations in its favour."""
-        if not (self.winner and self.winner.candidate and self.has_margin(self.winner)):
+        if not (self.winner and (best := self.winner.candidate)):
             return True
-        best = self.winner.candidate
-        mean, deviation = self.time.lead(candidate, best, self._work(candidate) / self._work(best))
+        mean, deviation = self.time.lead(candidate, best, self._weight(best) / self._weight(candidate))
         return mean + 2 * deviation > NOISE * self.time.seconds(candidate).mean
 
-    def frugal(self, allowed: Callable[[Candidate], bool] = lambda _: True) -> Candidate | None:
-        def need(candidate: Candidate) -> tuple[float, ...]:
-            footprint = self._footprints[candidate.sharding]
-            return footprint.device, candidate.micro_batch or 1, -candidate.recomputation, candidate.accumulation
+    def shortlist(self, hope: float = _HOPE) -> list[Candidate]:
+        """Of each group, the most promising that have not been tried and that nothing rules out."""
+        found: list[Candidate] = []
+        score, peak = functools.partial(self._score, hope=_HOPE), functools.partial(self._hopeful_peak, hope=hope)
+        for group in self.candidates.groups:
+            in_order = by_promise(group, score, peak, 1.03 * self.limit)
+            open_ones = (each for each in in_order if each not in self.tried and not self._obstacle(each, hope))
+            found += itertools.islice(open_ones, _SHORTLISTED_OF_A_GROUP)
+        return found
 
-        return min((c for c in self.candidates if allowed(c) and not self.lacks_room(c)), key=need, default=None)
+    def frugal(self) -> Candidate | None:
+        """The one that needs the least memory, and that no failed trial speaks against."""
+        firsts: dict[object, Candidate] = {}
+        for candidate in by_need(self.candidates, self.survey):
+            if not self.lacks_room(candidate) and (candidate in self.tried or not self._blame.trial_against(candidate)):
+                firsts.setdefault((candidate.mesh, candidate.tiling), candidate)
+        return min(firsts.values(), key=self._hopeful_peak if self.is_calibrated else bool, default=None)
 
     def least_need(self, candidate: Candidate) -> int:
         """Without activations, for when no profile has run."""
         return max(self.survey.startup_peak, self.survey.without_model + self._footprints[candidate.sharding].device)
 
     def _next_profile(self) -> Candidate | None:
-        options = [self.frugal(lambda c: not c.sharding.uses_disk), self.frugal()]
-        if any(trial.result in ("error", "time-out") for trial in self.trials):
-            # Some scripts cannot run with released weights, or with a forward pass that is repeated.
-            options = [
-                self.frugal(lambda c: c.sharding.stage < 3 and not c.sharding.uses_disk),
-                self.frugal(lambda c: not c.recomputation and not c.sharding.uses_disk),
-            ]
+        """A pipeline's passes cannot be replayed, so it is predicted from a profile without one."""
+        space = Space(self.survey, {**self._fixes, "pipeline_stages": [1]}, [each.findings for each in self.trials])
+        ranked = [candidate for candidate in by_need(space, self.survey) if not self.lacks_room(candidate)]
+        options = (next(filter(test, ranked), None) for test in profile_tests(self.survey, self.trials))
         return next((c for c in options if c and c not in self.tried and self.least_need(c) < self.limit), None)
+
+    @property
+    def most_launches(self) -> int:
+        has_meshes = len({group.shardings[0].mesh for group in self.candidates.groups}) > 1
+        usual, section = _LAUNCHES_WITH_A_MESH if has_meshes else _LAUNCHES, self.base.autotuning
+        asked = section.tuner_num_trials if "tuner_num_trials" in section.model_fields_set else usual
+        return asked if self.winner else max(asked, usual)
 
     def next(self) -> Candidate | None:
         """Until the models are calibrated, what it gives is to be profiled."""
+        if len(self.trials) >= self.most_launches:
+            return None
         if not self.is_calibrated:
             return self._next_profile()
-        most = self.base.autotuning.tuner_num_trials
-        if len(self.trials) >= (most if self.winner else 2 * most):
-            return None
-        open_ones = [c for c in self.candidates if c not in self.tried and not self._obstacle(c) and self._could_win(c)]
-        if not open_ones and not self.winner:
-            open_ones = [c for c in [self.frugal()] if c and c not in self.tried]
+        shortlists = (list(filter(self._could_win, self.shortlist(hope))) for hope in (_HOPE, _LAST_HOPE))
+        open_ones = next(filter(None, shortlists), list[Candidate]())
+        if not self.winner and (not open_ones or len(self.trials) == self.most_launches - 1):
+            sure = [c for c in open_ones if self.with_margin(c, sum(self.memory.peak(c))) <= self.limit]
+            open_ones = sure or [c for c in [self.frugal()] if c and c not in self.tried] or open_ones
         # Behind a slow link a pass is nearly all traffic, and says little about a pass that stays inside a host.
         timed = {t.candidate.sharding.shard_size for t in self.trials if t.candidate and t.findings.timing}
         unexplored = [candidate for candidate in open_ones if candidate.sharding.shard_size not in timed]
-        return min(unexplored or open_ones, key=lambda candidate: self._cost_of(candidate, hope=0.5), default=None)
+        return min(unexplored or open_ones, key=functools.partial(self._score, hope=_HOPE), default=None)
 
     def why_it_lost(self, candidate: Candidate) -> str:
         winner, trial = self.winner, self.tried.get(candidate)
         if trial and trial.result != "ok":
             return f"{trial.result}: {trial.cause}"
+        if trial and candidate not in self.candidates:
+            return "outside the search"
+        if trial and not self.has_margin(trial):
+            return "measured too close to the limit for a long run"
         if not trial and not self.is_calibrated:
             return "not tried, and no profile ran to predict it"
         if not trial and (obstacle := self._obstacle(candidate)):
@@ -187,14 +226,13 @@ class Search:
             return "not tried"
         if trial is winner:
             return "won"
+        tie = "within the noise of the winner" + ", which is simpler" * (
+            handicap(candidate) > handicap(winner.candidate)
+        )
         if trial:
             slower = self.cost(trial) / self.cost(winner) - 1
-            if candidate not in self.candidates:
-                return "the starting config, which is outside the search"
-            if not self.has_margin(trial) and self.has_margin(winner):
-                return "measured too close to the limit for a long run"
-            return f"measured {slower:.0%} slower" if slower > NOISE else "measured within the noise of the winner"
-        slower = self._cost_of(candidate) / self._cost_of(winner.candidate) - 1
+            return f"measured {slower:.0%} slower" if slower > NOISE else f"measured {tie}"
+        slower = self._predicted_cost(candidate) / self._predicted_cost(winner.candidate) - 1
         if self._could_win(candidate):
             return f"predicted {abs(slower):.0%} {'slower' if slower > 0 else 'faster'}, but the search ended first"
-        return f"predicted {slower:.0%} slower" if slower > NOISE else "predicted within the noise of the winner"
+        return f"predicted {slower:.0%} slower" if slower > NOISE else f"predicted {tie}"

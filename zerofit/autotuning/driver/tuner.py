@@ -7,18 +7,20 @@ import time
 from dataclasses import dataclass
 
 from zerofit.autotuning.candidates import Candidate
+from zerofit.autotuning.choices import Fixes
 from zerofit.autotuning.driver.batch_check import batch_problem
 from zerofit.autotuning.driver.display import Display
 from zerofit.autotuning.driver.launching import run_trial, with_flags
+from zerofit.autotuning.driver.loss_check import loss_problem, reference_of
 from zerofit.autotuning.driver.record import Files, Record, digest, digests_of
 from zerofit.autotuning.driver.search import Search
 from zerofit.autotuning.findings import TrialSpec
-from zerofit.autotuning.space import Fixes
 from zerofit.autotuning.trial import Trial
+from zerofit.config.tuning import RECOMPUTES
 from zerofit.errors import ZerofitError, size_text
 from zerofit.launcher.job import Job
 
-_UNPREDICTED_SECONDS = 3600
+_UNPREDICTED_SECONDS, _COMPILING_SECONDS = 3600, 900
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,9 @@ class Request:
 
 def job_for(job: Job, search: Search, candidate: Candidate) -> Job:
     """With the flags that `arg_mappings` names."""
-    mappings, sizes = search.base.autotuning.arg_mappings or {}, candidate.batch_settings(search.survey.ranks)
-    flags = {mappings[key]: size for key, size in sizes.items() if key in mappings}
+    mappings, batches = search.base.autotuning.arg_mappings or {}, search.survey.batches(candidate.mesh)
+    values = candidate.batch_settings(batches) | {RECOMPUTES: candidate.recomputation > 0}
+    flags = {mappings[key]: value for key, value in values.items() if key in mappings}
     return dataclasses.replace(job, arguments=with_flags(job.arguments, flags))
 
 
@@ -78,12 +81,11 @@ class Tuner:
         request = self._request
         return TrialSpec(
             candidate,
-            ranks=search.survey.ranks if search else 1,
+            batches=search.survey.batches(candidate.mesh) if search and candidate else 1,
             profile=not (search and search.is_calibrated),
             memory_limit=search.limit if search else request.memory_limit,
             swap_folder=request.swap_folder,
-            prefetches=tuple(request.fixes.get("prefetch_units") or ()),
-            shard_sizes=tuple(request.fixes.get("shard_size") or ()),
+            fixes={name: None if values is None else list(values) for name, values in request.fixes.items()},
         )
 
     def _try(self, search: Search | None, candidate: Candidate | None) -> Trial | None:
@@ -98,6 +100,7 @@ class Tuner:
             deadline = (
                 120 + 2 * max(trial.seconds for trial in search.trials if trial.findings.timing) + 4 * steps * seconds
             )
+            deadline += _COMPILING_SECONDS * candidate.compile
         deadline, left = self._request.trial_timeout or deadline, self._ends_at - time.monotonic()
         if left <= 0:
             return None
@@ -108,6 +111,17 @@ class Tuner:
             return None
         return dataclasses.replace(trial, predicted_seconds=seconds, predicted_peak=peak)
 
+    def _loss_problem(self, trial: Trial) -> str | None:
+        reference = reference_of(self._record.trials)
+        if not (reference and reference.candidate and trial.candidate and trial.result == "ok"):
+            return None
+        global_batch = self._search().global_batch
+        return (
+            loss_problem(trial, reference)
+            if global_batch(trial.candidate) == global_batch(reference.candidate)
+            else None
+        )
+
     def _keep(self, trial: Trial) -> None:
         record, survey = self._record, trial.findings.survey
         if record.trials:  # the first trial's says it all
@@ -117,9 +131,11 @@ class Tuner:
         if first := next((each for each in (*record.trials, trial) if each.findings.timing), None):
             trial = dataclasses.replace(trial, common_pace=statistics.median(first.timing.paces))
         fatal = batch_problem(trial, record.trials)
-        if fatal:
-            trial = dataclasses.replace(trial, result="error", cause=fatal)
-        elif not record.trials and (not survey or trial.result in ("error", "time-out")):
+        if problem := fatal or self._loss_problem(trial):
+            trial = dataclasses.replace(trial, result="error", cause=problem)
+            if record.trials and trial.candidate and trial.candidate.mesh != self._search().survey.candidate.mesh:
+                fatal = None  # the script may still follow the batch sizes on its own mesh
+        elif not record.trials and (not survey or trial.failed):
             fatal = _why_the_base_failed(trial, self._request.memory_limit)
         record.trials.append(trial)
         record.finished = fatal is not None

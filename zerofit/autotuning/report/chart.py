@@ -7,6 +7,7 @@ from html import escape
 
 from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.driver.search import Search
+from zerofit.autotuning.report.conclusion import shown_candidates
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 960, 400, 64, 20, 28, 48
 _MIB = 2**20
@@ -50,7 +51,9 @@ def chart(search: Search) -> str:
     def predicted(candidate: Candidate) -> Point:
         return search.memory.peak(candidate).mean, search.throughput(candidate, search.time.seconds(candidate).mean)
 
-    untried = {c: predicted(c) for c in search.candidates if c not in search.tried} if search.is_calibrated else {}
+    untried = (
+        {c: predicted(c) for c in shown_candidates(search) if c not in search.tried} if search.is_calibrated else {}
+    )
     untried = {candidate: point for candidate, point in untried.items() if point[0] < 2 * search.limit}
     ran = {
         number: (trial, trial.candidate, (trial.peak, search.throughput(trial.candidate, trial.step_seconds)))

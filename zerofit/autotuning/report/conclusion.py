@@ -1,19 +1,36 @@
 """What a search has found, in words and as a config."""
 
+import itertools
+import math
 import statistics
+from collections import defaultdict
 from typing import Any
 
-from zerofit.autotuning.candidates import with_candidate
+from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.cost_models.time_model import NOISE
+from zerofit.autotuning.driver import loss_check
 from zerofit.autotuning.driver.display import seconds_text
+from zerofit.autotuning.driver.profiles import by_need
 from zerofit.autotuning.driver.search import Search
-from zerofit.config.batch import BATCH_KEYS
+from zerofit.autotuning.settings import with_candidate
+from zerofit.autotuning.space import what_the_script_lacks
+from zerofit.autotuning.trial import Trial
+from zerofit.config.tuning import MAPPED_KEYS, RECOMPUTES
 from zerofit.errors import size_text
+
+_MOST_SHOWN = 1500
+_RULED_OUT = {
+    "tensor_size": "Tensor parallelism rules out state_dict() and gathered(). Use full_state_dict() or export().",
+    "sequence_size": "With a split sequence, all ranks of a group must evaluate, and read logits, together.",
+    "expert_size": "With expert parallelism, save with full_state_dict() or export().",
+    "pipeline_stages": "In a pipeline the model runs only inside train_batch, eval_batch, fit and evaluate.",
+}
 
 
 def best_settings(search: Search) -> dict[str, Any]:
     assert search.winner and search.winner.candidate
-    return with_candidate(search.base, search.winner.candidate, search.survey.ranks, search.survey.swap_folder)
+    candidate, survey = search.winner.candidate, search.survey
+    return with_candidate(search.base, candidate, survey.batches(candidate.mesh), survey.swap_folder)
 
 
 def has_other_engines(search: Search) -> bool:
@@ -42,12 +59,51 @@ def headline(search: Search) -> str:
     )
 
 
+def _of_the_losses(search: Search, winner: Trial) -> list[str]:
+    reference = loss_check.reference_of(search.trials)
+    if not (reference and reference.candidate and winner.candidate) or winner is search.trials[0]:
+        return []
+    if reference is winner:
+        return ["The starting config made no step, so there are no losses to compare with."]
+    whose = (
+        "the starting config's" if reference is search.trials[0] else f"trial {search.trials.index(reference) + 1}'s"
+    )
+    if search.global_batch(winner.candidate) != search.global_batch(reference.candidate):
+        return [f"Its losses were not compared with {whose}, since the global batch differs."]
+    if not loss_check.losses_agree(winner, reference):
+        return [f"Its losses cannot be compared with {whose}, since the first weights differ. Seed the script."]
+    return [
+        f"Its first losses agree with {whose}: their means differ by {loss_check.gap_between(winner, reference):.2%}."
+    ]
+
+
+def _not_searched(search: Search) -> list[str]:
+    survey, choices, by_reason = search.survey, search.candidates.choices, defaultdict(list)
+    for axis in vars(survey.candidate.mesh):
+        if any(choices.is_the_tuners_idea(axis, getattr(each.mesh, axis)) for each, _ in survey.footprints):
+            by_reason[what_the_script_lacks(survey, [trial.findings for trial in search.trials], axis)].append(axis)
+    found = [
+        f"The model allows another {' or '.join(axes)}, but the script does not seem to: {why}. If it does, list the "
+        f"sizes, as in --fix {axes[0]}=1,2."
+        for why, axes in by_reason.items()
+        if why
+    ]
+    if survey.script_recomputes and RECOMPUTES not in (search.base.autotuning.arg_mappings or {}):
+        found.append("The script turns gradient checkpointing on. Turn that off to let the tuner choose how much.")
+    if untraced := search.profile.findings.untraced if search.profile else []:
+        found.append(f"Some meshes or tilings could not be predicted, such as {untraced[0]}")
+    return found + [f"Left out: {why}" for why in survey.refusals]
+
+
 def caveats(search: Search) -> list[str]:
     winner, found = search.winner, []
-    if winner and not search.has_margin(winner):
-        found.append("The winner is so close to the limit that a long run may pass it. Nothing leaner fitted.")
-    if winner and winner.candidate and winner.candidate.sharding.uses_disk:
-        found.append(f"It swaps to {search.survey.swap_folder}. --nvme-path chooses the folder.")
+    if winner and winner.candidate:
+        found += _of_the_losses(search, winner)
+        if winner.candidate.uses_disk:
+            found.append(f"It swaps to {search.survey.swap_folder}. --nvme-path chooses the folder.")
+        before = vars(search.survey.candidate.mesh)
+        found += [_RULED_OUT[axis] for axis, size in vars(winner.candidate.mesh).items() if size > before[axis] == 1]
+    found += _not_searched(search)
     paces = [statistics.median(trial.timing.paces) for trial in search.trials if trial.findings.timing]
     if paces and (spread := max(paces) / min(paces) - 1) > NOISE:
         found.append(
@@ -65,8 +121,10 @@ def caveats(search: Search) -> list[str]:
         )
     elif (profile := search.profile) and not profile.findings.passes:
         found.append(f"No batch could be replayed at other sizes, so their times were guessed. {profile.cause}".strip())
-    if unmapped := [key for key in search.base.autotuning.arg_mappings or () if key not in BATCH_KEYS]:
-        found.append(f"arg_mappings: not used, since they are no batch sizes: {', '.join(unmapped)}")
+    if unmapped := [key for key in search.base.autotuning.arg_mappings or () if key not in MAPPED_KEYS]:
+        found.append(
+            f"arg_mappings: not used, since the tuner passes only batch sizes and {RECOMPUTES}: {', '.join(unmapped)}"
+        )
     if hints := [hint for hint in search.base.unused_hints() if hint.startswith("autotuning.")]:
         found.append(f"DeepSpeed tuning hints, not needed here: {', '.join(hints)}")
     return found
@@ -74,22 +132,30 @@ def caveats(search: Search) -> list[str]:
 
 def why_nothing_won(search: Search) -> str:
     frugal, last = search.frugal(), search.trials[-1]
-    if not frugal:
-        return f"Nothing fits: the most frugal candidate {search.lacks_room(search.candidates[-1])}."
-    trial = search.tried.get(frugal)
-    if (trial or last).result in ("error", "time-out"):
-        failed = trial or last
+    trial = search.tried.get(frugal) if frugal else None
+    if (failed := trial or last).failed:
         return f"{failed.output}No candidate ran to its end. {failed.candidate}: {failed.cause}"
-    if search.is_calibrated:
-        need, how = max(search.memory.peak(frugal).mean, trial.peak if trial else 0), "about"
+    if not frugal:
+        leanest = by_need(search.candidates, search.survey)[0]
+        return f"Nothing fits: the most frugal candidate {search.lacks_room(leanest) or 'was not tried'}."
+    if trial and trial.result == "ok":
+        need, how = search.with_margin(frugal, trial.peak), "with a margin for a long run,"
+    elif search.is_calibrated:
+        need, how = (
+            search.with_margin(frugal, max(search.memory.peak(frugal).mean, trial.peak if trial else 0)),
+            "about",
+        )
     else:
         need, how = max(search.least_need(frugal), trial.peak if trial else 0), "at least"
-    over = (
-        f"{how} {size_text(need)}, which is {size_text(need - search.limit)} over"
-        if need > search.limit
-        else "more than"
-    )
+    over = f"{how} {size_text(need)}, which is {size_text(need - search.limit)} over"
     return (
-        f"Nothing fits. The most frugal candidate ({frugal}) needs {over} the limit of {size_text(search.limit)}. "
-        "Raise --memory-limit, use more ranks, or make a sample smaller."
+        f"Nothing fits. The most frugal candidate ({frugal}) needs {over if need > search.limit else 'more than'} the "
+        f"limit of {size_text(search.limit)}. Raise --memory-limit, use more ranks, or make a sample smaller."
     )
+
+
+def shown_candidates(search: Search) -> list[Candidate]:
+    """All of a small search. Of a large one, those that came closest and an even sample of the rest."""
+    sample = itertools.islice(search.candidates, 0, None, math.ceil(len(search.candidates) / _MOST_SHOWN))
+    tried = [each for each in search.tried if each and each in search.candidates]
+    return list(dict.fromkeys([*tried, *(search.shortlist() if search.is_calibrated else ()), *sample]))

@@ -65,24 +65,25 @@ def _trials(search: Search) -> str:
 def _losers(search: Search) -> str:
     """Those that came closest first: the trials, then what fits, and within each the faster."""
     rows: dict[Candidate, tuple[tuple[bool, bool, float], list[str]]] = {}
-    for candidate in search.candidates:
+    for candidate in conclusion.shown_candidates(search):
         figures, rank = ["", ""], (candidate not in search.tried, False, 0.0)
         if search.is_calibrated:
             seconds, peak = search.time.seconds(candidate).mean, search.memory.peak(candidate).mean
             figures = [seconds_text(seconds), size_text(peak)]
-            rank = rank[0], peak > search.limit, seconds / candidate.samples
+            rank = rank[0], peak > search.limit, seconds / search.global_batch(candidate)
         if not search.winner or candidate != search.winner.candidate:
             rows[candidate] = rank, [str(candidate), *figures, search.why_it_lost(candidate)]
     lines = [(cells, False) for _, cells in sorted(rows.values())]
     header = "config", "step, predicted", "peak, predicted", "why it lost"
     first, rest = lines[:_SHOWN_CANDIDATES], lines[_SHOWN_CANDIDATES:]
-    more = _folded(f"The other {len(rest)}", _table(header, rest, range(1, 3))) if rest else ""
+    more = _folded(f"{len(rest):,} of the others", _table(header, rest, range(1, 3))) if rest else ""
     return _table(header, first, range(1, 3)) + more
 
 
 def report(search: Search, command: str) -> str:
     survey, winner = search.survey, search.winner
-    scope = f"{len(search.candidates):,} candidates on {survey.ranks} x {survey.device}, {len(search.trials)} launched"
+    ranks = survey.ranks * survey.candidate.mesh.ranks_per_batch
+    scope = f"{len(search.candidates):,} candidates on {ranks} x {survey.device}, {len(search.trials)} launched"
     summary = conclusion.headline(search) if winner else conclusion.why_nothing_won(search).splitlines()[-1]
     parts = [
         _tag("p", f"zerofit autotune: {scope}", "soft"),

@@ -112,8 +112,10 @@ def _tracing(tracer: MemoryTracer) -> Iterator[None]:
         tracer.end()
 
 
-def trace_fake_pass(blueprint: Blueprint, inputs: Inputs, fraction: float, *, as_on_gpus: bool = True) -> FakePass:
-    """`inputs` are one sample, on the CPU or the meta device. This `fraction` of the blocks is recomputed."""
+def trace_fake_pass(
+    blueprint: Blueprint, inputs: Inputs, fraction: float = 0, *, size: int = 1, as_on_gpus: bool = True
+) -> FakePass:
+    """`inputs` have `size` samples, on the CPU or the meta device. This `fraction` of the blocks is recomputed."""
     config, model, blocks = blueprint.config, blueprint.sizing.model, blueprint.blocks
     tensor, sequence = PlannedGroup(config.tensor_parallel.size), PlannedSequenceGroup(config.sequence_parallel_size)
     experts, pages, count = PlannedExpertGroup(config.expert_parallel.size), PlannedPages(), WorkCount()
@@ -136,4 +138,11 @@ def trace_fake_pass(blueprint: Blueprint, inputs: Inputs, fraction: float, *, as
             exits.enter_context(AttentionAsOnGpus())
         torch.func.functional_call(_Pass(model, config), fakes, inputs)
     sent = tensor.sent + sequence.sent, experts.sent, tensor.calls + sequence.calls + experts.calls
-    return FakePass(tracer.timeline(1, recomputed), count.work, products, *sent, pages.nbytes, pages.moved)
+    return FakePass(
+        tracer.timeline(size, recomputed, with_heap=not as_on_gpus),
+        count.work,
+        products,
+        *sent,
+        pages.nbytes,
+        pages.moved,
+    )

@@ -8,7 +8,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from zerofit import torch_internals
+from zerofit.autotuning.activations import HEAP_SIZES, Load
 from zerofit.autotuning.tracing.timeline import (
     ATTENTION,
     COLUMNS,
@@ -33,6 +34,7 @@ from zerofit.zero.plan.units import ROOT
 
 # What autograd does to a parameter's gradient on its way: summing the uses of a tied one, and undoing autocast.
 _ON_THE_WAY = (torch.ops.aten.add.Tensor, torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
+_MAPPED_BYTES = 1 << 25  # glibc maps anything as large by itself, and gives it back when it is freed
 _SHARES = 16  # the gradients that are still to come are counted in so many steps, rounded down
 
 
@@ -172,40 +174,54 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
             (allocation := on_the_way.pop()).fixed = True
             on_the_way += allocation.sources
 
-    def _saved_by(self, call: BlockCall, until: int, *, recomputed: bool) -> np.ndarray:
-        """What the call keeps for its backward if it is not recomputed."""
-        assert call.reached
-        if recomputed:  # only the second forward runs with gradients on
-            made = [each for each in self._born_between(call.reached, until) if each.with_grad]
-            kept = [each for each in made if each.died > made[-1].born + 1]
-        else:
-            made = self._born_between(call.entered, call.left)
-            kept = [each for each in made if each.died > call.reached and not each.is_output]
-        saved = no_bytes()
-        for each in kept:
-            saved[each.column] += each.size
-        return saved
-
-    def _born_between(self, start: int, stop: int) -> list[_Allocation]:
-        first, last = (bisect.bisect(self._all, tick, key=lambda each: each.born) for tick in (start, stop))
-        return self._all[first:last]
-
-    def timeline(self, micro_batch: int, recomputed: int) -> Timeline:
+    def timeline(self, micro_batch: int, recomputed: int, *, with_heap: bool = False) -> Timeline:
         """Given the size of the pass that was traced, and how many blocks it recomputed."""
-        end, record = next(self._ticks), self._record
-        changes = np.zeros((end + 1, len(COLUMNS)), dtype=np.int64)
-        for allocation in self._all:
-            changes[allocation.born, allocation.column] += allocation.size
-            changes[int(min(allocation.died, end)), allocation.column] -= allocation.size
-        live, turns = changes.cumsum(0)[:end], _turns(record.calls, end)
-        waiting = np.zeros_like(live)
-        for tick, unit, size in record.gradients:
-            waiting[tick : end if unit == ROOT else turns[bisect.bisect(turns, tick)], FIXED] += size
-        for call in record.calls:
-            if call.reached:
-                until = turns[bisect.bisect(turns, call.reached)]
-                call.saved = self._saved_by(call, until, recomputed=call.block < recomputed)
-        return Timeline(live, waiting, record.calls, list(_spans_by_gradients(record, end)), recomputed, micro_batch)
+        end = next(self._ticks)
+
+        def in_the_heap(size: int) -> int:
+            scale = size / micro_batch
+            small = [each for each in self._all if each.size * (1 if each.fixed else scale) < _MAPPED_BYTES]
+            live = _timeline(small, self._record, end, micro_batch, recomputed).recomputing(len(self._blocks)).live
+            return int((live[self._record.start :] @ Load(scale).weights).max())
+
+        heap = tuple(map(in_the_heap, HEAP_SIZES)) if with_heap else ()
+        return _timeline(self._all, self._record, end, micro_batch, recomputed)._replace(heap=heap)
+
+
+def _saved_by(allocations: list[_Allocation], call: BlockCall, until: int, *, recomputed: bool) -> np.ndarray:
+    """What the call keeps for its backward if it is not recomputed."""
+
+    def born_between(start: int, stop: int) -> list[_Allocation]:
+        first, last = (bisect.bisect(allocations, tick, key=lambda each: each.born) for tick in (start, stop))
+        return allocations[first:last]
+
+    assert call.reached
+    if recomputed:  # only the second forward runs with gradients on
+        made = [each for each in born_between(call.reached, until) if each.with_grad]
+        kept = [each for each in made if each.died > made[-1].born + 1]
+    else:
+        made = born_between(call.entered, call.left)
+        kept = [each for each in made if each.died > call.reached and not each.is_output]
+    saved = no_bytes()
+    for each in kept:
+        saved[each.column] += each.size
+    return saved
+
+
+def _timeline(allocations: list[_Allocation], record: _Record, end: int, micro_batch: int, recomputed: int) -> Timeline:
+    changes = np.zeros((end + 1, len(COLUMNS)), dtype=np.int64)
+    for allocation in allocations:
+        changes[allocation.born, allocation.column] += allocation.size
+        changes[int(min(allocation.died, end)), allocation.column] -= allocation.size
+    live, turns = changes.cumsum(0)[:end], _turns(record.calls, end)
+    waiting, calls = np.zeros_like(live), list(map(replace, record.calls))
+    for tick, unit, size in record.gradients:
+        waiting[tick : end if unit == ROOT else turns[bisect.bisect(turns, tick)], FIXED] += size
+    for call in calls:
+        if call.reached:
+            until = turns[bisect.bisect(turns, call.reached)]
+            call.saved = _saved_by(allocations, call, until, recomputed=call.block < recomputed)
+    return Timeline(live, waiting, calls, list(_spans_by_gradients(record, end)), recomputed, micro_batch)
 
 
 def _spans_by_gradients(record: _Record, end: int) -> Iterator[tuple[slice, float]]:

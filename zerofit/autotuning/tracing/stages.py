@@ -66,19 +66,21 @@ class StageTrace:
         return sum(self._plan.stage_of(block) == stage for block in range(count)) / count
 
     def _virtual(self, number: int, load: Load, *, sharded: bool) -> _Virtual:
-        blocks, (live, waiting, *_), micro = self._plan.blocks_of(number), self._timeline, int(load.micro_batch)
+        blocks, (live, waiting, *_) = self._plan.blocks_of(number), self._timeline
+        micro = load.micro_batch / self._timeline.micro_batch
+        weights = load._replace(micro_batch=micro).weights
         calls = [call for call in self._calls[blocks.start : blocks.stop] if call]
         earlier = [call for call in self._calls[: blocks.start] if call]
-        live, waiting, is_last = live @ load.weights, waiting @ load.weights * sharded, blocks.stop == len(self._calls)
+        live, waiting, is_last = live @ weights, waiting @ weights * sharded, blocks.stop == len(self._calls)
         start = calls[0].entered if earlier else 0
         end = (earlier and earlier[-1].reached) or len(live)
         # What earlier stages keep is not here. The input is, and so are the masks, which each stage makes.
         elsewhere = live[start] - live[earlier[0].entered] if earlier else 0
         own = np.r_[start:end] if is_last else np.r_[start : calls[-1].left + 1, calls[-1].reached or end : end]
-        output = 0 if is_last else calls[-1].output_bytes * micro
+        output = 0 if is_last else int(calls[-1].output_bytes * micro)
         of_later = waiting[own] - (0 if is_last else waiting[(calls[-1].reached or end) - 1]) * (own > calls[-1].left)
         kept, peak = live[calls[-1].left] - elsewhere - output, (live[own] + of_later.clip(0)).max() - elsewhere
-        return _Virtual(int(kept), int(peak), micro * sum(self._products[block] for block in blocks), output)
+        return _Virtual(int(kept), int(peak), int(micro * sum(self._products[block] for block in blocks)), output)
 
     def peak(self, schedule: Schedule, stage: int, load: Load, *, sharded: bool) -> tuple[int, int]:
         """The bytes of its activations, and of the most that one pass takes."""
@@ -106,7 +108,7 @@ class StageTrace:
         return peaks
 
     def sent(self, stage: int) -> Counter[int]:
-        """For one sample, by the stage that gets them: outputs to the next, and their gradients back."""
+        """For the traced samples, by the stage that gets them: outputs to the next, and their gradients back."""
         sent: Counter[int] = Counter()
         for start in self._plan.starts[1:]:
             call, ends = self._calls[start - 1], (self._plan.stage_of(start - 1), self._plan.stage_of(start))

@@ -56,6 +56,7 @@ class Timeline(NamedTuple):
     recomputed: int
     micro_batch: int
     """These two are those of the traced pass."""
+    heap: tuple[int, ...] = ()
 
     def without_offload(self) -> "Timeline":
         """For a pass that was traced with it."""
@@ -92,4 +93,4 @@ class Timeline(NamedTuple):
         for count in counts:
             timeline = self.recomputing(count)
             whole[count], sharded[count] = peaks(timeline, sharded=False), peaks(timeline, sharded=True)
-        return Activations(whole, sharded)
+        return Activations(whole, sharded, self.heap)

@@ -1,29 +1,34 @@
 """Runs the model on more or fewer copies of a batch that the script gave it, to time other micro-batch sizes."""
 
 import contextlib
+import itertools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from zerofit import torch_internals
+from zerofit.autotuning.activations import Load
 from zerofit.autotuning.findings import Pass, at_pace
+from zerofit.autotuning.tracing.fake_pass import Inputs, loss_in
 from zerofit.autotuning.worker.gauge import Gauge
+from zerofit.config.activations import Kept
 from zerofit.engine.engine import Engine, insides_of
-from zerofit.zero.hooks import tensors_in
+from zerofit.training.monitor.stopwatch import Stopwatch
 
-Inputs = tuple[tuple[Any, ...], dict[str, Any]]
-_RENDEZVOUS, _REPEATS = "the profile", 3
+_RENDEZVOUS = "the profile"
+_FEWEST, _MOST, _ENOUGH_SECONDS = 3, 9, 1.0
 
 
 class _Timed(NamedTuple):
     seconds: float
+    computing: float
     pace: float
 
 
-def _resized(inputs: Inputs, given: int, wanted: int) -> Inputs | None:
+def resized(inputs: Inputs, given: int, wanted: int) -> Inputs | None:
     """None if no input has the samples along its first dimension."""
     found = []
 
@@ -33,55 +38,65 @@ def _resized(inputs: Inputs, given: int, wanted: int) -> Inputs | None:
         found.append(value)
         return value.detach()[torch.arange(wanted, device=value.device) % given]
 
-    resized: Inputs = torch_internals.tree_map(resize, inputs)
-    return resized if found else None
+    changed: Inputs = torch_internals.tree_map(resize, inputs)
+    return changed if found else None
 
 
-def _one_pass(engine: Engine, inputs: Inputs) -> None:
-    outputs = [tensor for tensor in tensors_in(engine(*inputs[0], **inputs[1])) if tensor.requires_grad]
-    losses = [tensor for tensor in outputs if not tensor.dim()] or [tensor.mean() for tensor in outputs[:1]]
-    del outputs
-    with insides_of(engine).model.backward(before_step=False):
-        losses[0].backward()
+class Replay:
+    """Call its methods on every rank. They spoil the gradients."""
 
+    def __init__(self, engine: Engine, inputs: Inputs, gauge: Gauge, pace: float) -> None:
+        self._engine, self._inputs, self._gauge, self._pace = engine, inputs, gauge, pace
+        self._model, self._changes = insides_of(engine).model, insides_of(engine).changes
 
-def _warms_up(engine: Engine, inputs: Inputs) -> bool:
-    """False for a size that the model cannot take, as batch normalisation cannot take one sample."""
-    model, has_run = insides_of(engine).model, False
-    with contextlib.suppress(Exception):
-        _one_pass(engine, inputs)
-        has_run = True
-    return model.control.all_true(_RENDEZVOUS, has_run)
+    def _run(self, inputs: Inputs) -> None:
+        loss = loss_in(self._engine(*inputs[0], **inputs[1]))
+        with self._model.backward(before_step=False):
+            loss.backward()
 
+    def _warms_up(self, inputs: Inputs) -> bool:
+        """False for a size that the model cannot take, as batch normalisation cannot take one sample."""
+        has_run = False
+        with contextlib.suppress(Exception):
+            self._run(inputs)
+            has_run = True
+        return self._model.control.all_true(_RENDEZVOUS, has_run)
 
-def _time_a_pass(engine: Engine, inputs: Inputs, gauge: Gauge, wanted_pace: float) -> float:
-    def slowest(seconds: float) -> _Timed:
-        ranks = insides_of(engine).model.control.all_gather(_RENDEZVOUS, _Timed(seconds, gauge.pace(seconds))).values()
-        return _Timed(max(each.seconds for each in ranks), max(each.pace for each in ranks))
+    def _over_ranks(self, seconds: float, computing: float) -> _Timed:
+        mine = _Timed(seconds, computing, self._gauge.pace(seconds))
+        times, computed, paces = zip(*self._model.control.all_gather(_RENDEZVOUS, mine).values(), strict=True)
+        return _Timed(max(times), statistics.mean(computed), max(paces))
 
-    scaled, before = [], slowest(0.1).pace
-    for _ in range(_REPEATS):
-        start = gauge.now()
-        _one_pass(engine, inputs)
-        seconds, after = slowest(gauge.now() - start)
-        scaled.append(at_pace(seconds, (before + after) / 2, wanted_pace))
-        before = after
-    return statistics.median(scaled)
+    def _time(self, inputs: Inputs) -> tuple[float, float]:
+        """A pass's seconds, and those of them in which it waits."""
+        timed = [self._over_ranks(0.1, 0)]
+        while len(timed) <= _FEWEST or (len(timed) <= _MOST and sum(each.seconds for each in timed) < _ENOUGH_SECONDS):
+            start, stopwatch = self._gauge.now(), Stopwatch(self._engine)
+            self._run(inputs)
+            parts = stopwatch.stop()
+            seconds = self._gauge.now() - start
+            timed.append(self._over_ranks(seconds, seconds - parts["communication"] - parts["offload"]))
+        pairs = itertools.pairwise(timed)
+        computing = [at_pace(each.computing, (before.pace + each.pace) / 2, self._pace) for before, each in pairs]
+        waiting = statistics.median(each.seconds - each.computing for each in timed[1:])
+        return statistics.median(computing) + waiting, waiting
 
-
-def replay(
-    engine: Engine, inputs: Inputs, sizes: list[int], fits: Callable[[int, bool], bool], gauge: Gauge, pace: float
-) -> Iterator[Pass]:
-    """Call it on every rank. It spoils the gradients."""
-    model, given = insides_of(engine).model, engine.train_micro_batch_size_per_gpu()
-    for size in sizes:
-        resized = _resized(inputs, given, size)
-        if not model.control.all_true(_RENDEZVOUS, resized is not None) or not resized:
-            return
-        for recomputes in (False, True) if len(model.table.units) > 1 else (False,):
-            if not fits(size, recomputes):
-                continue
-            insides_of(engine).changes.recompute(float(recomputes))
-            gauge.release()
-            if _warms_up(engine, resized):
-                yield Pass(size, recomputes, _time_a_pass(engine, resized, gauge, pace))
+    def passes(self, sizes: list[int], keeps: Sequence[Kept], fits: Callable[[Load, bool], bool]) -> Iterator[Pass]:
+        """Each size with and without recomputation, and each of `keeps` at one size."""
+        given, untimed = self._engine.train_micro_batch_size_per_gpu(), [keep for keep in keeps if keep != "none"]
+        for size in sizes:
+            inputs = resized(self._inputs, given, size)
+            if not self._model.control.all_true(_RENDEZVOUS, inputs is not None) or not inputs:
+                return
+            ways: list[tuple[bool, Kept]] = [(False, "none"), (True, "none"), *((True, keep) for keep in untimed)]
+            for recomputes, keep in ways if len(self._model.table.units) > 1 else ways[:1]:
+                if not fits(Load(size, keep), recomputes):
+                    continue
+                self._changes.recompute(float(recomputes), keep)
+                self._gauge.release()
+                self._gauge.reset_peak()
+                if self._warms_up(inputs):
+                    untimed = [each for each in untimed if each != keep]
+                    seconds, waiting = self._time(inputs)
+                    peak = max(self._model.control.all_gather(_RENDEZVOUS, self._gauge.peak()).values())
+                    yield Pass(size, recomputes, seconds, keep, waiting, peak)

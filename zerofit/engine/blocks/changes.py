@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from zerofit.config.activations import count_recomputed
+from zerofit.config.activations import Kept, count_recomputed
 from zerofit.config.compiling import CompileConfig
 from zerofit.engine.blocks.compiling import compiler_for
 from zerofit.engine.blocks.recomputation import Recomputation, RecomputationOptions
@@ -94,10 +94,11 @@ class ModuleChanges:
             mlp.compile(compiler)
         self.recompute(fraction)
 
-    def recompute(self, fraction: float) -> int:
+    def recompute(self, fraction: float, kept: Kept | None = None) -> int:
         """The first blocks, whose activations would be held the longest, in place of any before. Gives how many."""
         self._fraction, count = fraction, count_recomputed(fraction, len(self._blocks))
         self._remove(self._recomputing)
+        self._options = self._options._replace(kept=kept or self._options.kept)
         wrapped = self._blocks[:count] if self._options.are_usual else self._blocks
         self._recomputing = [Recomputation(block, self._options, chosen=at < count) for at, block in enumerate(wrapped)]
         self._handles += self._recomputing

@@ -1,6 +1,8 @@
 """What the planner needs to build and run a model that it knows only by name."""
 
+import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -62,6 +64,38 @@ def with_lora(model: nn.Module, rank: int, targets: Sequence[str]) -> nn.Module:
     except (ImportError, ValueError) as error:
         raise ZerofitError(f"--lora-rank needs PEFT, and targets that the model has. {summarize(error)}") from None
     return adapted
+
+
+def prepare_for_fake_tensors(model: nn.Module) -> None:
+    """For good. Those are on the CPU, where a GPU's kernels cannot take them, and are not sharded."""
+    if integration := sys.modules.get("transformers.integrations.deepspeed"):
+        integration.unset_hf_deepspeed_config()
+    for module in model.modules():
+        if hasattr(type(module), "kernel_layer_name"):
+            vars(module).pop("forward", None)
+        config: Any = vars(module).get("config")
+        if "flash" in str(getattr(config, "_attn_implementation", "")):
+            config._attn_implementation = "sdpa"
+
+
+def sees_images(model: Any) -> bool:
+    return takes_labels(model) and hasattr(getattr(model, "config", None), "vision_config")
+
+
+def with_images(name: str, sizes: Sequence[tuple[int, ...]]) -> dict[str, Any]:
+    """The arguments for a sample of nothing but images, from the model's own processor."""
+    try:
+        import PIL.Image
+        import transformers
+
+        processor = transformers.AutoProcessor.from_pretrained(Path(name).parent if Path(name).is_file() else name)
+        images = [PIL.Image.new("RGB", (width, height)) for width, height in sizes]
+        made = processor(text=[processor.image_token * len(images)], images=[images], return_tensors="pt")
+    except Exception as error:
+        raise ZerofitError(
+            f"--images needs Pillow, and the model's processor beside its config. {summarize(error)}"
+        ) from None
+    return {key: value for key, value in made.items() if key != "attention_mask"}
 
 
 def published_dtype(model: Any) -> Any:

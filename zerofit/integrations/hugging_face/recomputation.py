@@ -1,6 +1,6 @@
 """A pretrained model's blocks have a switch of their own for recomputation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -58,6 +58,12 @@ class Switch:
 def switch_of(block: nn.Module, *, turn_on: bool) -> Switch | None:
     has_one = is_instance(block, "transformers.modeling_layers", "GradientCheckpointingLayer")
     return Switch(block, turn_on=turn_on) if has_one else None
+
+
+def stop_recomputing(blocks: Iterable[Any]) -> None:
+    for block in blocks:
+        if getattr(block, "gradient_checkpointing", False):
+            block.gradient_checkpointing = False
 
 
 def recomputes_itself(model: nn.Module) -> bool:
