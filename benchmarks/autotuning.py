@@ -24,6 +24,7 @@ from pydantic import TypeAdapter
 
 from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.choices import read_fixes
+from zerofit.autotuning.cost_models.time_model import NOISE
 from zerofit.autotuning.driver.launching import run_trial
 from zerofit.autotuning.driver.record import Files, Record
 from zerofit.autotuning.driver.search import Search
@@ -44,6 +45,8 @@ class Case(NamedTuple):
     """All other settings are fixed, to keep the space small enough to sweep."""
     limits_mib: tuple[int, ...]
     link_gbit: int | None = None
+    maps_tensors: bool = False
+    """malloc then leaves no holes, so the peak is that of the tensors, as it is on a GPU."""
 
 
 CASES = {
@@ -53,11 +56,16 @@ CASES = {
     "convnet": Case("stage=0,3 micro_batch recomputation=0,0.5,1", (800, 420)),
     "lora": Case("stage=1,3 shared_memory micro_batch recomputation=0,1", (700, 620)),
     "long": Case(
-        "recomputation=0,1 keep=none,attention offload_activations tiling sequence_size micro_batch=1", (1100, 850)
+        "recomputation=0,1 keep=none,attention offload_activations tiling sequence_size micro_batch=1", (1100, 880)
     ),
     "mixture": Case("stage=1,3 unsharded_units=0,4 expert_size micro_batch recomputation=0,1", (1000, 735)),
-    "link": Case("stage=1,3 unsharded_units=0,6 tensor_size pipeline_stages micro_batch=4,8 compile", (900, 630), 1),
+    "link": Case("stage=1,3 unsharded_units=0,6 tensor_size pipeline_stages micro_batch=4,8 compile", (900, 640), 1),
 }
+CASES["long-mapped"] = CASES["long"]._replace(limits_mib=(850, 650), maps_tensors=True)
+
+
+def workload_of(name: str) -> str:
+    return name.partition("-")[0]
 
 
 def fixes_of(name: str) -> list[str]:
@@ -67,7 +75,7 @@ def fixes_of(name: str) -> list[str]:
 
 def run(name: str, spec: TrialSpec) -> Trial:
     add_job_options(parser := argparse.ArgumentParser())
-    trial = run_trial(job_of(parser.parse_args(["-n", str(RANKS), SCRIPT, name])), spec, 3600)
+    trial = run_trial(job_of(parser.parse_args(["-n", str(RANKS), SCRIPT, workload_of(name)])), spec, 3600)
     if trial.result != "ok":
         raise SystemExit(f"{name}, {spec.candidate}: {trial.cause}\n{trial.output}")
     print(f"{name}: {trial.candidate}: {trial.step_seconds:.3f} s, {trial.peak / MIB:.0f} MiB", flush=True)
@@ -80,9 +88,10 @@ def spec_of(survey: Survey, candidate: Candidate, timed_steps: int | None = None
 
 def sweep(name: str, file: Path) -> None:
     fixes = read_fixes(fixes_of(name))
-    findings = run(name, TrialSpec(profile=True, fixes=fixes)).findings
-    assert findings.survey
-    trials = [run(name, spec_of(findings.survey, each)) for each in Space(findings.survey, fixes, [findings])]
+    profile = run(name, TrialSpec(profile=True, fixes=fixes))
+    survey = profile.findings.survey
+    assert survey
+    trials = [run(name, spec_of(survey, each)) for each in Space(survey, fixes, [profile])]
     lean = [dataclasses.replace(t, findings=dataclasses.replace(t.findings, survey=None)) for t in trials]
     file.write_bytes(_TRIALS.dump_json(lean))
 
@@ -90,7 +99,9 @@ def sweep(name: str, file: Path) -> None:
 def tune(name: str, limit: int, folder: Path) -> Search:
     files, fixes = Files(folder / f"{name}-{limit // MIB}.json"), fixes_of(name)
     flags = [f"--output={files.config}", f"--memory-limit={limit // MIB}MiB", *(f"--fix={fix}" for fix in fixes)]
-    subprocess.run([sys.executable, "-m", "zerofit", "autotune", "-n", str(RANKS), *flags, SCRIPT, name], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "zerofit", "autotune", "-n", str(RANKS), *flags, SCRIPT, workload_of(name)], check=True
+    )
     return Search(TypeAdapter(Record).validate_json(files.record.read_bytes()).trials, read_fixes(fixes), limit)
 
 
@@ -98,7 +109,7 @@ def side_by_side(name: str, search: Search, candidates: list[Candidate]) -> list
     def contend(place: int) -> list[float]:
         candidate = candidates[place]
         config = with_candidate(search.base, candidate, search.survey.batches(candidate.mesh), str(Path.cwd()))
-        job = {"ranks": RANKS, "device": "cpu", "workload": name, "config": config, "pipes": pipes}
+        job = {"ranks": RANKS, "device": "cpu", "workload": workload_of(name), "config": config, "pipes": pipes}
         return list(run_job("tuning_duel.py", job | {"places": [place, (place + 1) % count]}, {})["seconds"])
 
     count = len(candidates)
@@ -115,9 +126,16 @@ def judge(name: str, search: Search, swept: dict[Candidate, Trial]) -> list[obje
     swept = {c: dataclasses.replace(trial, common_pace=search.winner.common_pace) for c, trial in swept.items()}
     fitting = sorted((c for c in swept if swept[c].peak <= search.limit), key=lambda c: swept[c].step_seconds)
     # One noisy run each cannot tell the sweep's best from its third, so all three are measured again.
-    mine, *others = side_by_side(name, search, list(dict.fromkeys([chosen, *fitting[:3]])))
-    against = max(statistics.median(map(operator.truediv, mine, theirs)) for theirs in (mine, *others))
-    long_run = run(name, spec_of(search.survey, chosen, LONG_RUN_STEPS - search.base.autotuning.start_profile_step))
+    rivals = list(dict.fromkeys([chosen, *fitting[:3]]))
+    times = side_by_side(name, search, rivals)
+    ratios = {c: statistics.median(map(operator.truediv, times[0], its)) for c, its in zip(rivals, times, strict=True)}
+
+    def long_run(candidate: Candidate) -> int:
+        steps = LONG_RUN_STEPS - search.base.autotuning.start_profile_step
+        return run(name, spec_of(search.survey, candidate, steps)).peak
+
+    # A rival that is clearly faster counts only if it too stays under the limit.
+    against = max(ratio for c, ratio in ratios.items() if ratio <= 1 + NOISE or long_run(c) <= search.limit)
     unseen = [(candidate, trial) for candidate, trial in swept.items() if candidate not in search.tried]
     memory_errors = [abs(search.memory.peak(c).mean / trial.peak - 1) for c, trial in unseen]
     time_errors = [abs(search.time.seconds(c).mean / trial.step_seconds - 1) for c, trial in unseen]
@@ -127,7 +145,7 @@ def judge(name: str, search: Search, swept: dict[Candidate, Trial]) -> list[obje
         str(chosen),
         f"{len(search.trials)} of {len(swept)}",
         f"{against:.2f}",
-        f"{long_run.peak / MIB:.0f}",
+        f"{long_run(chosen) / MIB:.0f}",
         *(f"{statistics.median(errors):.1%} ({max(errors):.0%})" for errors in (memory_errors, time_errors)),
     ]
 
@@ -154,8 +172,9 @@ def main() -> None:
         (options.output / f"rows-{options.case}.json").write_text(json.dumps(rows))
         return
     for name in options.only:
+        malloc = {"MALLOC_MMAP_THRESHOLD_": "131072"} if CASES[name].maps_tensors else {}
         under = behind_a_link(gbit) if (gbit := CASES[name].link_gbit) else []
-        subprocess.run([*under, sys.executable, *sys.argv, "--case", name], check=True)
+        subprocess.run([*under, sys.executable, *sys.argv, "--case", name], check=True, env=os.environ | malloc)
         rows += json.loads((options.output / f"rows-{name}.json").read_text())
     header = "job", "limit, MiB", "chosen", "launches", "step against the best", "peak in 200 steps, MiB"
     publish(options.output, "autotuning.md", table((*header, "memory error", "time error"), rows))

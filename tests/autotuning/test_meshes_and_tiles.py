@@ -1,5 +1,7 @@
 """`zerofit autotune` on a Hugging Face model, with the settings that change how its passes run."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.autotuning.conftest import recorded_trials
@@ -55,7 +57,8 @@ def test_winner_has_the_bases_batch_and_losses(script, autotune, forked_launches
     code, out, err = autotune(*flags(*given), script(SETUP, FIT))
     assert code == 0 and "Its first losses agree with the starting config's" in out, err
     base, winner = (trial["findings"] for trial in recorded_trials())
-    assert winner["losses"] == pytest.approx(base["losses"][:3], rel=1e-5) and base["variants"] and not base["untraced"]
+    assert winner["losses"] == pytest.approx(base["losses"][:3], rel=1e-5)
+    assert base["untraced"] == []
     assert has(best := load_config("best.json")) and best.batch_sizes(2).total == 8
 
 
@@ -68,6 +71,25 @@ def test_base_with_a_pipeline_is_timed_and_then_profiled_without_it(script, auto
         (each["candidate"]["sharding"]["mesh"]["pipeline_stages"], each["is_profile"]) for each in recorded_trials()
     ]
     assert runs == [(2, False), (1, True), (2, False)] and load_config("best.json").pipeline.stages == 2
+
+
+@pytest.mark.slow
+def test_pipeline_whose_batch_is_too_small_for_a_profile_stays_as_it_is(script, autotune, forked_launches):
+    pipeline = 'config |= {"pipeline": {"stages": 2}, "train_batch_size": 3, "train_micro_batch_size_per_gpu": 1}'
+    code, out, _ = autotune(*flags(), script(SETUP, pipeline, FIT))
+    assert code == 0 and "No profile could run" in out and len(recorded_trials()) == 1
+
+
+@pytest.mark.slow
+def test_replays_without_recomputation_have_none_where_script_and_config_both_ask(script, autotune, forked_launches):
+    both = """
+    model.gradient_checkpointing_enable()
+    config["activation_checkpointing"] = {"enabled": True}
+    layer, log = model.model.layers[0], open("switches", "a", buffering=1)
+    layer.mlp.register_forward_pre_hook(lambda _, x: print(layer.gradient_checkpointing, type(x[0]).__name__, file=log))
+    """
+    assert autotune(*flags(), script(SETUP, both, FIT))[0] == 0
+    assert {"True Tensor", "False Tensor"} <= set(Path("switches").read_text().splitlines())
 
 
 @pytest.mark.slow

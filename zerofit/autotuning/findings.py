@@ -160,7 +160,6 @@ class Pass(NamedTuple):
     keep: Kept = "none"
     waiting: float | None = None
     """The part of the seconds that went on other ranks and on offload."""
-    peak: int = 0
 
 
 @dataclass(frozen=True)

@@ -112,8 +112,9 @@ def with_candidate(base: Config, candidate: Candidate, batches: int, swap_folder
     _set(settings, name, "fraction", candidate.recomputation or 1.0, 1.0)
     _set(settings, name, "keep", candidate.keep, "none")
     if candidate.offload_activations != base.activation_checkpointing.offload.device:
-        section = _section(settings, name, without="cpu_checkpointing")
-        _set_device(section, "offload", candidate.offload_activations, swap_folder)
+        _section(settings, name, without="cpu_checkpointing")
+    if name in settings:
+        _set_device(_section(settings, name), "offload", candidate.offload_activations, swap_folder)
     if candidate.compile != _compiles(base):
         _section(settings, "compile", without="disable")["enabled"] = candidate.compile
     settings.pop("autotuning", None)

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from zerofit.autotuning.candidates import Candidate, MeshSizes, Sharding
 from zerofit.autotuning.choices import Choices, Fixes
 from zerofit.autotuning.findings import Findings, Footprint, Survey
+from zerofit.autotuning.trial import Trial
 from zerofit.config import Config
 from zerofit.config.activations import count_recomputed
 from zerofit.config.loading import validate
@@ -44,10 +45,9 @@ def fractions_of(survey: Survey, section: AutotuningConfig, choices: Choices) ->
     """One for each number of recomputed blocks. A script's own switch is for all of them."""
     steps = min(survey.blocks, _RECOMPUTATION_STEPS)
     fractions = choices.of("recomputation", (step / (steps or 1) for step in range(steps + 1)))
-    if RECOMPUTES in (section.arg_mappings or {}):
-        fractions = [each for each in fractions if each in (0, 1)]
-    elif survey.script_recomputes:
-        fractions = [each for each in fractions if each == 1]
+    if survey.script_recomputes:
+        can_stop = RECOMPUTES in (section.arg_mappings or {})
+        fractions = [each for each in fractions if each == 1 or (can_stop and not each)]
     if not fractions:
         raise ConfigError(
             "The script switches gradient checkpointing on itself, for all blocks. Leave `recomputation` to the "
@@ -60,8 +60,9 @@ def what_the_script_lacks(survey: Survey, findings: Sequence[Findings], axis: st
     """For another size of this axis of the mesh."""
     if any(each.has_other_engines for each in findings):
         return "it makes several engines"
-    shares_batches = survey.candidate.mesh.ranks_per_batch > 1 or any(each.uses_loader for each in findings)
-    if axis != "expert_size" and not shares_batches:
+    if axis != "expert_size" and str(survey.settings.get("gradient_allreduce_op")).strip().lower() == "sum":
+        return "its gradient is a sum over the data-parallel ranks"
+    if axis != "expert_size" and not any(each.uses_loader for each in findings):
         return "it does not take its batches from engine.dataloader()"
     if axis == "pipeline_stages" and not any(each.uses_train_batch for each in findings):
         return "it does not train with engine.train_batch() or fit()"
@@ -81,8 +82,10 @@ class Group(NamedTuple):
 class Space:
     """Of candidates that come to the same thing, it has only the one that is nearest to the base."""
 
-    def __init__(self, survey: Survey, fixes: Fixes, findings: Sequence[Findings] = ()) -> None:
-        """`findings` are those of the trials so far, which show what the script and the model allow."""
+    def __init__(self, survey: Survey, fixes: Fixes, trials: Sequence[Trial] = ()) -> None:
+        """The trials so far show what the script and the model allow."""
+        findings = [trial.findings for trial in trials]
+        self._meshes_that_ran = {each.candidate.mesh for each in trials if each.candidate and each.findings.timing}
         self._survey, self._findings, self._base = survey, findings, base_of(survey)
         self._section = self._base.autotuning
         self.choices = Choices(survey.candidate, self._section, fixes)
@@ -112,15 +115,15 @@ class Space:
 
     def _allows_mesh(self, mesh: MeshSizes) -> bool:
         new = [axis for axis, size in vars(mesh).items() if self.choices.is_the_tuners_idea(axis, size)]
-        is_predicted = not self._profile or any(each.mesh == mesh for each in self._profile.variants)
+        traced = {each.mesh for each in self._profile.variants} if self._profile else {mesh}
         can_run = not any(what_the_script_lacks(self._survey, self._findings, axis) for axis in new)
-        return not new or (is_predicted and can_run)
+        return not new or (can_run and mesh in traced | self._meshes_that_ran)
 
     def _shardings(self) -> dict[tuple[MeshSizes, int | None], list[Sharding]]:
         survey, found = self._survey, dict[tuple[MeshSizes, int | None], list[tuple[Sharding, Footprint]]]()
         for sharding, footprint in sorted(survey.footprints, key=lambda entry: entry[0] != survey.candidate.sharding):
             values, everyone = sharding.values, survey.batches(sharding.mesh) * sharding.mesh.sequence_size
-            sizes = [values.pop("shard_size")] if sharding.shard_size else [values.pop("shard_size"), everyone]
+            sizes = {values.pop("shard_size"), sharding.shard_size or everyone}  # all ranks have two spellings
             is_allowed = all(itertools.starmap(self.choices.allows, values.items()))
             if is_allowed and any(self.choices.allows("shard_size", size) for size in sizes):
                 alike = found.setdefault((sharding.mesh, sharding.shard_size), [])
@@ -134,7 +137,7 @@ class Space:
         calibration = self._profile and self._profile.calibration
         return bool(calibration.activations.most(field)) if calibration else field == "offloaded"
 
-    def _ways_to_recompute(self) -> Iterator[dict[str, object]]:
+    def _ways_to_recompute(self, mesh: MeshSizes) -> Iterator[dict[str, object]]:
         """Keeping products and offloading inputs are of use only once all blocks are recomputed."""
         base, choices = self._survey.candidate, self.choices
         keeps = choices.of("keep", ["none", *filter(self._has_any, ("attention", "matmuls"))])
@@ -142,7 +145,12 @@ class Space:
         offloads = choices.of("offload_activations", ["none", *devices])
         if not self._fractions[0]:  # the base's may be for what the script recomputes in its own way
             yield {} if base.recomputation else {"keep": base.keep, "offload_activations": base.offload_activations}
-        for fraction, keep, offload in itertools.product(self._fractions, keeps, offloads):
+        # A pipeline recomputes a share of each stage, and the models know only of the first blocks of all.
+        in_part = [
+            each for each in self._fractions if 0 < each < 1 and choices.is_the_tuners_idea("recomputation", each)
+        ]
+        fractions = [each for each in self._fractions if mesh.pipeline_stages == 1 or each not in in_part]
+        for fraction, keep, offload in itertools.product(fractions, keeps, offloads):
             adds_matmuls = keep == "matmuls" and choices.is_the_tuners_idea("keep", keep)
             adds_offload = offload != "none" and choices.is_the_tuners_idea("offload_activations", offload)
             is_of_use = fraction == self._fractions[-1] and not (adds_matmuls and offload != "none")
@@ -159,7 +167,7 @@ class Space:
     def _passes(self, plain: Candidate) -> Iterator[Candidate]:
         cannot_compile = plain.mesh.pipeline_stages > 1 and self._base.pipeline.schedule == "zero_bubble"
         compiles = [each for each in self.choices.of("compile", (False, True)) if not (each and cannot_compile)]
-        ways = list(self._ways_to_recompute())
+        ways = list(self._ways_to_recompute(plain.mesh))
         for compile, tiling, way in itertools.product(compiles, self._tilings(plain.mesh), ways):
             yield replace(plain, compile=compile, tiling=tiling, **way)
 

@@ -24,13 +24,13 @@ from zerofit.engine import OptimizerSource
 from zerofit.engine.engine import insides_of
 from zerofit.engine.step.stage import refuse_outside_batch
 from zerofit.errors import ConfigError, ZerofitError
-from zerofit.integrations.hugging_face.recomputation import recomputes_itself
 from zerofit.integrations.hugging_face.sequence_plan import expect_chunks
 from zerofit.optim.factory import Groups
 
 _TRAINER_FLAGS = {
     "train_micro_batch_size_per_gpu": "--per_device_train_batch_size",
     "gradient_accumulation_steps": "--gradient_accumulation_steps",
+    RECOMPUTES: "--gradient_checkpointing",
 }
 
 _THRESHOLD = "param_persistence_threshold"
@@ -77,18 +77,17 @@ def _takes_trainers_flags() -> bool:
     return has_parser and ("--deepspeed" in flags or ("--config" in flags and "trl.scripts.utils" in sys.modules))
 
 
-def _for_tuning_a_trainer(config: Config, model: nn.Module, section: dict[str, Any]) -> dict[str, Any]:
+def _for_tuning_a_trainer(config: Config, section: dict[str, Any]) -> dict[str, Any]:
     """Trainer takes its batches' size from its own arguments. If those are no flags, the size cannot be tuned."""
     if config.autotuning.arg_mappings:
         return section
     if _takes_trainers_flags():
-        switch = {RECOMPUTES: "--gradient_checkpointing"} if recomputes_itself(model) else {}
-        return section | {"arg_mappings": _TRAINER_FLAGS | switch}
+        return section | {"arg_mappings": _TRAINER_FLAGS}
     fixed = {} if config.autotuning.candidates.micro_batch else {"micro_batch": config.train_micro_batch_size_per_gpu}
     return section | {"candidates": section["candidates"] | fixed}
 
 
-def _for_tuning(config: Config, model: nn.Module, *, trains: bool) -> Config:
+def _for_tuning(config: Config, *, trains: bool) -> Config:
     """A DeepSpeed script deals out the batches itself, so the ranks that share one stay as they are."""
     if not (TrialSpec.received() and trains):
         return config
@@ -97,7 +96,7 @@ def _for_tuning(config: Config, model: nn.Module, *, trains: bool) -> Config:
     fixed = {axis: size for axis, size in sizes.items() if not getattr(listed, axis)}
     section = section | {"candidates": (section.get("candidates") or {}) | fixed}
     if "transformers.trainer" in sys.modules:
-        section = _for_tuning_a_trainer(config, model, section)
+        section = _for_tuning_a_trainer(config, section)
     return validate(settings_of(config) | {"autotuning": section}, config.source)
 
 
@@ -209,7 +208,7 @@ def initialize(
         sequence_groups.initialize_sequence_parallel(own.sequence_parallel_size, own.tensor_parallel.size)
     inner = zerofit.api.initialize(
         model,
-        _for_tuning(_with_persistence(own), model, trains=optimizer is not None or own.optimizer is not None),
+        _for_tuning(_with_persistence(own), trains=optimizer is not None or own.optimizer is not None),
         optimizer=_optimizer_source(optimizer, model_parameters),
         lr_scheduler=lr_scheduler,
     )

@@ -85,7 +85,8 @@ class AutotuningConfig(Section):
     start_profile_step: Count = Field(2, description="Optimizer steps before a trial's timing starts.")
     end_profile_step: Count | None = Field(None, description="The last timed step; by default 6 steps later.")
     tuner_num_trials: Count = Field(
-        6, description="The most launches, the profile included. Where a mesh is searched, the default is 8."
+        6,
+        description="The most launches, the profile included, once one has fitted; with several meshes, 8.",
     )
     results_dir: str | None = Field(None, description="The winner is also written here, as ds_config_optimal.json.")
     overwrite: bool = Field(False, description="Start afresh after an interrupted search, and do not resume it.")

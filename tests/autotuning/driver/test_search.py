@@ -228,6 +228,10 @@ def test_mapped_flags_are_set_in_place_or_added():
     arguments = ["--bs", "8", "--gas=2", "--bsx", "1", "--", "file"]
     expected = ["--bs", "4", "--gas=3", "--bsx", "1", "--total", "12", "--", "file"]
     assert with_flags(arguments, {"--bs": 4, "--gas": 3, "--total": 12}) == expected
+    assert (
+        with_flags(["--switch", "--lora", "--last"], {"--switch": 0, "--last": 1})
+        == "--switch 0 --lora --last 1".split()
+    )
 
 
 def test_trial_on_a_machine_that_has_slowed_down_does_not_lose_for_that(cluster):

@@ -15,7 +15,7 @@ _MIB = 2**20
 # Memory beyond the activations, as a multiple of the working set, and its deviation. What a block makes and frees
 # leaves holes in malloc's heap, and a GPU's kernels have workspaces.
 _SLACK = {"cpu": (1.5, 0.4), "cuda": (0.1, 1.0)}
-_CREEP_OF_ACTIVATIONS, _CREEP_OF_HOLES = 0.1, 0.35
+_CREEP_OF_ACTIVATIONS, _CREEP_OF_HOLES = 0.1, 0.45
 # What torch.compile itself holds: its own code and caches, or its kernels.
 _COMPILER = {"cpu": 45 * _MIB, "cuda": 50 * _MIB}
 

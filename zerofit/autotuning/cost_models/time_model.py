@@ -37,7 +37,8 @@ class TimeModel:
         assert profile.candidate and profile.findings.calibration
         self._survey, self._profiled, self._variants = survey, profile.candidate, Variants(profile)
         self._traffic = TrafficTimes(survey, profile.findings.calibration.rates, self._variants)
-        self._pipeline = base_of(survey).pipeline
+        section = base_of(survey).pipeline
+        self._virtual_stages = (section.virtual_stages or 2) if section.schedule == "interleaved" else 1
         passes = profile.findings.passes
         self._has_replays = bool(passes)
         # Shared memory's work is not waiting, so there the rates say what the traffic took.
@@ -113,7 +114,7 @@ class TimeModel:
         for name, amount in self._in_a_replay(size, recomputed, computing.value).deviations.items():
             one_pass.add_deviation(name, -amount * own.largest_share)
         # The first micro-batch also has to get through the other stages.
-        filling = (1 / own.largest_share - 1) / self._pipeline.model_copy(update={"stages": 2}).per_stage
+        filling = (1 / own.largest_share - 1) / self._virtual_stages
         time = self._traffic.update(candidate).combined(self._traffic.once(candidate, computing.value))
         time = time.combined(one_pass, candidate.accumulation + filling)
         time.add("the script", self._unexplained * candidate.samples / self._profiled.samples, 0.5)

@@ -35,11 +35,12 @@ def with_flags(arguments: list[str], values: dict[str, int]) -> list[str]:
     arguments = list(arguments)
     for flag, value in values.items():
         places = [at for at, word in enumerate(arguments) if word.partition("=")[0] == flag]
-        for at in places:
+        for at in reversed(places):
             if "=" in arguments[at]:
                 arguments[at] = f"{flag}={value}"
             else:
-                arguments[at + 1 : at + 2] = [str(value)]
+                has_value = not "".join(arguments[at + 1 : at + 2]).startswith("--")  # a switch may stand alone
+                arguments[at + 1 : at + 1 + has_value] = [str(value)]
         if not places:
             end = arguments.index("--") if "--" in arguments else len(arguments)
             arguments[end:end] = [flag, str(value)]

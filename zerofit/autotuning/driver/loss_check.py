@@ -8,43 +8,42 @@ from zerofit.autotuning.trial import Trial
 
 # Rounding, and a mean over micro-batches that have unequal numbers of tokens.
 _TOLERANCE = 0.02
+_FEWEST_STEPS = 4
 
 
 def reference_of(trials: Sequence[Trial]) -> Trial | None:
-    """The base, or if that made no step, the first that did."""
-    return next((trial for trial in trials if trial.findings.losses), None)
+    """The base, or if that ran out of memory too early, the first that did not."""
+    have_losses = (trial for trial in trials if trial.findings.losses)
+    return next((t for t in have_losses if t.findings.timing or len(t.findings.losses) >= _FEWEST_STEPS), None)
 
 
-def has_same_weights(trial: Trial, other: Trial) -> bool:
-    return math.isclose(trial.findings.weights_checksum, other.findings.weights_checksum, rel_tol=1e-4)
+class Comparison:
+    """Of two trials that have the same global batch."""
 
+    def __init__(self, trial: Trial, reference: Trial) -> None:
+        own, theirs = trial.findings, reference.findings
+        pairs = [(first, second) for first, second in zip(own.losses, theirs.losses, strict=False) if second]
+        self.diverges = any(first is None for first, _ in pairs)
+        scale = statistics.mean([abs(second) for _, second in pairs] or [1])
+        self._gaps = [(first - second) / scale for first, second in pairs if first is not None]
+        self.has_same_weights = math.isclose(own.weights_checksum, theirs.weights_checksum, rel_tol=1e-4)
 
-def gap_between(trial: Trial, reference: Trial) -> float:
-    """Of the mean loss, as a share of the reference's."""
-    pairs = [
-        (own, theirs) for own, theirs in zip(trial.findings.losses, reference.findings.losses, strict=False) if theirs
-    ]
-    if not pairs or any(own is None for own, _ in pairs):
-        return math.inf if pairs else 0.0
-    return abs(sum((own or 0) - theirs for own, theirs in pairs)) / sum(abs(theirs) for _, theirs in pairs)
+    @property
+    def gap(self) -> float:
+        """Between the mean losses, as a share of the reference's."""
+        return abs(statistics.mean(self._gaps))
 
+    @property
+    def agrees(self) -> bool:
+        """Dropout, and data that is drawn in another order, scatter the differences without moving their mean."""
+        noise = 3 * statistics.stdev(self._gaps) / len(self._gaps) ** 0.5 if len(self._gaps) > 1 else 0
+        return bool(self._gaps) and not self.diverges and self.gap <= _TOLERANCE + noise
 
-def losses_agree(trial: Trial, reference: Trial) -> bool:
-    """Dropout, and data that is drawn in another order, scatter the differences without moving their mean."""
-    pairs = zip(trial.findings.losses, reference.findings.losses, strict=False)
-    finite = [(own, theirs) for own, theirs in pairs if own is not None and theirs]
-    noise = 0.0
-    if len(finite) > 1:
-        scatter = statistics.stdev(own - theirs for own, theirs in finite) / len(finite) ** 0.5
-        noise = 3 * scatter / statistics.mean(abs(theirs) for _, theirs in finite)
-    return gap_between(trial, reference) <= _TOLERANCE + noise
-
-
-def loss_problem(trial: Trial, reference: Trial) -> str | None:
-    """Both must have the same global batch. From other first weights, only a loss that is not finite says anything."""
-    gap = gap_between(trial, reference)
-    if gap == math.inf:
-        return "Its loss is not finite, where the first trial's was."
-    if losses_agree(trial, reference) or not has_same_weights(trial, reference):
-        return None
-    return f"Its first losses are {gap:.1%} from the first trial's, from the same weights."
+    @property
+    def problem(self) -> str | None:
+        """A gap says nothing if the first weights differ, or the steps are too few to show the scatter."""
+        if self.diverges:
+            return "Its loss is not finite, where the first trial's was."
+        if self.agrees or not self.has_same_weights or len(self._gaps) < _FEWEST_STEPS:
+            return None
+        return f"Its first losses are {self.gap:.1%} from the first trial's, from the same weights."

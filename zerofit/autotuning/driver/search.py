@@ -9,19 +9,17 @@ from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.choices import Fixes
 from zerofit.autotuning.cost_models.memory_model import MemoryModel
 from zerofit.autotuning.cost_models.time_model import NOISE, TimeModel, noise_of
-from zerofit.autotuning.driver.blame import Blame
+from zerofit.autotuning.driver.obstacles import HOPE, Obstacles
 from zerofit.autotuning.driver.profiles import by_need, profile_tests
 from zerofit.autotuning.driver.shortlist import by_promise
 from zerofit.autotuning.driver.simplicity import handicap
 from zerofit.autotuning.space import Space, base_of
 from zerofit.autotuning.trial import Trial
-from zerofit.errors import size_text
+from zerofit.errors import ConfigError
 
-_CREEP_OF_ALL = 0.01
 _LAUNCHES, _LAUNCHES_WITH_A_MESH = 6, 8
 _SHORTLISTED_OF_A_GROUP = 16
-# In standard deviations, how far a prediction is read in a candidate's favour; and its peak, once no other is left.
-_HOPE, _LAST_HOPE = 0.5, 1.5
+_LAST_HOPE = 1.5  # for a peak, once no other candidate is left
 
 
 class Search:
@@ -30,10 +28,10 @@ class Search:
         assert trials[0].findings.survey
         self.trials, self.survey, self._fixes = trials, trials[0].findings.survey, fixes
         self.base, self.limit = base_of(self.survey), memory_limit or self.survey.default_limit
-        self.candidates = Space(self.survey, fixes, [trial.findings for trial in trials])
-        self._footprints, self._blame = dict(self.survey.footprints), Blame(trials)
+        self.candidates = Space(self.survey, fixes, trials)
         self.tried = {trial.candidate: trial for trial in trials}
         self.profile = next((trial for trial in trials if trial.findings.calibration), None)
+        self.obstacles = Obstacles(self.survey, trials, self.limit, self.memory if self.profile else None)
 
     @property
     def is_calibrated(self) -> bool:
@@ -75,14 +73,6 @@ class Search:
         mean, deviation = self.time.seconds(candidate)
         return (mean - hope * min(deviation, mean / 10)) * self._weight(candidate)
 
-    def with_margin(self, candidate: Candidate, peak: float) -> float:
-        """The limit that a long run needs."""
-        return peak * (1 + _CREEP_OF_ALL) + (self.memory.creep(candidate, peak) if self.is_calibrated else 0)
-
-    def has_margin(self, trial: Trial) -> bool:
-        assert trial.candidate
-        return max(trial.peak, self.with_margin(trial.candidate, trial.timing.steady_peak)) <= self.limit
-
     def _measured_score(self, trial: Trial) -> float:
         assert trial.candidate
         return trial.step_seconds * self._weight(trial.candidate)
@@ -97,7 +87,7 @@ class Search:
     @functools.cached_property
     def _eligible(self) -> list[Trial]:
         ran = [t for t in self.trials if t.result == "ok" and t.candidate and t.candidate in self.candidates]
-        return list(filter(self.has_margin, ran))
+        return list(filter(self.obstacles.has_margin, ran))
 
     @functools.cached_property
     def winner(self) -> Trial | None:
@@ -108,49 +98,6 @@ class Search:
         close = {t.candidate: t for t in self._eligible if t.candidate and self._is_as_good(t, best)}
         return close[min(close, key=self._score)]
 
-    def lacks_room(self, candidate: Candidate) -> str | None:
-        footprint, survey = self._footprints[candidate.sharding], self.survey
-        rates = self.profile and self.profile.findings.calibration and self.profile.findings.calibration.rates
-        if candidate.uses_disk and (not survey.disk_room or (rates and not rates.seconds["disk"])):
-            return f"{survey.swap_folder} cannot hold a swap file"
-        offloaded = {candidate.offload_activations: self.memory.offloaded(candidate)} if self.is_calibrated else {}
-        for tier, need, room in (
-            ("host", footprint.host + offloaded.get("cpu", 0) * survey.has_host_tier, survey.host_room),
-            ("disk", footprint.disk + offloaded.get("nvme", 0), survey.disk_room),
-        ):
-            if need > (room or 0):
-                return f"needs {size_text(need)} on the {tier}, which has {size_text(room or 0)}"
-        return None
-
-    def _hopeful_peak(self, candidate: Candidate, hope: float = _HOPE) -> float:
-        mean, deviation = self.memory.peak(candidate)
-        return mean - hope * deviation
-
-    def _on_the_host(self, candidate: Candidate) -> float:
-        offloaded = self.memory.offloaded(candidate) * (candidate.offload_activations == "cpu")
-        return self._footprints[candidate.sharding].host + offloaded
-
-    def _obstacle(self, candidate: Candidate, hope: float = _HOPE) -> str | None:
-        """Why it is not worth a trial, however fast."""
-        if number := self._blame.trial_against(candidate):
-            return f"has what was new in trial {number}, which failed"
-        if problem := self.lacks_room(candidate):
-            return problem
-        mean = self.memory.peak(candidate).mean
-        if (hopeful := self._hopeful_peak(candidate, hope)) > self.limit:
-            return f"predicted {size_text(mean - self.limit)} over the limit"
-        if self.with_margin(candidate, hopeful) > self.limit and hopeful > self.survey.startup_peak:
-            return "predicted too close to the limit for a long run"
-        for number, trial in enumerate(self.trials, 1):
-            if not trial.candidate or trial.result != "out of memory":
-                continue
-            if trial.filled_the_host:
-                if self._on_the_host(candidate) >= self._on_the_host(trial.candidate) > 0:
-                    return f"needs at least as much of the host as trial {number}, which ran out"
-            elif mean >= self.memory.peak(trial.candidate).mean > self.survey.startup_peak:
-                return f"needs at least as much memory as trial {number}, which ran out"
-        return None
-
     def _could_win(self, candidate: Candidate) -> bool:
         """By more than the noise, if the models are off by two standard deviations in its favour."""
         if not (self.winner and (best := self.winner.candidate)):
@@ -158,13 +105,16 @@ class Search:
         mean, deviation = self.time.lead(candidate, best, self._weight(best) / self._weight(candidate))
         return mean + 2 * deviation > NOISE * self.time.seconds(candidate).mean
 
-    def shortlist(self, hope: float = _HOPE) -> list[Candidate]:
+    def shortlist(self, hope: float = HOPE) -> list[Candidate]:
         """Of each group, the most promising that have not been tried and that nothing rules out."""
         found: list[Candidate] = []
-        score, peak = functools.partial(self._score, hope=_HOPE), functools.partial(self._hopeful_peak, hope=hope)
+        score, peak = (
+            functools.partial(self._score, hope=HOPE),
+            functools.partial(self.obstacles.hopeful_peak, hope=hope),
+        )
         for group in self.candidates.groups:
             in_order = by_promise(group, score, peak, 1.03 * self.limit)
-            open_ones = (each for each in in_order if each not in self.tried and not self._obstacle(each, hope))
+            open_ones = (each for each in in_order if each not in self.tried and not self.obstacles.against(each, hope))
             found += itertools.islice(open_ones, _SHORTLISTED_OF_A_GROUP)
         return found
 
@@ -172,20 +122,24 @@ class Search:
         """The one that needs the least memory, and that no failed trial speaks against."""
         firsts: dict[object, Candidate] = {}
         for candidate in by_need(self.candidates, self.survey):
-            if not self.lacks_room(candidate) and (candidate in self.tried or not self._blame.trial_against(candidate)):
+            if not self.obstacles.lacks_room(candidate) and (
+                candidate in self.tried or not self.obstacles.blame.trial_against(candidate)
+            ):
                 firsts.setdefault((candidate.mesh, candidate.tiling), candidate)
-        return min(firsts.values(), key=self._hopeful_peak if self.is_calibrated else bool, default=None)
-
-    def least_need(self, candidate: Candidate) -> int:
-        """Without activations, for when no profile has run."""
-        return max(self.survey.startup_peak, self.survey.without_model + self._footprints[candidate.sharding].device)
+        leanest = sorted(firsts.values(), key=self.obstacles.hopeful_peak) if self.is_calibrated else firsts.values()
+        return next(iter(leanest), None)
 
     def _next_profile(self) -> Candidate | None:
         """A pipeline's passes cannot be replayed, so it is predicted from a profile without one."""
-        space = Space(self.survey, {**self._fixes, "pipeline_stages": [1]}, [each.findings for each in self.trials])
-        ranked = [candidate for candidate in by_need(space, self.survey) if not self.lacks_room(candidate)]
+        try:
+            space = Space(self.survey, {**self._fixes, "pipeline_stages": [1]}, self.trials)
+        except ConfigError:  # the batch is too small to give each rank its own
+            return None
+        ranked = [candidate for candidate in by_need(space, self.survey) if not self.obstacles.lacks_room(candidate)]
         options = (next(filter(test, ranked), None) for test in profile_tests(self.survey, self.trials))
-        return next((c for c in options if c and c not in self.tried and self.least_need(c) < self.limit), None)
+        return next(
+            (c for c in options if c and c not in self.tried and self.obstacles.least_need(c) < self.limit), None
+        )
 
     @property
     def most_launches(self) -> int:
@@ -200,15 +154,15 @@ class Search:
             return None
         if not self.is_calibrated:
             return self._next_profile()
-        shortlists = (list(filter(self._could_win, self.shortlist(hope))) for hope in (_HOPE, _LAST_HOPE))
+        shortlists = (list(filter(self._could_win, self.shortlist(hope))) for hope in (HOPE, _LAST_HOPE))
         open_ones = next(filter(None, shortlists), list[Candidate]())
         if not self.winner and (not open_ones or len(self.trials) == self.most_launches - 1):
-            sure = [c for c in open_ones if self.with_margin(c, sum(self.memory.peak(c))) <= self.limit]
+            sure = [c for c in open_ones if self.obstacles.with_margin(c, sum(self.memory.peak(c))) <= self.limit]
             open_ones = sure or [c for c in [self.frugal()] if c and c not in self.tried] or open_ones
         # Behind a slow link a pass is nearly all traffic, and says little about a pass that stays inside a host.
         timed = {t.candidate.sharding.shard_size for t in self.trials if t.candidate and t.findings.timing}
         unexplored = [candidate for candidate in open_ones if candidate.sharding.shard_size not in timed]
-        return min(unexplored or open_ones, key=functools.partial(self._score, hope=_HOPE), default=None)
+        return min(unexplored or open_ones, key=functools.partial(self._score, hope=HOPE), default=None)
 
     def why_it_lost(self, candidate: Candidate) -> str:
         winner, trial = self.winner, self.tried.get(candidate)
@@ -216,19 +170,18 @@ class Search:
             return f"{trial.result}: {trial.cause}"
         if trial and candidate not in self.candidates:
             return "outside the search"
-        if trial and not self.has_margin(trial):
+        if trial and not self.obstacles.has_margin(trial):
             return "measured too close to the limit for a long run"
         if not trial and not self.is_calibrated:
             return "not tried, and no profile ran to predict it"
-        if not trial and (obstacle := self._obstacle(candidate)):
+        if not trial and (obstacle := self.obstacles.against(candidate)):
             return obstacle
         if not winner or not winner.candidate:
             return "not tried"
         if trial is winner:
             return "won"
-        tie = "within the noise of the winner" + ", which is simpler" * (
-            handicap(candidate) > handicap(winner.candidate)
-        )
+        is_fiddlier = handicap(candidate) > handicap(winner.candidate)
+        tie = "within the noise of the winner" + ", which is simpler" * is_fiddlier
         if trial:
             slower = self.cost(trial) / self.cost(winner) - 1
             return f"measured {slower:.0%} slower" if slower > NOISE else f"measured {tie}"

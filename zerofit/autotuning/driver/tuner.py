@@ -11,7 +11,7 @@ from zerofit.autotuning.choices import Fixes
 from zerofit.autotuning.driver.batch_check import batch_problem
 from zerofit.autotuning.driver.display import Display
 from zerofit.autotuning.driver.launching import run_trial, with_flags
-from zerofit.autotuning.driver.loss_check import loss_problem, reference_of
+from zerofit.autotuning.driver.loss_check import Comparison, reference_of
 from zerofit.autotuning.driver.record import Files, Record, digest, digests_of
 from zerofit.autotuning.driver.search import Search
 from zerofit.autotuning.findings import TrialSpec
@@ -43,7 +43,9 @@ class Request:
 def job_for(job: Job, search: Search, candidate: Candidate) -> Job:
     """With the flags that `arg_mappings` names."""
     mappings, batches = search.base.autotuning.arg_mappings or {}, search.survey.batches(candidate.mesh)
-    values = candidate.batch_settings(batches) | {RECOMPUTES: candidate.recomputation > 0}
+    values = candidate.batch_settings(batches)
+    if search.survey.script_recomputes:  # otherwise the config alone decides
+        values[RECOMPUTES] = candidate.recomputation > 0
     flags = {mappings[key]: value for key, value in values.items() if key in mappings}
     return dataclasses.replace(job, arguments=with_flags(job.arguments, flags))
 
@@ -115,12 +117,8 @@ class Tuner:
         reference = reference_of(self._record.trials)
         if not (reference and reference.candidate and trial.candidate and trial.result == "ok"):
             return None
-        global_batch = self._search().global_batch
-        return (
-            loss_problem(trial, reference)
-            if global_batch(trial.candidate) == global_batch(reference.candidate)
-            else None
-        )
+        sizes = {self._search().global_batch(each) for each in (trial.candidate, reference.candidate)}
+        return Comparison(trial, reference).problem if len(sizes) == 1 else None
 
     def _keep(self, trial: Trial) -> None:
         record, survey = self._record, trial.findings.survey

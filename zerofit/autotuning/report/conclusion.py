@@ -8,8 +8,8 @@ from typing import Any
 
 from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.cost_models.time_model import NOISE
-from zerofit.autotuning.driver import loss_check
 from zerofit.autotuning.driver.display import seconds_text
+from zerofit.autotuning.driver.loss_check import Comparison, reference_of
 from zerofit.autotuning.driver.profiles import by_need
 from zerofit.autotuning.driver.search import Search
 from zerofit.autotuning.settings import with_candidate
@@ -60,21 +60,18 @@ def headline(search: Search) -> str:
 
 
 def _of_the_losses(search: Search, winner: Trial) -> list[str]:
-    reference = loss_check.reference_of(search.trials)
-    if not (reference and reference.candidate and winner.candidate) or winner is search.trials[0]:
+    reference, trials = reference_of(search.trials), search.trials
+    if winner is trials[0]:
         return []
-    if reference is winner:
-        return ["The starting config made no step, so there are no losses to compare with."]
-    whose = (
-        "the starting config's" if reference is search.trials[0] else f"trial {search.trials.index(reference) + 1}'s"
-    )
+    if not (reference and reference.candidate and winner.candidate) or reference is winner:
+        return ["Its losses were not compared, since no earlier trial has enough of them."]
+    whose = "the starting config's" if reference is trials[0] else f"trial {trials.index(reference) + 1}'s"
     if search.global_batch(winner.candidate) != search.global_batch(reference.candidate):
         return [f"Its losses were not compared with {whose}, since the global batch differs."]
-    if not loss_check.losses_agree(winner, reference):
-        return [f"Its losses cannot be compared with {whose}, since the first weights differ. Seed the script."]
-    return [
-        f"Its first losses agree with {whose}: their means differ by {loss_check.gap_between(winner, reference):.2%}."
-    ]
+    if (comparison := Comparison(winner, reference)).agrees:
+        return [f"Its first losses agree with {whose}: their means differ by {comparison.gap:.2%}."]
+    why = "there are too few" if comparison.has_same_weights else "the first weights differ. Seed the script"
+    return [f"Its losses could not be checked against {whose}, since {why}."]
 
 
 def _not_searched(search: Search) -> list[str]:
@@ -90,8 +87,12 @@ def _not_searched(search: Search) -> list[str]:
     ]
     if survey.script_recomputes and RECOMPUTES not in (search.base.autotuning.arg_mappings or {}):
         found.append("The script turns gradient checkpointing on. Turn that off to let the tuner choose how much.")
-    if untraced := search.profile.findings.untraced if search.profile else []:
-        found.append(f"Some meshes or tilings could not be predicted, such as {untraced[0]}")
+    if not (profile := search.profile):
+        found.append("No profile could run, so nothing was predicted.")
+    elif profile.findings.untraced:
+        found.append(f"Some meshes or tilings could not be predicted, such as {profile.findings.untraced[0]}")
+    elif (by_reason or len(survey.tilings) > 1) and profile.cause and not profile.findings.variants:
+        found.append(f"The profile ended before it had predicted other meshes and tilings. {profile.cause}")
     return found + [f"Left out: {why}" for why in survey.refusals]
 
 
@@ -137,16 +138,16 @@ def why_nothing_won(search: Search) -> str:
         return f"{failed.output}No candidate ran to its end. {failed.candidate}: {failed.cause}"
     if not frugal:
         leanest = by_need(search.candidates, search.survey)[0]
-        return f"Nothing fits: the most frugal candidate {search.lacks_room(leanest) or 'was not tried'}."
+        return f"Nothing fits: the most frugal candidate {search.obstacles.lacks_room(leanest) or 'was not tried'}."
     if trial and trial.result == "ok":
-        need, how = search.with_margin(frugal, trial.peak), "with a margin for a long run,"
+        need, how = search.obstacles.with_margin(frugal, trial.peak), "with a margin for a long run,"
     elif search.is_calibrated:
         need, how = (
-            search.with_margin(frugal, max(search.memory.peak(frugal).mean, trial.peak if trial else 0)),
+            search.obstacles.with_margin(frugal, max(search.memory.peak(frugal).mean, trial.peak if trial else 0)),
             "about",
         )
     else:
-        need, how = max(search.least_need(frugal), trial.peak if trial else 0), "at least"
+        need, how = max(search.obstacles.least_need(frugal), trial.peak if trial else 0), "at least"
     over = f"{how} {size_text(need)}, which is {size_text(need - search.limit)} over"
     return (
         f"Nothing fits. The most frugal candidate ({frugal}) needs {over if need > search.limit else 'more than'} the "

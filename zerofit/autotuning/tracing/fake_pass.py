@@ -130,6 +130,7 @@ def trace_fake_pass(
         if tensor.size == experts.size == 1:  # with a group, each tile sends
             exits.enter_context(only_two_tiles())
         exits.enter_context(torch_internals.fake_tensors())
+        exits.enter_context(CPU)  # whatever the script's default device
         (fakes, unit_of), inputs = _fakes_for(blueprint), torch_internals.tree_map(_fake_if_large, inputs)
         tracer = MemoryTracer(blocks, unit_of, CPU)
         for context in (KnownIndices(), GroupedProducts(), _tracing(tracer), count.counting(blocks)):

@@ -4,6 +4,7 @@ import bisect
 import functools
 import itertools
 import math
+import os
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -34,7 +35,8 @@ from zerofit.zero.plan.units import ROOT
 
 # What autograd does to a parameter's gradient on its way: summing the uses of a tied one, and undoing autocast.
 _ON_THE_WAY = (torch.ops.aten.add.Tensor, torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)
-_MAPPED_BYTES = 1 << 25  # glibc maps anything as large by itself, and gives it back when it is freed
+# glibc maps anything as large by itself, and gives it back when it is freed.
+_MAPPED_BYTES = 1 << 25
 _SHARES = 16  # the gradients that are still to come are counted in so many steps, rounded down
 
 
@@ -176,11 +178,12 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
 
     def timeline(self, micro_batch: int, recomputed: int, *, with_heap: bool = False) -> Timeline:
         """Given the size of the pass that was traced, and how many blocks it recomputed."""
-        end = next(self._ticks)
+        end, threshold = next(self._ticks), os.environ.get("MALLOC_MMAP_THRESHOLD_", "")
+        mapped = int(threshold) if threshold.isdecimal() else _MAPPED_BYTES
 
         def in_the_heap(size: int) -> int:
             scale = size / micro_batch
-            small = [each for each in self._all if each.size * (1 if each.fixed else scale) < _MAPPED_BYTES]
+            small = [each for each in self._all if each.size * (1 if each.fixed else scale) < mapped]
             live = _timeline(small, self._record, end, micro_batch, recomputed).recomputing(len(self._blocks)).live
             return int((live[self._record.start :] @ Load(scale).weights).max())
 

@@ -96,7 +96,7 @@ class Probe:
         self._warm_up = base.autotuning.start_profile_step
         self._last_step = self._warm_up + (spec.timed_steps or base.autotuning.timed_steps)
         self._steps: list[_Step] = []
-        self._step_began = self._update_seconds = self._busy_before = 0.0
+        self._step_began = self._update_seconds = self._busy_before = self._pace = 0.0
         self._passes = self._startup_peak = 0
         self._losses: list[float | None] = []
         self._input_hooks = ExitStack()
@@ -155,8 +155,17 @@ class Probe:
             largest = max(tensors, key=Tensor.numel)
             self._report(fed=InputSize(len(largest), largest.numel()))
 
+    def _take_the_pace(self) -> None:
+        """Before the update, since after it the new weights travel in the background. The step's clocks stop."""
+        start, busy = self._gauge.now(), time.thread_time()
+        self._pace = self._gauge.pace(start - self._step_began)
+        self._step_began += self._gauge.now() - start
+        self._busy_before += time.thread_time() - busy
+
     @contextmanager
     def _watch(self, phase: Phase) -> Iterator[None]:
+        if phase == "update" and not self._profile:
+            self._take_the_pace()
         start = self._gauge.now() if phase == "update" else 0
         yield
         if phase == "update":
@@ -172,8 +181,7 @@ class Probe:
         if engine.global_steps - engine.skipped_steps > len(self._steps):
             seconds = self._gauge.now() - self._step_began
             busy = time.thread_time() - self._busy_before
-            pace = 1.0 if self._profile else self._gauge.pace(seconds)
-            self._steps.append(_Step(seconds, self._update_seconds, self._passes, pace, busy))
+            self._steps.append(_Step(seconds, self._update_seconds, self._passes, self._pace, busy))
             loss = engine.get_global_grad_norm() if engine.step_loss is None else engine.step_loss
             self._losses.append(loss if loss is not None and math.isfinite(loss) else None)
             self._report(steps_made=len(self._steps), losses=self._losses[:_COMPARED_STEPS])

@@ -21,7 +21,6 @@ from zerofit.autotuning.worker.replay import Replay, resized
 from zerofit.autotuning.worker.survey import Surveyor
 from zerofit.autotuning.worker.variants import Variants, idle_tilings
 from zerofit.config.activations import count_recomputed
-from zerofit.config.tuning import AutotuningConfig
 from zerofit.engine.engine import Engine, insides_of
 from zerofit.integrations.hugging_face.recomputation import stop_recomputing
 from zerofit.zero.hooks import ModuleHook
@@ -50,12 +49,12 @@ class Profile:
         self._surveyor, self._section = surveyor, base_of(survey).autotuning
         self._blocks = [unit.module for unit in self._model.table.units[1:]]
         fractions = 0, 1, survey.candidate.recomputation, surveyor.choices.own["recomputation"]
-        fractions_searched = fractions_of(
-            replace(survey, script_recomputes=False), AutotuningConfig(), surveyor.choices
-        )
-        self._counts = {count_recomputed(each, survey.blocks) for each in (*fractions, *fractions_searched)}
+        searched = fractions_of(replace(survey, script_recomputes=False), self._section, surveyor.choices)
+        self._counts = {count_recomputed(each, survey.blocks) for each in (*fractions, *searched)}
         # From here on the engine does all recomputation, and the trace adds what would be kept.
-        stop_recomputing(self._blocks)
+        insides_of(engine).changes.recompute(0)  # which puts the script's switches back
+        if survey.script_recomputes:
+            stop_recomputing(self._blocks)
         insides_of(engine).changes.recompute(survey.candidate.recomputation, "none")
         self._inputs: Inputs | None = None
         self._passes = self._carried = 0
@@ -87,9 +86,8 @@ class Profile:
             self._trace.end()
             candidate, blocks = self._survey.candidate, self._survey.blocks
             recomputed = count_recomputed(candidate.recomputation, blocks)
-            timeline = self._trace.timeline(
-                candidate.micro_batch or 1, recomputed, with_heap=self._survey.device == "cpu"
-            )
+            on_cpus = self._survey.device == "cpu"
+            timeline = self._trace.timeline(candidate.micro_batch or 1, recomputed, with_heap=on_cpus)
             is_offloaded = insides_of(self._engine).changes.offload is not None
             self._activations = (timeline.without_offload() if is_offloaded else timeline).summary(self._counts)
 
@@ -126,7 +124,6 @@ class Profile:
     def trace_variants(self) -> dict[str, Any]:
         """Call it on every rank, last: it destroys the engine. Gives this rank's share."""
         survey, blueprints, own = self._survey, self._surveyor.blueprints, self._survey.candidate
-        insides_of(self._engine).changes.recompute(0)
         self._engine.destroy()
         stop_recomputing(self._blocks)
         asked = own.tiling, *self._surveyor.choices.of("tiling", survey.tilings)
@@ -135,11 +132,12 @@ class Profile:
         if not (self._inputs and has_others):
             return {}
         # Tiles begin at some number of tokens, so a small micro-batch would not show them.
-        size = min(self._sizes(own.mesh)[-1], _MOST_TRACED_SAMPLES)
-        larger = resized(self._inputs, own.micro_batch, size) if own.micro_batch else None
-        size = size if larger else own.micro_batch or 1
-        tracer = Variants(survey, larger or self._inputs, size, self._counts)
-        variants = list(tracer.of(blueprints, tilings))
+        given, wanted = own.micro_batch or 1, min(self._sizes(own.mesh)[-1], _MOST_TRACED_SAMPLES)
+        larger = resized(self._inputs, given, wanted) if own.micro_batch else None
+        for inputs, size in [(larger, wanted)] * bool(larger) + [(self._inputs, given)]:
+            tracer = Variants(survey, inputs or self._inputs, size, self._counts)
+            if variants := list(tracer.of(blueprints, tilings)):  # not so where an image's patches are the rows
+                break
         of_own_mesh = [each for each in variants if each.mesh == own.mesh]
         idle = {"idle_tilings": idle_tilings(of_own_mesh, size)} if of_own_mesh else {}
         return {"variants": variants, "untraced": tracer.failures, **idle}

@@ -94,9 +94,7 @@ class Replay:
                     continue
                 self._changes.recompute(float(recomputes), keep)
                 self._gauge.release()
-                self._gauge.reset_peak()
                 if self._warms_up(inputs):
                     untimed = [each for each in untimed if each != keep]
                     seconds, waiting = self._time(inputs)
-                    peak = max(self._model.control.all_gather(_RENDEZVOUS, self._gauge.peak()).values())
-                    yield Pass(size, recomputes, seconds, keep, waiting, peak)
+                    yield Pass(size, recomputes, seconds, keep, waiting)

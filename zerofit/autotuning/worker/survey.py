@@ -27,8 +27,8 @@ from zerofit.config.loading import settings_of, validate
 from zerofit.config.tuning import Tiling
 from zerofit.engine.build.capacity import Capacity, free_disk_bytes
 from zerofit.engine.build.long_sequences import LongSequences
-from zerofit.errors import ConfigError, ZerofitError
-from zerofit.integrations.hugging_face.recomputation import recomputes_itself
+from zerofit.errors import ConfigError
+from zerofit.integrations.hugging_face.recomputation import all_switches_are_on
 from zerofit.optim.blockwise import is_of_torchao
 from zerofit.optim.kinds import steps_in_parts
 
@@ -54,7 +54,8 @@ class _Memory(NamedTuple):
 
 def swap_folder_for(base: Config, spec: TrialSpec) -> str:
     zero = base.zero_optimization
-    return spec.swap_folder or zero.offload_optimizer.nvme_path or zero.offload_param.nvme_path or str(Path.cwd())
+    sections = zero.offload_optimizer, zero.offload_param, base.activation_checkpointing.offload
+    return spec.swap_folder or next((each.nvme_path for each in sections if each.nvme_path), str(Path.cwd()))
 
 
 def _tilings(model: nn.Module, base: Config, choices: Choices, refusals: list[str]) -> list[Tiling]:
@@ -80,9 +81,7 @@ class Surveyor:
         self._base, self._config, self._spec, self._world = base, config, spec, world
         self._sizing, self._plan = self._parts[0]
         self._folder = swap_folder_for(base, spec)
-        self._script_recomputes = bool(self._plan.blocks) and all(
-            recomputes_itself(unit.module) for unit in self._plan.units[1:]
-        )
+        self._script_recomputes = all_switches_are_on(unit.module for unit in self._plan.units[1:])
         self._candidate = spec.candidate or self._candidate_in(config)
         self.choices = Choices(self._candidate_in(base if spec.candidate else config), base.autotuning, spec.fixes)
         self.blueprints: dict[MeshSizes, Blueprint] = {}
@@ -102,7 +101,7 @@ class Surveyor:
             try:
                 settings = with_sharding(base, Sharding(self._config.zero_optimization.stage, mesh=mesh), self._folder)
                 self.blueprints[mesh] = Blueprint.of(self._sizing, validate(settings, base.source))
-            except ZerofitError as error:
+            except Exception as error:  # a mesh that was only the tuner's idea must not end the trial
                 if not any(self.choices.is_the_tuners_idea(axis, size) for axis, size in vars(mesh).items()):
                     self._refusals.append(str(error))
 

@@ -60,6 +60,12 @@ def switch_of(block: nn.Module, *, turn_on: bool) -> Switch | None:
     return Switch(block, turn_on=turn_on) if has_one else None
 
 
+def all_switches_are_on(blocks: Iterable[Any]) -> bool:
+    """A small block, such as one that merges an image's patches, may have none."""
+    switches = [block.gradient_checkpointing for block in blocks if hasattr(block, "gradient_checkpointing")]
+    return bool(switches) and all(switches)
+
+
 def stop_recomputing(blocks: Iterable[Any]) -> None:
     for block in blocks:
         if getattr(block, "gradient_checkpointing", False):

@@ -70,11 +70,10 @@ class _CausalModel:
 
 
 def _causal_loss(group: TensorGroup, usual: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def loss(logits: Tensor, labels: Tensor, *args: Any, **options: Any) -> Tensor:
+    def loss(logits: Tensor, labels: Tensor, vocab_size: int | None = None, *args: Any, **options: Any) -> Tensor:
         if not (split := group.unwrap(logits, -1)):
-            if "vocab_size" in options:  # in a fake pass, tiled logits have the width of a rank's chunk
-                options["vocab_size"] = logits.shape[-1]
-            return usual(logits, labels, *args, **options)
+            # Not `vocab_size`, since in a fake pass tiled logits have the width of a rank's chunk.
+            return usual(logits, labels, logits.shape[-1], *args, **options)
         chunk, axis = split
         ignored, targets = options.get("ignore_index", -100), options.get("shift_labels")
         if targets is None:
