@@ -228,9 +228,10 @@ class Engine(nn.Module):
     ) -> ShardedLoader:
         """This rank's micro-batches, on its device. Other options go to torch's DataLoader.
 
-        Where the micro-batch size is "auto", it gives this rank's share of the global batch, for `train_batch`.
+        In a pipeline, or where the micro-batch size is "auto", it gives this rank's whole share, for `train_batch`.
         """
-        size = batch_size or (self._batching.per_rank() if self._batching.splitter else self._batching.micro())
+        is_whole = self._batching.splitter or self._changes.stage
+        size = batch_size or (self._batching.per_rank() if is_whole else self._batching.micro())
         if drop_last is None:
             drop_last = self.config.dataloader_drop_last is not False
         partition = BatchPartition(self.data_parallel_rank, self.data_parallel_size, size, drop_last, repeat)

@@ -287,3 +287,12 @@ def test_fit_with_methods_and_short_last_batches_gives_what_it_gives_without_a_p
     for weights, evaluations, loss, samples in four.run(functools.partial(run, case)):
         assert_same_weights((weights, evaluations, loss), expected[:3])
         assert samples == pytest.approx(1, rel=0.9)
+
+
+def test_the_loader_gives_whole_shares_since_only_train_batch_can_run(four):
+    case = staged(Case(), 2, "1f1b", {"train_micro_batch_size_per_gpu": 2, "gradient_accumulation_steps": 3})
+
+    def run(rank):
+        return len(next(iter(start_case(case, 1, rank, LATE).dataloader(torch.zeros(24, 7, device="cpu")))))
+
+    assert four.run(run) == [6] * 4
