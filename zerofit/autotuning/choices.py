@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from zerofit.autotuning.candidates import Candidate
+from zerofit.autotuning.candidates import Candidate, MeshSizes
 from zerofit.config.loading import validate
 from zerofit.config.tuning import AutotuningConfig, CandidatesConfig
 from zerofit.errors import ConfigError
@@ -38,3 +38,7 @@ class Choices:
 
     def is_the_tuners_idea(self, name: str, value: Any) -> bool:
         return name not in self.listed and value != self.own[name]
+
+    def new_axes(self, mesh: MeshSizes) -> list[str]:
+        """Those whose size is the tuner's idea."""
+        return [axis for axis, size in vars(mesh).items() if self.is_the_tuners_idea(axis, size)]

@@ -60,7 +60,7 @@ def what_the_script_lacks(survey: Survey, findings: Sequence[Findings], axis: st
     """For another size of this axis of the mesh."""
     if any(each.has_other_engines for each in findings):
         return "it makes several engines"
-    if axis != "expert_size" and str(survey.settings.get("gradient_allreduce_op")).strip().lower() == "sum":
+    if axis != "expert_size" and base_of(survey).gradient_allreduce_op == "sum":
         return "its gradient is a sum over the data-parallel ranks"
     if axis != "expert_size" and not any(each.uses_loader for each in findings):
         return "it does not take its batches from engine.dataloader()"
@@ -114,7 +114,7 @@ class Space:
         return any(replace(candidate, sharding=shardings[0]) in passes for shardings, passes in groups)
 
     def _allows_mesh(self, mesh: MeshSizes) -> bool:
-        new = [axis for axis, size in vars(mesh).items() if self.choices.is_the_tuners_idea(axis, size)]
+        new = self.choices.new_axes(mesh)
         traced = {each.mesh for each in self._profile.variants} if self._profile else {mesh}
         can_run = not any(what_the_script_lacks(self._survey, self._findings, axis) for axis in new)
         return not new or (can_run and mesh in traced | self._meshes_that_ran)

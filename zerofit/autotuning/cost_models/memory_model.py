@@ -58,9 +58,7 @@ class MemoryModel:
         footprint = self._footprints[candidate.sharding]
         recomputed = count_recomputed(candidate.recomputation, self._survey.blocks)
         freed = footprint.freed_gradients if candidate.accumulation == 1 and not self._has_further_passes else 0
-        return self._variants.peak(
-            candidate, candidate.load, recomputed, sharded=footprint.shards_gradients, freed=freed
-        )
+        return self._variants.peak(candidate, recomputed, sharded=footprint.shards_gradients, freed=freed)
 
     def _activations(self, candidate: Candidate) -> Prior:
         live, device = self._live(candidate), self._survey.device

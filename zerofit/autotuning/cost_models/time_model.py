@@ -63,7 +63,7 @@ class TimeModel:
 
     def _in_a_replay(self, size: int, recomputed: float, beside: float) -> Prior:
         """The traffic that is still in a replayed pass's time."""
-        replayed = replace(self._profiled, micro_batch=size, recomputation=recomputed)
+        replayed = replace(self._profiled, micro_batch=size)
         return self._traffic.per_pass(replayed, recomputed, beside, only_local=self._waits_are_known)
 
     def _computing(self, replayed: Pass) -> float:

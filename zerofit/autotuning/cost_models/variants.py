@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from zerofit.autotuning.activations import Activations, Load
+from zerofit.autotuning.activations import Activations
 from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.findings import Variant
 from zerofit.autotuning.trial import Trial
@@ -59,7 +59,8 @@ class Variants:
         own, profiled = (each.activations.working_set(load) for each in self.pair(candidate))
         return _carried_over(own, profiled, self.real.working_set(load))
 
-    def peak(self, candidate: Candidate, load: Load, recomputed: int, *, sharded: bool, freed: int = 0) -> float:
+    def peak(self, candidate: Candidate, recomputed: int, *, sharded: bool, freed: int) -> float:
+        load = candidate.load
         real = self.real.peak(load, recomputed, sharded=sharded, freed=freed)
         if self.is_profiled(candidate):
             return real

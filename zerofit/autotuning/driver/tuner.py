@@ -117,7 +117,7 @@ class Tuner:
         reference = reference_of(self._record.trials)
         if not (reference and reference.candidate and trial.candidate and trial.result == "ok"):
             return None
-        sizes = {self._search().global_batch(each) for each in (trial.candidate, reference.candidate)}
+        sizes = set(map(self._search().global_batch, (trial.candidate, reference.candidate)))
         return Comparison(trial, reference).problem if len(sizes) == 1 else None
 
     def _keep(self, trial: Trial) -> None:

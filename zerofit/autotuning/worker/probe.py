@@ -188,7 +188,7 @@ class Probe:
         if self._profile and self._profile.is_traced:
             for findings in self._profile.measure():
                 self._report(**findings)
-            self._end(self._profile)
+            self._end()
         if len(self._steps) == self._last_step and not self._profile:
             self._report(timing=(timing := self._timing()))
             if not self._spec.profile or engine.config.pipeline.stages > 1:  # its passes cannot be replayed
@@ -220,10 +220,10 @@ class Probe:
             steady_peak=max(each.steady_peak for each in measured),
         )
 
-    def _end(self, profile: Profile | None = None) -> NoReturn:
+    def _end(self) -> NoReturn:
         """Not by an exception, or the script's `finally` and its exit handlers might save a half-trained model."""
         self._control.barrier("the end of the trial")
-        if profile:
-            report(self._engine.rank, **profile.trace_variants())
+        if self._profile:
+            report(self._engine.rank, **self._profile.trace_variants())
         sys.stdout.flush()
         os._exit(0)

@@ -23,7 +23,7 @@ def meshes_of(choices: Choices, ranks: int, per_host: int | None) -> Iterator[Me
     inside = [choices.of(axis, sizes) for axis, sizes in zip(_INSIDE_A_STAGE, usual, strict=True)]
     stages = {1, *choices.of("pipeline_stages", [*_divisors(ranks, _MOST_IN_A_GROUP), hosts])}  # a profile needs 1
     for mesh in itertools.starmap(MeshSizes, itertools.product(*inside, sorted(stages))):
-        changed = [axis for axis, size in vars(mesh).items() if choices.is_the_tuners_idea(axis, size)]
+        changed = choices.new_axes(mesh)
         if len(changed) - ("pipeline_stages" in changed and mesh.pipeline_stages in (1, hosts)) <= 1:
             yield mesh
 
@@ -39,7 +39,7 @@ def _shard_sizes(choices: Choices, blueprint: Blueprint) -> list[int | None]:
 def shardings_of(choices: Choices, blueprint: Blueprint, mesh: MeshSizes, *, streams: bool) -> Iterator[Sharding]:
     """The simpler ones first. `streams` says whether the optimizer's state can lie on a disk."""
     sizing, blocks = blueprint.sizing, len(blueprint.plan.blocks)
-    is_another_mesh = any(choices.is_the_tuners_idea(axis, size) for axis, size in vars(mesh).items())
+    is_another_mesh = bool(choices.new_axes(mesh))
     devices = ["none", *["cpu"] * sizing.has_host_tier, *["nvme"] * (not is_another_mesh)]
     for size, optimizer, weights, shared, stage in itertools.product(
         _shard_sizes(choices, blueprint),

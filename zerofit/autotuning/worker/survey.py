@@ -102,7 +102,7 @@ class Surveyor:
                 settings = with_sharding(base, Sharding(self._config.zero_optimization.stage, mesh=mesh), self._folder)
                 self.blueprints[mesh] = Blueprint.of(self._sizing, validate(settings, base.source))
             except Exception as error:  # a mesh that was only the tuner's idea must not end the trial
-                if not any(self.choices.is_the_tuners_idea(axis, size) for axis, size in vars(mesh).items()):
+                if not self.choices.new_axes(mesh):
                     self._refusals.append(str(error))
 
     def _footprints(self) -> Iterator[tuple[Sharding, Footprint]]:
