@@ -1,43 +1,48 @@
 """One traced pass must predict other sizes and other amounts of recomputation. The oracle is torch's profiler."""
 
+import contextlib
 import itertools
 
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
-from torch.utils.checkpoint import checkpoint
 
 from tests.support.models import Block, Stack
 from zerofit.autotuning.activations import Load
 from zerofit.autotuning.tracing.memory import MemoryTracer
+from zerofit.engine.blocks.recomputation import Recomputation, RecomputationOptions
 
 
 def build():
-    def run(stack, x, recomputed):
-        for index, block in enumerate(stack.blocks):
-            block.recomputes = index < recomputed
+    def run(stack, x):
+        for block in stack.blocks:
             x = block(x)
         return x
 
-    class Recomputable(Block):
-        def forward(self, x):
-            return checkpoint(super().forward, x, use_reentrant=False) if self.recomputes else super().forward(x)
-
-    model = Stack(run, depth=6, block=lambda: Recomputable(128, 1024), width=128)
+    model = Stack(run, depth=6, block=lambda: Block(128, 1024), width=128)
     for parameter in model.parameters():  # as the engine does
         parameter.register_post_accumulate_grad_hook(lambda parameter: setattr(parameter, "grad", None))
     return model
 
 
-def one_pass(model, size, recomputed, autocast):
+def one_pass(model, size, autocast=False):
     with torch.autocast("cpu", enabled=autocast):
-        loss = model(torch.ones(size, 32, 7), recomputed).square().mean()
+        loss = model(torch.ones(size, 32, 7)).square().mean()
     loss.backward()
 
 
-def profiled_peak(*arguments):
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        one_pass(*arguments)
+@contextlib.contextmanager
+def recomputing(model, count):
+    wrappers = [Recomputation(block, RecomputationOptions(), chosen=True) for block in model.blocks[:count]]
+    one_pass(model, 1)  # the first copies a block's weights, to see which it writes
+    yield
+    for wrapper in wrappers:
+        wrapper.remove()
+
+
+def profiled_peak(model, size, recomputed):
+    with recomputing(model, recomputed), profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        one_pass(model, size)
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
 
@@ -46,9 +51,10 @@ def traced(model, size, recomputed, autocast=False):
     unit_of = dict.fromkeys(model.parameters(), 0)
     unit_of |= {p: index for index, block in enumerate(model.blocks, 1) for p in block.parameters()}
     trace = MemoryTracer(list(model.blocks), unit_of, torch.device("cpu"))
-    trace.begin()
-    one_pass(model, size, recomputed, autocast)
-    trace.end()
+    with recomputing(model, recomputed):
+        trace.begin()
+        one_pass(model, size, autocast)
+        trace.end()
     return trace.timeline(size, recomputed).summary(range(7))
 
 
@@ -58,7 +64,7 @@ def test_peak_is_predicted_for_passes_that_were_not_traced(size, recomputed):
     activations = traced(model, size, recomputed)
     for other in itertools.product((1, 16), (0, 2, 6)):
         assert activations.peak(Load(other[0]), other[1], sharded=False) == pytest.approx(
-            profiled_peak(model, *other, False), rel=0.05
+            profiled_peak(model, *other), rel=0.05
         )
 
 

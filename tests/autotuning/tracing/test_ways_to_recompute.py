@@ -50,6 +50,13 @@ def test_a_trace_with_offload_predicts_a_pass_without():
     assert timeline.summary([BLOCKS]).peak(Load(1), BLOCKS, sharded=False) == pytest.approx(real, rel=0.05)
 
 
+@pytest.mark.parametrize("tiling", [False, {"mlp": True, "mlp_tile_size": 64}], ids=["whole", "tiled"])
+def test_a_recomputed_trace_predicts_a_pass_that_keeps_all(tiling):
+    activations = traced({"tiling": tiling}, 1, 1)[1].timeline.summary([0, BLOCKS])
+    real = traced({"tiling": tiling}, 1, 0)[1].timeline.live.sum(1).max()
+    assert activations.peak(Load(1), 0, sharded=False) == pytest.approx(real, rel=0.05)
+
+
 def test_a_pipelines_peak_is_predicted_for_another_size_and_with_recomputation():
     def stages(size, fraction, count):
         blueprint, ran = traced({"pipeline": {"stages": 2}}, size, fraction)

@@ -10,6 +10,7 @@ from zerofit.autotuning.cost_models.variants import Variants
 from zerofit.autotuning.findings import Survey
 from zerofit.autotuning.trial import Trial
 from zerofit.config.activations import count_recomputed
+from zerofit.zero.plan.memory_plan import BOUNCE_BYTES, RING_BUFFERS
 
 _MIB = 2**20
 # Memory beyond the activations, as a multiple of the working set, and its deviation. What a block makes and frees
@@ -96,6 +97,9 @@ class MemoryModel:
             peak.add_deviation(f"mesh {candidate.mesh}", unsure * taken * (candidate.mesh != self._profiled.mesh))
         peak.add_deviation("compiled", 0.15 * taken * candidate.compile)  # the trace never is
         peak.add("the compiler", _COMPILER[self._survey.device] * (candidate.compile - self._profiled.compile), 0.7)
+        if self._survey.device == "cpu":  # beside a GPU these buffers are the host's
+            on_disk = (candidate.offload_activations == "nvme") - (self._profiled.offload_activations == "nvme")
+            peak.add("buffers for the disk", RING_BUFFERS * BOUNCE_BYTES * on_disk, 0.1)
         return peak
 
     def peak(self, candidate: Candidate) -> Estimate:

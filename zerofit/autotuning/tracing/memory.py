@@ -28,6 +28,7 @@ from zerofit.autotuning.tracing.timeline import (
     Timeline,
     no_bytes,
 )
+from zerofit.engine.blocks.replay import IN_SECOND_PASS
 from zerofit.engine.blocks.selective import is_kept
 from zerofit.tiling.tiles import is_in_one_of_several
 from zerofit.zero.hooks import ModuleHook, tensors_in
@@ -44,7 +45,7 @@ _SHARES = 16  # the gradients that are still to come are counted in so many step
 class _Allocation:
     size: int
     born: int
-    with_grad: bool
+    is_recomputed: bool
     fixed: bool
     """Whether its size is the same for any micro-batch."""
     sources: list["_Allocation"]
@@ -135,7 +136,7 @@ class MemoryTracer(torch_internals.TorchDispatchMode):
             if key is None or key in keys or key in self._live or tensor.device.type != self._device.type:
                 continue
             storage = tensor.untyped_storage()
-            allocation = _Allocation(storage.nbytes(), next(self._ticks), torch.is_grad_enabled(), fixed, sources)
+            allocation = _Allocation(storage.nbytes(), next(self._ticks), IN_SECOND_PASS.get(), fixed, sources)
             self._all.append(allocation)
             self._live[key] = allocation
             weakref.finalize(storage, self._free, key).atexit = False
@@ -199,9 +200,10 @@ def _saved_by(allocations: list[_Allocation], call: BlockCall, until: int, *, re
         return allocations[first:last]
 
     assert call.reached
-    if recomputed:  # only the second forward runs with gradients on
-        made = [each for each in born_between(call.reached, until) if each.with_grad]
-        kept = [each for each in made if each.died > made[-1].born + 1]
+    if recomputed:  # what its second pass has made is still there when backward next allocates
+        made = [each for each in born_between(call.reached, until) if each.is_recomputed]
+        after = born_between(made[-1].born, until) if made else []
+        kept = [each for each in made if each.died > (after[0].born if after else until)]
     else:
         made = born_between(call.entered, call.left)
         kept = [each for each in made if each.died > call.reached and not each.is_output]

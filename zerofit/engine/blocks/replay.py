@@ -6,6 +6,7 @@ import random
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.
 _SMALL, _SHORT = 1 << 16, 64
 
 Attributes = dict[nn.Module, dict[str, Any]]
+
+IN_SECOND_PASS = ContextVar("in a block's second pass", default=False)
 
 
 def _attributes_of(block: nn.Module) -> Attributes:
@@ -128,6 +131,7 @@ class Replay:
     def second_pass(self) -> Iterator[None]:
         with ExitStack() as exits:
             self.has_run_again = True
+            exits.callback(IN_SECOND_PASS.reset, IN_SECOND_PASS.set(True))
             if self._python:
                 exits.callback(random.setstate, random.getstate())
                 random.setstate(self._python)
