@@ -287,6 +287,17 @@ def test_config_that_a_long_run_would_take_past_the_limit_does_not_win(cluster):
     assert "with a margin for a long run" in why_nothing_won(search)
 
 
+@pytest.mark.parametrize(("deviations", "is_tried"), [(1.8, True), (3, False)])
+def test_a_much_faster_config_gets_a_trial_unless_it_is_sure_not_to_fit(deviations, is_tried):
+    cluster = Cluster(BASE | {"activation_checkpointing": {"enabled": True}})
+    trials = [cluster.trial(cluster.survey.candidate, True, 200 * GIB)]
+    fixes = read_fixes(["stage", "micro_batch", "recomputation=0,1", "offload_optimizer", "offload_param", *NARROW])
+    faster, roomy = replace(trials[0].candidate, recomputation=0), Search(trials, fixes, 200 * GIB)
+    mean, deviation = roomy.memory.peak(faster)
+    search = Search(trials, fixes, int(roomy.obstacles.with_margin(faster, mean - deviations * deviation)))
+    assert search.winner is trials[0] and search.next() == (faster if is_tried else None)
+
+
 def test_a_setting_that_fails_is_not_tried_again_beside_other_new_ones():
     search = Cluster(fails=lambda candidate: candidate.compile).search(140 * GIB)
     assert sum(trial.candidate.compile for trial in search.trials) == 1 and not search.winner.candidate.compile

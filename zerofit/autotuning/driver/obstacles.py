@@ -1,6 +1,7 @@
 """What rules a candidate out, however fast it is: memory, room on the host or the disk, and failed trials."""
 
 from collections.abc import Sequence
+from statistics import NormalDist
 
 from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.cost_models.memory_model import MemoryModel
@@ -29,6 +30,16 @@ class Obstacles:
     def has_margin(self, trial: Trial) -> bool:
         assert trial.candidate
         return max(trial.peak, self.with_margin(trial.candidate, trial.timing.steady_peak)) <= self._limit
+
+    def _need(self, candidate: Candidate, peak: float) -> float:
+        """For a predicted peak. That of the start-up does not creep."""
+        return self.with_margin(candidate, peak) if peak > self._survey.startup_peak else peak
+
+    def chance_of_fitting(self, candidate: Candidate) -> float:
+        assert self._memory
+        mean, deviation = self._memory.peak(candidate)
+        usual, higher = (self._need(candidate, peak) for peak in (mean, mean + deviation))
+        return NormalDist(usual, max(higher - usual, 1)).cdf(self._limit)
 
     def least_need(self, candidate: Candidate) -> int:
         """Without activations, for when no profile has run."""
@@ -69,7 +80,7 @@ class Obstacles:
         mean, at_start_up = self._memory.peak(candidate).mean, self._survey.startup_peak
         if (hopeful := self.hopeful_peak(candidate, hope)) > self._limit:
             return f"predicted {size_text(mean - self._limit)} over the limit"
-        if self.with_margin(candidate, hopeful) > self._limit and hopeful > at_start_up:
+        if self._need(candidate, hopeful) > self._limit:
             return "predicted too close to the limit for a long run"
         for number, trial in enumerate(self._trials, 1):
             if not trial.candidate or trial.result != "out of memory":

@@ -4,10 +4,12 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from statistics import NormalDist
 
 from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.choices import Fixes
 from zerofit.autotuning.cost_models.memory_model import MemoryModel
+from zerofit.autotuning.cost_models.refit import Estimate
 from zerofit.autotuning.cost_models.time_model import NOISE, TimeModel, noise_of
 from zerofit.autotuning.driver.obstacles import HOPE, Obstacles
 from zerofit.autotuning.driver.profiles import by_need, profile_tests
@@ -19,7 +21,9 @@ from zerofit.errors import ConfigError
 
 _LAUNCHES, _LAUNCHES_WITH_A_MESH = 6, 8
 _SHORTLISTED_OF_A_GROUP = 16
-_LAST_HOPE = 1.5  # for a peak, once no other candidate is left
+# As HOPE, for a peak: when nothing else may fit, and when there is a winner to fall back on.
+_LAST_HOPE, _LONG_SHOT = 1.5, 2.5
+_UNLIKELY = 0.1
 
 
 class Search:
@@ -98,12 +102,23 @@ class Search:
         close = {t.candidate: t for t in self._eligible if t.candidate and self._is_as_good(t, best)}
         return close[min(close, key=self._score)]
 
+    def _lead(self, candidate: Candidate) -> Estimate:
+        """Over the winner, as a share of the candidate's own time."""
+        assert self.winner and self.winner.candidate
+        best = self.winner.candidate
+        lead = self.time.lead(candidate, best, self._weight(best) / self._weight(candidate))
+        return Estimate(*(each / self.time.seconds(candidate).mean for each in lead))
+
     def _could_win(self, candidate: Candidate) -> bool:
-        """By more than the noise, if the models are off by two standard deviations in its favour."""
-        if not (self.winner and (best := self.winner.candidate)):
-            return True
-        mean, deviation = self.time.lead(candidate, best, self._weight(best) / self._weight(candidate))
-        return mean + 2 * deviation > NOISE * self.time.seconds(candidate).mean
+        """By more than the noise, if the models are off by two standard deviations in its favour. One that is unlikely
+        to fit must promise that much more."""
+        mean, deviation = self._lead(candidate)
+        return min(self.obstacles.chance_of_fitting(candidate) / _UNLIKELY, 1) * (mean + 2 * deviation) > NOISE
+
+    def _expected_improvement(self, candidate: Candidate) -> float:
+        mean, deviation = self._lead(candidate)
+        lead = NormalDist(mean, max(deviation, 1e-6))
+        return self.obstacles.chance_of_fitting(candidate) * (mean * (1 - lead.cdf(0)) + lead.variance * lead.pdf(0))
 
     def shortlist(self, hope: float = HOPE) -> list[Candidate]:
         """Of each group, the most promising that have not been tried and that nothing rules out."""
@@ -148,21 +163,29 @@ class Search:
         asked = section.tuner_num_trials if "tuner_num_trials" in section.model_fields_set else usual
         return asked if self.winner else max(asked, usual)
 
+    def _to_find_a_fit(self) -> list[Candidate]:
+        open_ones = self.shortlist() or self.shortlist(_LAST_HOPE)
+        if open_ones and len(self.trials) < self.most_launches - 1:
+            return open_ones
+        sure = [c for c in open_ones if self.obstacles.with_margin(c, sum(self.memory.peak(c))) <= self.limit]
+        return sure or [c for c in [self.frugal()] if c and c not in self.tried] or open_ones
+
+    def _unexplored_first(self, candidates: list[Candidate]) -> list[Candidate]:
+        """Behind a slow link a pass is nearly all traffic, and says little about a pass that stays inside a host."""
+        timed = {t.candidate.sharding.shard_size for t in self.trials if t.candidate and t.findings.timing}
+        return [candidate for candidate in candidates if candidate.sharding.shard_size not in timed] or candidates
+
     def next(self) -> Candidate | None:
         """Until the models are calibrated, what it gives is to be profiled."""
         if len(self.trials) >= self.most_launches:
             return None
         if not self.is_calibrated:
             return self._next_profile()
-        shortlists = (list(filter(self._could_win, self.shortlist(hope))) for hope in (HOPE, _LAST_HOPE))
-        open_ones = next(filter(None, shortlists), list[Candidate]())
-        if not self.winner and (not open_ones or len(self.trials) == self.most_launches - 1):
-            sure = [c for c in open_ones if self.obstacles.with_margin(c, sum(self.memory.peak(c))) <= self.limit]
-            open_ones = sure or [c for c in [self.frugal()] if c and c not in self.tried] or open_ones
-        # Behind a slow link a pass is nearly all traffic, and says little about a pass that stays inside a host.
-        timed = {t.candidate.sharding.shard_size for t in self.trials if t.candidate and t.findings.timing}
-        unexplored = [candidate for candidate in open_ones if candidate.sharding.shard_size not in timed]
-        return min(unexplored or open_ones, key=functools.partial(self._score, hope=HOPE), default=None)
+        if not self.winner:
+            score = functools.partial(self._score, hope=HOPE)
+            return min(self._unexplored_first(self._to_find_a_fit()), key=score, default=None)
+        rivals = [each for hope in (HOPE, _LONG_SHOT) for each in self.shortlist(hope) if self._could_win(each)]
+        return max(self._unexplored_first(rivals), key=self._expected_improvement, default=None)
 
     def why_it_lost(self, candidate: Candidate) -> str:
         winner, trial = self.winner, self.tried.get(candidate)
