@@ -184,7 +184,8 @@ class Search:
         if not self.winner:
             score = functools.partial(self._score, hope=HOPE)
             return min(self._unexplored_first(self._to_find_a_fit()), key=score, default=None)
-        rivals = [each for hope in (HOPE, _LONG_SHOT) for each in self.shortlist(hope) if self._could_win(each)]
+        shortlisted = dict.fromkeys([*self.shortlist(), *self.shortlist(_LONG_SHOT)])
+        rivals = list(filter(self._could_win, shortlisted))
         return max(self._unexplored_first(rivals), key=self._expected_improvement, default=None)
 
     def why_it_lost(self, candidate: Candidate) -> str:
