@@ -31,6 +31,7 @@ def main() -> None:
             if not select.select([mine], [], [], 300)[0]:
                 raise SystemExit("Another contender has stopped.")
             os.read(mine, 1)
+        torch.distributed.barrier()  # or the step would wait for the last contender's slower rank
         start = time.perf_counter()
         engine.train_batch(batch, lambda engine, micro_batch: workload.loss(engine, *micro_batch))
         seconds.append(time.perf_counter() - start)

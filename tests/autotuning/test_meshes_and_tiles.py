@@ -58,7 +58,7 @@ def test_winner_has_the_bases_batch_and_losses(script, autotune, forked_launches
     assert code == 0 and "Its first losses agree with the starting config's" in out, err
     base, winner = (trial["findings"] for trial in recorded_trials())
     assert winner["losses"] == pytest.approx(base["losses"][:3], rel=1e-5)
-    assert base["untraced"] == []
+    assert base["untraced"] == [] and (base["variants"] or "stage=3" in given)  # which changes no mesh or tiling
     assert has(best := load_config("best.json")) and best.batch_sizes(2).total == 8
 
 

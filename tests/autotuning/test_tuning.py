@@ -236,6 +236,17 @@ def test_size_that_the_model_cannot_take_is_left_out_of_the_replay(script, autot
 
 
 @pytest.mark.slow
+def test_replay_over_its_prediction_rules_out_larger_ones(script, autotune, forked_launches):
+    holes = """
+    from zerofit.autotuning.worker.gauge import Gauge
+    Gauge.peak = lambda gauge: gauge.used() + 2**31
+    tuning["tuner_num_trials"] = 1
+    """
+    assert autotune("--memory-limit=5GiB", script(SETUP, holes, START, FOLLOWS))[0] == 0
+    assert {size for size, *_ in recorded_trials()[0]["findings"]["passes"]} == {1}
+
+
+@pytest.mark.slow
 def test_other_engines_get_only_the_tuned_sections(script, autotune, forked_launches):
     reference = 'reference = zerofit.initialize(Model(width).requires_grad_(False), {"train_batch_size": 16})'
     code, out, _ = autotune(*TWO_SIZES, script(SETUP, reference, START, FOLLOWS))

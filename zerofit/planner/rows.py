@@ -20,7 +20,7 @@ from zerofit.planner.hardware import Hardware
 from zerofit.planner.model import dequantised_bytes
 from zerofit.planner.passes import TracedPass
 from zerofit.planner.speed import Demand, step_seconds
-from zerofit.zero.plan.memory_plan import BOUNCE_BYTES, RING_BUFFERS, Plan
+from zerofit.zero.plan.memory_plan import BOUNCE_RING_BYTES, Plan
 from zerofit.zero.plan.traffic import BetweenHosts, Move, traffic_of
 
 # CUDA's context, the libraries' workspaces and NCCL's buffers.
@@ -184,7 +184,7 @@ class _Stage:
         to_disk = scenario.config.activation_checkpointing.offload.device == "nvme"
         in_flight = schedule.most_in_flight(stage) / schedule.per_stage
         offloaded = Counter(activations=int(traced.offloaded * micro * share * in_flight))
-        bounce = Counter(activations=RING_BUFFERS * BOUNCE_BYTES * bool(traced.offloaded))
+        bounce = Counter(activations=BOUNCE_RING_BYTES * bool(traced.offloaded))
         device = {**self._tiers["device"], **self._activations(traced, schedule, micro, recomputes=recomputes)}
         host = {**self._tiers["host"], **+(bounce if to_disk else offloaded)}
         sent_in_group, leaving = int(traced.sent * samples), self._leaving_the_host(passes, to_experts, to_stages)

@@ -10,7 +10,7 @@ from zerofit.autotuning.cost_models.variants import Variants
 from zerofit.autotuning.findings import Survey
 from zerofit.autotuning.trial import Trial
 from zerofit.config.activations import count_recomputed
-from zerofit.zero.plan.memory_plan import BOUNCE_BYTES, RING_BUFFERS
+from zerofit.zero.plan.memory_plan import BOUNCE_RING_BYTES
 
 _MIB = 2**20
 # Memory beyond the activations, as a multiple of the working set, and its deviation. What a block makes and frees
@@ -99,7 +99,7 @@ class MemoryModel:
         peak.add("the compiler", _COMPILER[self._survey.device] * (candidate.compile - self._profiled.compile), 0.7)
         if self._survey.device == "cpu":  # beside a GPU these buffers are the host's
             on_disk = (candidate.offload_activations == "nvme") - (self._profiled.offload_activations == "nvme")
-            peak.add("buffers for the disk", RING_BUFFERS * BOUNCE_BYTES * on_disk, 0.1)
+            peak.add("buffers for the disk", BOUNCE_RING_BYTES * on_disk, 0.1)
         return peak
 
     def peak(self, candidate: Candidate) -> Estimate:

@@ -37,8 +37,7 @@ class TimeModel:
         assert profile.candidate and profile.findings.calibration
         self._survey, self._profiled, self._variants = survey, profile.candidate, Variants(profile)
         self._traffic = TrafficTimes(survey, profile.findings.calibration.rates, self._variants)
-        section = base_of(survey).pipeline
-        self._virtual_stages = (section.virtual_stages or 2) if section.schedule == "interleaved" else 1
+        self._virtual_stages = base_of(survey).pipeline.model_copy(update={"stages": 2}).per_stage
         passes = profile.findings.passes
         self._has_replays = bool(passes)
         # Shared memory's work is not waiting, so there the rates say what the traffic took.

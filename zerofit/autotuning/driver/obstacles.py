@@ -31,14 +31,14 @@ class Obstacles:
         assert trial.candidate
         return max(trial.peak, self.with_margin(trial.candidate, trial.timing.steady_peak)) <= self._limit
 
-    def _need(self, candidate: Candidate, peak: float) -> float:
+    def need(self, candidate: Candidate, peak: float) -> float:
         """For a predicted peak. That of the start-up does not creep."""
         return self.with_margin(candidate, peak) if peak > self._survey.startup_peak else peak
 
     def chance_of_fitting(self, candidate: Candidate) -> float:
         assert self._memory
         mean, deviation = self._memory.peak(candidate)
-        usual, higher = (self._need(candidate, peak) for peak in (mean, mean + deviation))
+        usual, higher = (self.need(candidate, peak) for peak in (mean, mean + deviation))
         return NormalDist(usual, max(higher - usual, 1)).cdf(self._limit)
 
     def least_need(self, candidate: Candidate) -> int:
@@ -80,7 +80,7 @@ class Obstacles:
         mean, at_start_up = self._memory.peak(candidate).mean, self._survey.startup_peak
         if (hopeful := self.hopeful_peak(candidate, hope)) > self._limit:
             return f"predicted {size_text(mean - self._limit)} over the limit"
-        if self._need(candidate, hopeful) > self._limit:
+        if self.need(candidate, hopeful) > self._limit:
             return "predicted too close to the limit for a long run"
         for number, trial in enumerate(self._trials, 1):
             if not trial.candidate or trial.result != "out of memory":

@@ -167,7 +167,7 @@ class Search:
         open_ones = self.shortlist() or self.shortlist(_LAST_HOPE)
         if open_ones and len(self.trials) < self.most_launches - 1:
             return open_ones
-        sure = [c for c in open_ones if self.obstacles.with_margin(c, sum(self.memory.peak(c))) <= self.limit]
+        sure = [c for c in open_ones if self.obstacles.need(c, sum(self.memory.peak(c))) <= self.limit]
         return sure or [c for c in [self.frugal()] if c and c not in self.tried] or open_ones
 
     def _unexplored_first(self, candidates: list[Candidate]) -> list[Candidate]:

@@ -17,7 +17,7 @@ from zerofit.autotuning.tracing.fake_pass import Inputs
 from zerofit.autotuning.tracing.memory import MemoryTracer
 from zerofit.autotuning.worker.gauge import Gauge
 from zerofit.autotuning.worker.rates import measure_rates
-from zerofit.autotuning.worker.replay import Replay, resized
+from zerofit.autotuning.worker.replay import Replay, Room, resized
 from zerofit.autotuning.worker.survey import Surveyor
 from zerofit.autotuning.worker.variants import Variants, idle_tilings
 from zerofit.config.activations import count_recomputed
@@ -101,19 +101,18 @@ class Profile:
         rates = measure_rates(self._model, self._engine.config, gauge, self._limit - at_rest, folder)
         yield {"calibration": Calibration(activations, at_rest - footprint.device - self._carried, rates)}
 
-        def fits(load: Load, recomputes: bool) -> bool:
+        def need(load: Load, recomputes: bool) -> float:
             load = load._replace(offloads=insides_of(self._engine).changes.offload is not None)
             recomputed, sharded = survey.blocks * recomputes, footprint.shards_gradients
-            need = activation_bytes(activations, load, recomputed, sharded=sharded, device=survey.device)
-            return self._model.control.all_true(_RENDEZVOUS, bool(at_rest + 1.2 * need < self._limit))
+            return activation_bytes(activations, load, recomputed, sharded=sharded, device=survey.device)
 
         if self._model.control.all_true(_RENDEZVOUS, bool(self._inputs and survey.candidate.micro_batch)):
             assert self._inputs
             passes: list[Pass] = []
             keeps = self._surveyor.choices.of("keep", filter(activations.most, ("attention", "matmuls")))
             keeps = self._model.control.all_gather(_RENDEZVOUS, keeps)[0]
-            sizes = _thinned(self._sizes(survey.candidate.mesh))
-            for replayed in Replay(self._engine, self._inputs, gauge, self._pace).passes(sizes, keeps, fits):
+            sizes, room = _thinned(self._sizes(survey.candidate.mesh)), Room(at_rest, self._limit, need)
+            for replayed in Replay(self._engine, self._inputs, gauge, self._pace).passes(sizes, keeps, room):
                 passes.append(replayed)
                 yield {"passes": passes}
 

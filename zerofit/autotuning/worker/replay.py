@@ -20,6 +20,14 @@ from zerofit.training.monitor.stopwatch import Stopwatch
 
 _RENDEZVOUS = "the profile"
 _FEWEST, _MOST, _ENOUGH_SECONDS = 3, 9, 1.0
+_HEADROOM = 1.2
+
+
+class Room(NamedTuple):
+    at_rest: int
+    limit: int
+    need: Callable[[Load, bool], float]
+    """A pass's predicted bytes, by whether it recomputes."""
 
 
 class _Timed(NamedTuple):
@@ -81,20 +89,28 @@ class Replay:
         waiting = statistics.median(each.seconds - each.computing for each in timed[1:])
         return statistics.median(computing) + waiting, waiting
 
-    def passes(self, sizes: list[int], keeps: Sequence[Kept], fits: Callable[[Load, bool], bool]) -> Iterator[Pass]:
-        """Each size with and without recomputation, and each of `keeps` at one size."""
+    def passes(self, sizes: list[int], keeps: Sequence[Kept], room: Room) -> Iterator[Pass]:
+        """Each size with and without recomputation, and each of `keeps` at one size.
+
+        On the CPU a pass over the limit ends the profile, so the leanest goes first, and each corrects the next's need.
+        """
         given, untimed = self._engine.train_micro_batch_size_per_gpu(), [keep for keep in keeps if keep != "none"]
+        unforeseen_per_sample = 0.0
         for size in sizes:
             inputs = resized(self._inputs, given, size)
             if not self._model.control.all_true(_RENDEZVOUS, inputs is not None) or not inputs:
                 return
-            ways: list[tuple[bool, Kept]] = [(False, "none"), (True, "none"), *((True, keep) for keep in untimed)]
-            for recomputes, keep in ways if len(self._model.table.units) > 1 else ways[:1]:
-                if not fits(Load(size, keep), recomputes):
+            ways: list[tuple[bool, Kept]] = [(True, "none"), *((True, keep) for keep in untimed), (False, "none")]
+            for recomputes, keep in ways if len(self._model.table.units) > 1 else ways[-1:]:
+                need = room.need(Load(size, keep), recomputes)
+                fits = room.at_rest + _HEADROOM * (need + unforeseen_per_sample * size) < room.limit
+                if not self._model.control.all_true(_RENDEZVOUS, bool(fits)):
                     continue
                 self._changes.recompute(float(recomputes), keep)
                 self._gauge.release()
+                self._gauge.reset_peak()
                 if self._warms_up(inputs):
                     untimed = [each for each in untimed if each != keep]
                     seconds, waiting = self._time(inputs)
+                    unforeseen_per_sample = max(self._gauge.peak() - room.at_rest - need, 0) / size
                     yield Pass(size, recomputes, seconds, keep, waiting)

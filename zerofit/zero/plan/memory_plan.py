@@ -30,6 +30,7 @@ CHUNKS_IN_FLIGHT = 3
 RING_BUFFERS = 2
 BOUNCE_BYTES = 1 << 23
 """At least."""
+BOUNCE_RING_BYTES = RING_BUFFERS * BOUNCE_BYTES
 
 
 class PoolKey(NamedTuple):
