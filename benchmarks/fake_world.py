@@ -52,4 +52,7 @@ def count_calls(profile: cProfile.Profile) -> int:
     """Without those that the fake backend makes: in torch 2.16 it is Python, and loops over the ranks."""
     stats: Any = pstats.Stats(profile)
     callers = (caller for *_, its_callers in stats.stats.values() for caller in its_callers.items())
-    return stats.total_calls - sum(calls for (file, *_), (calls, *_) in callers if file.endswith("_backends/fake.py"))
+    of_backend = (
+        n for (file, _, name), (n, *_) in callers if file.endswith("_backends/fake.py") or name == "redispatch"
+    )
+    return stats.total_calls - sum(of_backend)

@@ -28,7 +28,10 @@ def test_pickled_weights_are_converted_too(one, tmp_path, form):
         else:
             torch.save(load_file(file), pickled, _use_new_zipfile_serialization=form != "before torch 1.6")
         file.unlink()
-    assert_same_bits(load(one, MIXTRAL, tmp_path)[0], expected)
+    if form == "before torch 1.6" and torch.__version__ >= "2.16":
+        assert "from before torch 1.6" in refused(one, MIXTRAL, tmp_path)
+    else:
+        assert_same_bits(load(one, MIXTRAL, tmp_path)[0], expected)
 
 
 class Trap:

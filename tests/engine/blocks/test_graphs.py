@@ -34,14 +34,14 @@ def graphs_and_breaks():
     return counters["stats"]["unique_graphs"], list(counters["graph_break"])
 
 
-def assert_one_graph(ranks, case, stage, backend="aot_eager"):
+def assert_one_graph(ranks, case, stage, backend="aot_eager", *, again_to_recompute=False):
     def train(rank):
         play_a_gpu()
         return train_engine(start_compiled(case, stage, rank, backend), case), graphs_and_breaks()
 
     expected = train_plain(case, ranks.size // case.config.get("tensor_parallel", {}).get("size", 1))
     for weights, graphs in ranks.run(train):
-        assert graphs == (1, [])
+        assert graphs == (1 + again_to_recompute, [])
         assert_same_weights(weights, expected)
 
 
@@ -66,7 +66,8 @@ def test_a_llama_under_tensor_parallelism(two, sequence_parallel, backend):
     """The sequence, 5 long, is cut unevenly."""
     config = split(sequence_parallel=sequence_parallel) | (RECOMPUTED if sequence_parallel else {})
     case = Case(partial(llama, attention_bias=True, use_cache=False), language, config=config)
-    assert_one_graph(two, case, 3, backend)
+    # torch 2.16 guards on a split layer's hooks, which a forward pass suspends and a recomputation does not.
+    assert_one_graph(two, case, 3, backend, again_to_recompute=sequence_parallel and torch.__version__ >= "2.16")
 
 
 @pytest.mark.slow

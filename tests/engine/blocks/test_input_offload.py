@@ -1,5 +1,6 @@
 """Activation offload, and selective recomputation."""
 
+import itertools
 import weakref
 from collections import Counter
 from unittest import mock
@@ -224,6 +225,20 @@ def test_a_product_may_be_changed_in_place_also_without_a_trace(two):
     case = Case(lambda: nn.Sequential(*(block() for _ in range(5))), config=keeping("matmuls"))
     weights, _ = two.run(lambda rank: train_engine(start_case(case, 3, rank, LATE), case))
     assert_same_weights(weights, train_plain(case, 2))
+
+
+def test_block_with_more_products_the_second_time_is_refused(one):
+    calls = itertools.count()
+
+    class Fickle(nn.Linear):
+        def forward(self, x):
+            if next(calls) >= 5:
+                x.detach() @ x.detach().T
+            return super().forward(x).tanh()
+
+    case = Case(lambda: nn.Sequential(*(Fickle(7, 7) for _ in range(5))), config=keeping("matmuls"))
+    (error,) = one.run(lambda rank: refusal(train_engine, start_case(case, 3, rank), case))
+    assert "Fickle called aten.mm.default more often when it was recomputed" in error
 
 
 def test_dropout_comes_out_as_without_recomputation(one):

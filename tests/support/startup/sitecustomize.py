@@ -5,6 +5,7 @@ The garbage collector takes half the time of a short script, by scanning torch's
 
 import atexit
 import gc
+import sys
 
 gc.set_threshold(200_000, 50, 100)
-atexit.register(gc.freeze)
+atexit.register(lambda: "triton" in sys.modules or gc.freeze())  # Triton would report its objects as leaks

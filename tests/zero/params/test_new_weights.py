@@ -136,6 +136,9 @@ HOLDERS = {
 @gathering_stages
 @pytest.mark.parametrize("name", HOLDERS)
 def test_what_held_a_weight_before_the_step_sees_the_new_one(two, stage, name):
+    if name == "a traced block" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this torch has no torch.jit.trace")
+
     def run(rank):
         engine = start_case(CASE, stage, rank, LATE)
         read = HOLDERS[name](engine.module) if rank == 0 else None

@@ -1,22 +1,25 @@
-"""Selective recomputation: which operators' results a recomputed block keeps, in torch's own cache."""
+"""Selective recomputation: which operators' results a recomputed block keeps."""
 
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections import defaultdict, deque
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from torch import Tensor, nn
-from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from zerofit import torch_internals
 from zerofit.config.activations import Kept
 from zerofit.engine.notices import say_once
+from zerofit.errors import ZerofitError
 from zerofit.parallel.expert.local import is_running_experts
 from zerofit.tiling.tiles import is_in_tile
 
 _ATTENTION = r"_scaled_dot_product_(flash|efficient|cudnn|fused)_attention\w*|_?flash_attn\w*_(forward|fwd)"
 _PATTERNS = {"attention": _ATTENTION, "matmuls": rf"{_ATTENTION}|mm|addmm|_scaled_mm|_grouped_mm"}
+_Results = defaultdict[Any, deque[Any]]
+"""By operator, in the order of the calls."""
 
 
 @functools.cache
@@ -35,37 +38,46 @@ def is_kept(kept: Kept, operation: Any, args: Any, kwargs: Any) -> bool:
     return _matches(kept, operation) and not runs_by_itself_again and not _has_dropout(operation, args, kwargs)
 
 
-class _OnlyKept(torch_internals.TorchDispatchMode):
-    """torch's cache wants both passes to run the very same operators, which gathers and tiles do not. So it sees only
-    those that it keeps."""
+class _Pass(torch_internals.TorchDispatchMode):
+    """Not torch's selective checkpointing, which wants the very same operators in both passes: gathers and tiles
+    differ."""
 
     supports_higher_order_operators = True
 
-    def __init__(self, kept: Kept, cache: Any, without_attention: Callable[[], None] | None) -> None:
-        """`without_attention` hears of a first pass that kept none. It is None for the second."""
+    def __init__(self, block: nn.Module, kept: Kept, results: _Results) -> None:
         super().__init__()
-        self._kept, self._cache, self._without_attention = kept, cache, without_attention
-        self.has_attention = False
+        self._block, self._kept, self._results = block, kept, results
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
 
+
+class _Keeping(_Pass):
     def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not is_kept(self._kept, operation, args, kwargs):
-            return operation(*args, **kwargs)
-        result = self._cache.__torch_dispatch__(operation, types, args, kwargs)
-        self.has_attention |= _matches("attention", operation)
-        if not self._without_attention:
+        result = operation(*args, **(kwargs or {}))
+        if not is_kept(self._kept, operation, args, kwargs or {}):
             return result
+        self._results[operation].append(torch_internals.tree_map_only(Tensor, Tensor.detach, result))
         # A kernel such as Liger's, or a compiled graph, may write to the result without a trace.
         return _copy(result) if isinstance(result, Tensor) else type(result)([_copy(result[0]), *result[1:]])
 
     def __exit__(self, kind: Any, *rest: Any) -> None:
         super().__exit__(kind, *rest)
-        if self._without_attention and not (kind or self.has_attention):
-            self._without_attention()
+        if not (kind or any(_matches("attention", operation) for operation in self._results)):
+            _warn_if_it_attends(self._block)
+
+
+class _Reusing(_Pass):
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not is_kept(self._kept, operation, args, kwargs or {}):
+            return operation(*args, **(kwargs or {}))
+        if not self._results[operation]:
+            raise ZerofitError(
+                f"{type(self._block).__name__} called {operation} more often when it was recomputed than the first "
+                'time, so its kept results do not line up. Set activation_checkpointing.keep to "none".'
+            )
+        return self._results[operation].popleft()
 
 
 def _copy(tensor: Tensor) -> Tensor:
@@ -85,10 +97,10 @@ def _warn_if_it_attends(block: nn.Module) -> None:
 
 
 def contexts_of_passes(block: nn.Module, kept: Kept) -> Iterator[AbstractContextManager[Any]]:
-    """One for each pass of a call. The cache serves the second, and any later one computes everything."""
+    """One for each pass of a call. The kept results serve the second, and any later one computes everything."""
     if kept != "none":
-        writer, reader = create_selective_checkpoint_contexts(lambda *_, **__: CheckpointPolicy.MUST_SAVE)
-        yield _OnlyKept(kept, writer, functools.partial(_warn_if_it_attends, block))
-        yield _OnlyKept(kept, reader, None)
+        results: _Results = defaultdict(deque)
+        yield _Keeping(block, kept, results)
+        yield _Reusing(block, kept, results)
     while True:
         yield nullcontext()

@@ -71,8 +71,9 @@ def _unpickle(file: Path, device: str) -> dict[str, Tensor]:
         content = torch.load(file, device, weights_only=True, mmap=zipfile.is_zipfile(file))
     except pickle.UnpicklingError:
         raise ZerofitError(
-            f"weights: {file} is damaged, or holds objects that cannot be loaded without running its code. If you "
-            "trust it, load it yourself, and save its state_dict with safetensors.torch.save_file."
+            f"weights: {file} is damaged, or cannot be loaded without running its code: it holds other objects than "
+            "tensors, or has the format from before torch 1.6, which torch 2.16 no longer reads safely. If you trust "
+            "it, load it yourself, and save its state_dict with safetensors.torch.save_file."
         ) from None
     except Exception as error:  # which one depends on where the file is damaged
         raise ZerofitError(f"weights: {file} is not a readable file of torch.save ({error}).") from None
