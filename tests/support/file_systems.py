@@ -13,6 +13,15 @@ DISK_CALLS = ("pwrite", "fsync", "rename", "replace", "mkdir", "unlink", "rmdir"
 
 
 @contextlib.contextmanager
+def in_place_of_os(**functions):
+    with mock.patch.multiple(os, **functions), contextlib.ExitStack() as exits:
+        accessor = getattr(Path, "_accessor", None)  # Python 3.10's pathlib has references of its own
+        for name in filter(partial(hasattr, accessor), functions):
+            exits.enter_context(mock.patch.object(accessor, name, functions[name]))
+        yield
+
+
+@contextlib.contextmanager
 def before_disk_calls(action):
     """`action(name)` runs before each call that changes the disk."""
 
@@ -23,7 +32,7 @@ def before_disk_calls(action):
 
         return call
 
-    with mock.patch.multiple(os, **{name: watched(name, getattr(os, name)) for name in DISK_CALLS}):
+    with in_place_of_os(**{name: watched(name, getattr(os, name)) for name in DISK_CALLS}):
         yield
 
 
@@ -64,8 +73,8 @@ def _object_store(*, renames_files):
 
     missing = partial(refuse, errno.ENOSYS)
     with (
-        mock.patch.multiple(os, rename=rename, replace=rename, fsync=fsync, pwrite=pwrite),
-        mock.patch.multiple(os, link=missing, symlink=missing),
+        in_place_of_os(rename=rename, replace=rename, fsync=fsync, pwrite=pwrite),
+        in_place_of_os(link=missing, symlink=missing),
         mock.patch.multiple(fcntl, flock=missing, lockf=missing),
     ):
         yield

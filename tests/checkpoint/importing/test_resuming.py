@@ -13,6 +13,7 @@ from tests.checkpoint.importing import runs
 from tests.checkpoint.importing.fixture_runs import IN_PLAIN_PYTORCH, MOMENTS, RUNS, TRAINER_SETTINGS, lora_run
 from tests.checkpoint.importing.runs import FIXTURES, SAVED_AT, STEPS, two_groups
 from tests.support.parity import assert_same_bits, assert_same_weights
+from tests.support.sampling import needs
 from tests.support.saved_runs import refusal
 from zerofit.cli.main import main
 
@@ -199,6 +200,7 @@ def test_an_export_of_a_trainers_adapter_is_the_one_that_peft_saved(capsys, impo
     assert ours == expected
 
 
+@needs("peft", "0.22", "an older one saves every module whose name ends in norm, unlike the fixture")
 def test_trainer_resumes_a_lora_run(aliased, imported, tmp_path):
     folder = str(imported("trainer-lora"))
 

@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.file_systems import FILE_SYSTEMS, before_disk_calls
+from tests.support.file_systems import FILE_SYSTEMS, before_disk_calls, in_place_of_os
 from tests.support.parity import assert_same_bits, train_engine
 from tests.support.sampling import slow
 from tests.support.saved_runs import SMALL, collect_warnings, refusal, shards, started, state_of, trained
@@ -119,7 +119,7 @@ def test_all_is_synced_before_the_rename_that_publishes_it(one, tmp_path):
             real_sync(descriptor)
             synced.append(os.fstat(descriptor).st_ino)
 
-        with mock.patch.multiple(os, replace=replace, fsync=fsync):
+        with in_place_of_os(replace=replace, fsync=fsync):
             engine.save_checkpoint(tmp_path, "tag")
         for path in (tmp_path / "tag/manifest.json", tmp_path / "latest"):
             assert synced[synced.index(path.name) + 1] == path.parent.stat().st_ino
@@ -138,7 +138,7 @@ def test_a_rename_that_took_effect_but_reported_an_error_keeps_its_shards(two, t
             real_replace(source, target)
             raise OSError(errno.ETIMEDOUT, os.strerror(errno.ETIMEDOUT))
 
-        with mock.patch.object(os, "replace", replace):
+        with in_place_of_os(replace=replace):
             assert "timed out" in refusal(engine.save_checkpoint, tmp_path, tag)
         assert_same_bits(loaded_state(started(rank, TINY), tmp_path / tag), state_of(engine))
 

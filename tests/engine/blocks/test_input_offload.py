@@ -237,7 +237,7 @@ def test_block_with_more_products_the_second_time_is_refused(one):
             return super().forward(x).tanh()
 
     case = Case(lambda: nn.Sequential(*(Fickle(7, 7) for _ in range(5))), config=keeping("matmuls"))
-    (error,) = one.run(lambda rank: refusal(train_engine, start_case(case, 3, rank), case))
+    (error,) = one.run(lambda rank: refusal(train_engine, start_case(case, 3, rank, LATE), case))
     assert "Fickle called aten.mm.default more often when it was recomputed" in error
 
 

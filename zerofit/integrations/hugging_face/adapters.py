@@ -96,7 +96,9 @@ def merged(module: Any) -> nn.Module:
     """The plain layer that computes what an adapted one does. It writes to the module's tensors."""
     if is_adapted(module):
         merge = not module.disable_adapters and not (is_tuner_layer(module) and module.merged)
-        if hasattr(type(module), "unload_and_optionally_merge_module"):
+        if not merge and is_instance(module, "peft.utils", "ModulesToSaveWrapper"):
+            module = module.original_module  # before 0.22, PEFT would unload to the trained copy
+        elif hasattr(type(module), "unload_and_optionally_merge_module"):
             module = module.unload_and_optionally_merge_module(merge=merge, safe_merge=False, adapter_names=None)
         else:
             if merge:
