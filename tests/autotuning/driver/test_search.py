@@ -298,6 +298,16 @@ def test_a_much_faster_config_gets_a_trial_unless_it_is_sure_not_to_fit(deviatio
     assert search.winner is trials[0] and search.next() == (faster if is_tried else None)
 
 
+def test_near_twin_of_a_trial_that_ran_out_is_not_tried(cluster):
+    search = cluster.search(40 * GIB)
+    eager = replace(search.winner.candidate, compile=False)
+    compiled = replace(eager, compile=True)  # a few MiB more
+    ran_out = Trial(compiled, False, "out of memory", "CUDA out of memory.", "", 9, 0, Findings(cluster.survey))
+    after = Search([*(trial for trial in search.trials if trial.candidate != compiled), ran_out], {}, 40 * GIB)
+    assert after.memory.peak(eager).mean < after.memory.peak(compiled).mean
+    assert "which ran out" in after.obstacles.against(eager)
+
+
 def test_a_setting_that_fails_is_not_tried_again_beside_other_new_ones():
     search = Cluster(fails=lambda candidate: candidate.compile).search(140 * GIB)
     assert sum(trial.candidate.compile for trial in search.trials) == 1 and not search.winner.candidate.compile

@@ -88,6 +88,6 @@ class Obstacles:
             if trial.filled_the_host:
                 if self._on_the_host(candidate) >= self._on_the_host(trial.candidate) > 0:
                     return f"needs at least as much of the host as trial {number}, which ran out"
-            elif mean >= self._memory.peak(trial.candidate).mean > at_start_up:
-                return f"needs at least as much memory as trial {number}, which ran out"
+            elif mean * (1 + _CREEP_OF_ALL) >= self._memory.peak(trial.candidate).mean > at_start_up:
+                return f"needs as much memory as trial {number}, which ran out"
         return None
