@@ -152,14 +152,18 @@ def test_model_that_fits_only_with_offload_is_found(script, autotune, forked_lau
         with torch.device("meta"):
             model = Model(width := 512)
         config["zero_optimization"] = {"update_chunk_size": 8192}
+        config["communication"] = {"shared_memory": False}  # the plan counts it twice, as RSS does and `held` does not
         """,
         START,
         FOLLOWS,
     )
-    code, out, _ = autotune("--memory-limit=12MiB", "--nvme-path=.", "--fix=micro_batch=8", path)
+    code, out, _ = autotune("--memory-limit=12MiB", "--nvme-path=.", "--fix=micro_batch=8", "--fix=shared_memory", path)
     assert code == 0 and "The starting config did not fit" in out and "It swaps to ." in out
     assert load_config("best.json").zero_optimization.offload_optimizer.device == "nvme"
     assert recorded_trials()[0]["result"] == "out of memory"
+    # These activations are smaller than the buffers that would take them to the disk.
+    code, _, err = autotune("--memory-limit=3MiB", "--nvme-path=.", "--fix=micro_batch=8", "--fix=shared_memory", path)
+    assert code == 1 and "The most frugal candidate" in err and "activations on disk" not in err
 
 
 WHOLE_SHARES = (

@@ -144,13 +144,13 @@ CASES = {
         lambda: Weights(unused=5, **SHAPES), awkward_shapes, adamw, clip=0.5
     ),
 }
+if not hasattr(torch.jit, "script"):  # as in torch 2.16
+    del CASES["TorchScript blocks"]
 
 
 @every_stage
 @pytest.mark.parametrize("name", CASES)
 def test_matches_plain_pytorch(several, transport, stage, name):
-    if name == "TorchScript blocks" and not hasattr(torch.jit, "script"):
-        pytest.skip("this torch has no torch.jit.script")
     assert_matches(several, CASES[name], stage, transport)
 
 

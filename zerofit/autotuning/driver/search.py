@@ -140,7 +140,7 @@ class Search:
             if not self.obstacles.lacks_room(candidate) and (
                 candidate in self.tried or not self.obstacles.blame.trial_against(candidate)
             ):
-                firsts.setdefault((candidate.mesh, candidate.tiling), candidate)
+                firsts.setdefault((candidate.mesh, candidate.tiling, candidate.load.offloads), candidate)
         leanest = sorted(firsts.values(), key=self.obstacles.hopeful_peak) if self.is_calibrated else firsts.values()
         return next(iter(leanest), None)
 
