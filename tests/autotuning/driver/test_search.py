@@ -299,13 +299,13 @@ def test_a_much_faster_config_gets_a_trial_unless_it_is_sure_not_to_fit(deviatio
 
 
 def test_near_twin_of_a_trial_that_ran_out_is_not_tried(cluster):
-    search = cluster.search(40 * GIB)
-    eager = replace(search.winner.candidate, compile=False)
+    profile = cluster.trial(cluster.survey.candidate, True, 200 * GIB)
+    eager = replace(profile.candidate, micro_batch=8, accumulation=2)
     compiled = replace(eager, compile=True)  # a few MiB more
     ran_out = Trial(compiled, False, "out of memory", "CUDA out of memory.", "", 9, 0, Findings(cluster.survey))
-    after = Search([*(trial for trial in search.trials if trial.candidate != compiled), ran_out], {}, 40 * GIB)
-    assert after.memory.peak(eager).mean < after.memory.peak(compiled).mean
-    assert "which ran out" in after.obstacles.against(eager)
+    search = Search([profile, ran_out], {}, 200 * GIB)
+    assert search.memory.peak(eager).mean < search.memory.peak(compiled).mean
+    assert "which ran out" in search.obstacles.against(eager)
 
 
 def test_a_setting_that_fails_is_not_tried_again_beside_other_new_ones():
