@@ -49,7 +49,10 @@ def fake_world(size: int) -> Iterator[None]:
 
 
 def count_calls(profile: cProfile.Profile) -> int:
-    """Without those that the fake backend makes: in torch 2.16 it is Python, and loops over the ranks."""
+    """Without those that the fake backend makes: in torch 2.16 it is Python, and loops over the ranks.
+
+    On Python 3.13 the profile gives torch's `redispatch` as the caller of its copies.
+    """
     stats: Any = pstats.Stats(profile)
     callers = (caller for *_, its_callers in stats.stats.values() for caller in its_callers.items())
     of_backend = (

@@ -37,6 +37,7 @@ class TimeModel:
         assert profile.candidate and profile.findings.calibration
         self._survey, self._profiled, self._variants = survey, profile.candidate, Variants(profile)
         self._traffic = TrafficTimes(survey, profile.findings.calibration.rates, self._variants)
+        # As in a candidate with a pipeline, which the base may not have.
         self._virtual_stages = base_of(survey).pipeline.model_copy(update={"stages": 2}).per_stage
         passes = profile.findings.passes
         self._has_replays = bool(passes)
