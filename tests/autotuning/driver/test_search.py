@@ -280,6 +280,27 @@ def test_within_the_noise_the_simpler_config_wins(change, ratio, wins):
     assert wins or search.why_it_lost(other.candidate).endswith("the winner, which is simpler")
 
 
+@pytest.mark.parametrize(
+    ("device", "offloaded_mib", "allowed", "is_worth_a_trial"),
+    [
+        ("cuda", 1, "none,nvme", True),
+        ("cuda", 0, "none,nvme", False),
+        ("cpu", 64, "none,nvme", True),
+        ("cpu", 1, "none,nvme", False),  # the disk's buffers are larger
+        ("cpu", 1, "nvme", True),
+    ],
+)
+def test_activations_are_offloaded_only_to_save_memory(device, offloaded_mib, allowed, is_worth_a_trial):
+    cluster = Cluster(BASE | {"activation_checkpointing": {"enabled": True}})
+    cluster.survey = replace(cluster.survey, device=device)
+    base = cluster.trial(cluster.survey.candidate, True, 200 * GIB)
+    peaks = [[Peak(0, GIB, offloaded=offloaded_mib * 2**20)]] * (BLOCKS + 1)
+    base.findings.calibration = Calibration(Activations(peaks, peaks), GIB, cluster.rates)
+    search = Search([base], read_fixes([f"offload_activations={allowed}"]), 200 * GIB)
+    obstacle = search.obstacles.against(replace(base.candidate, offload_activations="nvme"))
+    assert obstacle == (None if is_worth_a_trial else "predicted to save no memory by offloading its activations")
+
+
 def test_config_that_a_long_run_would_take_past_the_limit_does_not_win(cluster):
     fixes = ["stage", "micro_batch", "recomputation", "offload_optimizer", "offload_param", *NARROW]
     search = cluster.search(cluster.peak(cluster.survey.candidate) + 2**20, fixes)

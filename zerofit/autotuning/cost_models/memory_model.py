@@ -102,6 +102,10 @@ class MemoryModel:
             peak.add("buffers for the disk", BOUNCE_RING_BYTES * on_disk, 0.1)
         return peak
 
+    def saving(self, candidate: Candidate, other: Candidate) -> float:
+        """By the plan and the trace alone, without the trials' noise."""
+        return self._prior(other).value - self._prior(candidate).value
+
     def peak(self, candidate: Candidate) -> Estimate:
         mean, deviation = self._refit.estimate(self._prior(candidate))
         return Estimate(max(mean, self._survey.startup_peak), deviation)

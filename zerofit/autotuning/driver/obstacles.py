@@ -1,12 +1,14 @@
 """What rules a candidate out, however fast it is: memory, room on the host or the disk, and failed trials."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from statistics import NormalDist
 
 from zerofit.autotuning.candidates import Candidate
 from zerofit.autotuning.cost_models.memory_model import MemoryModel
 from zerofit.autotuning.driver.blame import Blame
 from zerofit.autotuning.findings import Survey
+from zerofit.autotuning.space import Space
 from zerofit.autotuning.trial import Trial
 from zerofit.errors import size_text
 
@@ -16,10 +18,12 @@ HOPE = 0.5
 
 
 class Obstacles:
-    def __init__(self, survey: Survey, trials: Sequence[Trial], limit: int, memory: MemoryModel | None) -> None:
+    def __init__(
+        self, survey: Survey, space: Space, trials: Sequence[Trial], limit: int, memory: MemoryModel | None
+    ) -> None:
         """There is no `memory` before a profile has run."""
         self._survey, self._trials, self._limit, self._memory = survey, trials, limit, memory
-        self._footprints, self.blame = dict(survey.footprints), Blame(trials)
+        self._space, self._footprints, self.blame = space, dict(survey.footprints), Blame(trials)
         rates = (trial.findings.calibration.rates for trial in trials if trial.findings.calibration)
         self._has_disk = bool(survey.disk_room) and all(each.seconds["disk"] for each in rates)
 
@@ -70,6 +74,12 @@ class Obstacles:
                 return f"needs {size_text(need)} on the {tier}, which has {size_text(room or 0)}"
         return None
 
+    def _offloads_in_vain(self, candidate: Candidate) -> bool:
+        """Such a trial could still have luck with the allocator's holes, and win."""
+        assert self._memory
+        without = replace(candidate, offload_activations="none")
+        return candidate != without and self._memory.saving(candidate, without) <= 0 and without in self._space
+
     def against(self, candidate: Candidate, hope: float = HOPE) -> str | None:
         """Why it is not worth a trial."""
         assert self._memory
@@ -77,6 +87,8 @@ class Obstacles:
             return f"has what was new in trial {number}, which failed"
         if problem := self.lacks_room(candidate):
             return problem
+        if self._offloads_in_vain(candidate):
+            return "predicted to save no memory by offloading its activations"
         mean, at_start_up = self._memory.peak(candidate).mean, self._survey.startup_peak
         if (hopeful := self.hopeful_peak(candidate, hope)) > self._limit:
             return f"predicted {size_text(mean - self._limit)} over the limit"

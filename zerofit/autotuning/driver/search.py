@@ -35,7 +35,8 @@ class Search:
         self.candidates = Space(self.survey, fixes, trials)
         self.tried = {trial.candidate: trial for trial in trials}
         self.profile = next((trial for trial in trials if trial.findings.calibration), None)
-        self.obstacles = Obstacles(self.survey, trials, self.limit, self.memory if self.profile else None)
+        memory = self.memory if self.profile else None
+        self.obstacles = Obstacles(self.survey, self.candidates, trials, self.limit, memory)
 
     @property
     def is_calibrated(self) -> bool:
