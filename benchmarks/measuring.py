@@ -8,7 +8,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,25 @@ import torch.distributed as dist
 MIB = 2**20
 
 
+@contextmanager
+def removing_deepspeeds_buffers() -> Iterator[None]:
+    """On CPUs, DeepSpeed leaves 66 MiB of shared memory behind for each rank, which later jobs would lack."""
+    folder, pattern = Path("/dev/shm"), f"deepspeed_allreduce_buffer_{os.getuid()}_*"
+    earlier = set(folder.glob(pattern))
+    try:
+        yield
+    finally:
+        for path in set(folder.glob(pattern)) - earlier:
+            path.unlink(missing_ok=True)
+
+
 def run_job(script: str, job: dict[str, Any], environment: dict[str, str], under: Sequence[str] = ()) -> dict[str, Any]:
     """Starts the script's ranks, which call `join_job`, and gives what they pass to `finish_job`."""
     # DeepSpeed looks for ninja on the PATH.
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", **environment}
     if job["device"] == "cpu":
         environment |= {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, removing_deepspeeds_buffers():
         result = Path(folder, "result.json")
         launch = [*under, sys.executable, "-m", "zerofit", "launch", "-n", str(job["ranks"])]
         command = [*launch, str(Path(__file__).with_name(script)), json.dumps(job | {"result": str(result)})]

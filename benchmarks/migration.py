@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measuring import publish, table
+from measuring import publish, removing_deepspeeds_buffers, table
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 TOLERANCE, WARM_UP = 1e-4, 3
@@ -39,7 +39,8 @@ def run(script: str, arguments: list[Any], ranks: int, switch: str) -> Steps:
     """Without --as-deepspeed, the script imports DeepSpeed itself."""
     command = [sys.executable, "-m", "zerofit", "launch", "-n", ranks, switch, EXAMPLES / script, *arguments]
     environment = {**os.environ, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}  # for its ninja
-    ran = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
+    with removing_deepspeeds_buffers():
+        ran = subprocess.run(list(map(str, command)), env=environment, capture_output=True, text=True)
     if ran.returncode or ("gives zerofit" in ran.stderr) != (switch == "--as-deepspeed"):
         raise SystemExit(f"{script} {switch} failed:\n{ran.stdout[-2000:]}{ran.stderr[-4000:]}")
     return [json.loads(line) for line in re.findall(r'\{"step".*\}', ran.stdout)]

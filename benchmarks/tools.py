@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from measuring import publish, table
+from measuring import publish, removing_deepspeeds_buffers, table
 
 sys.path.insert(0, str(Path(__file__).parent.parent))
 
@@ -32,7 +32,8 @@ def measure(tool: Any, material: Path, stage: int | None, steps: int, *, as_deep
     flags = tool.flags(material, output, stage, False, ["--max_steps", steps, "--save_strategy", "no"])
     needs_help = stage and not as_deepspeed and not torch.cuda.is_available()
     variables = {"PYTHONPATH": str(Path(__file__).absolute().with_name("deepspeed_on_cpus"))} if needs_help else {}
-    tool.run(flags, as_deepspeed=as_deepspeed, **variables)
+    with removing_deepspeeds_buffers():
+        tool.run(flags, as_deepspeed=as_deepspeed, **variables)
     seconds = next(row["train_runtime"] for row in history_in(output) if "train_runtime" in row)
     return Result(losses_in(output), seconds / steps)
 
