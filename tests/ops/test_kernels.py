@@ -160,8 +160,9 @@ def test_sum_is_finite_exactly_if_every_element_is(kernels, at, value):
 
 @on_cpu
 @pytest.mark.slow
-@pytest.mark.skipif(psutil.virtual_memory().available < 12 * 2**30, reason="needs 9 GiB of free memory")
 def test_more_than_2_to_the_31_elements(kernels):
+    if psutil.virtual_memory().available < 12 * 2**30:  # asked now, as the pools of ranks have grown since collection
+        pytest.skip("needs 12 GiB of free memory")
     size = 2**31 + 77
 
     def zeros():
